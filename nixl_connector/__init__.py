@@ -1,0 +1,18 @@
+"""Moves KV blocks between vLLM's prefill and decode engines over NIXL.
+
+The public surface is the `NixlConnector` class that vLLM loads, its configuration, its metrics and the
+`nixl-connector` command. Every submodule is private.
+"""
+
+from typing import Any
+
+__all__ = ["NixlConnector"]  # noqa: F822 - resolved by __getattr__
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on demand, so that the commands work where vLLM is not installed.
+    if name == "NixlConnector":
+        from nixl_connector.engine.connector import NixlConnector
+
+        return NixlConnector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

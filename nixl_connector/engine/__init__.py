@@ -1,0 +1,1 @@
+"""The class that vLLM loads, with its scheduler side and its worker side."""

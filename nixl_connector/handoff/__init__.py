@@ -1,0 +1,1 @@
+"""The hand-off protocol as state machines without I/O. Time is an argument."""

@@ -1,0 +1,1 @@
+"""Where KV lies in memory, and which bytes of one cache belong where in another."""

@@ -1,0 +1,1 @@
+"""Sockets, threads, NIXL and device copies: the I/O around the protocol."""
