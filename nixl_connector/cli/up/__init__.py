@@ -1,0 +1,1 @@
+"""`nixl-connector up`: engines and a router on this host."""
