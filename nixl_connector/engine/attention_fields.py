@@ -1,0 +1,150 @@
+"""Describes the pages of an attention layer.
+
+vLLM advertises every page as [heads, tokens, content], but many kernels arrange its bytes in their own way.
+So pages are cut by token or head only for backends known to allow it. All others move whole, and only
+between peers with the same backend, page shape and share of the heads.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nixl_connector.engine.layer import Layer, dtype_name
+from nixl_connector.layout.geometry import Field
+
+# These store what they advertise, and so can exchange KV with each other.
+_PLAIN_BACKENDS = frozenset(
+    {
+        "FLASH_ATTN",
+        "FLASH_ATTN_DIFFKV",
+        "FLASHINFER",
+        "FLEX_ATTENTION",
+        "ROCM_AITER_FA",
+        "TRITON_ATTN",
+        "TRITON_ATTN_DIFFKV",
+        "AITER_TRITON_MLA",
+        "CPU_MLA",
+        "CUTLASS_MLA",
+        "FLASH_ATTN_MLA",
+        "FLASH_ATTN_MLA_SPARSE",
+        "FLASHINFER_MLA",
+        "FLASHINFER_MLA_SPARSE",
+        "FLASHMLA",
+        "FLASHMLA_SPARSE",
+        "ROCM_AITER_MLA",
+        "TOKENSPEED_MLA",
+        "TRITON_MLA",
+    }
+)
+# Other quantisations may gather a page's scales behind its data.
+_PLAIN_QUANTISATION = re.compile(r"NONE|FP8_PER_TENSOR|\w+_PER_TOKEN_HEAD")
+_KV_HEAD_COUNT_KEY = re.compile(r"key_value_heads|kv_heads|head_kv|query_groups?|attention_groups")
+
+
+def attention_fields(layer: Layer, vllm_config: Any, *, is_ring: bool) -> list[Field]:
+    spec = layer.spec
+    backend = layer.module.get_attn_backend().get_name()
+    content = _content_format(layer)
+    if is_ring or spec.num_head_slots is not None or spec.tokens_per_state != 1:
+        return [_whole_pages(layer, f"{content}, {backend}")]
+    if backend == "CPU_ATTN":
+        return _cpu_pages(layer, content, _head_shards(layer, vllm_config))
+    if backend not in _PLAIN_BACKENDS or not _PLAIN_QUANTISATION.fullmatch(spec.kv_quant_mode.name):
+        return [_whole_pages(layer, f"{content}, {backend}")]
+    return [
+        layer.field(
+            "",
+            content,
+            shards=_head_shards(layer, vllm_config),
+            heads=spec.num_kv_heads,
+            head_stride=layer.stride_bytes(1),
+            cells=layer.view.shape[2],
+            cell_stride=layer.stride_bytes(2),
+            row_bytes=spec.state_content_size_bytes,
+        )
+    ]
+
+
+def _content_format(layer: Layer) -> str:
+    """What the bytes of one token and head mean."""
+    spec = layer.spec
+    words = [f"{dtype_name(spec.dtype)} {spec.head_size}+{spec.head_size_v}"]
+    if spec.tokens_per_state != 1:
+        words.append(f"one state per {spec.tokens_per_state} tokens")
+    if spec.kv_quant_mode.name == "NONE":
+        return ", ".join(words)
+
+    from vllm.platforms import current_platform
+
+    cache_dtype = getattr(layer.module, "kv_cache_dtype", None) or spec.kv_quant_mode.name
+    if cache_dtype in ("fp8", "fp8_e4m3"):  # Which e4m3 this means depends on the GPU.
+        cache_dtype = dtype_name(current_platform.fp8_dtype())
+    words.append(cache_dtype)
+    # Scales per token are in the page. Those per head differ by rank and come from the checkpoint.
+    for name in ("k_scale", "v_scale"):
+        scale = getattr(layer.module, f"_{name}", None)
+        if scale is not None and scale.numel() == 1:
+            words.append(f"{name} {scale.item()!r}")
+    return ", ".join(words)
+
+
+def _cpu_pages(layer: Layer, content: str, shards: int) -> list[Field]:
+    """Each head holds all its keys and then all its values, packed for the processor's instruction set."""
+    _, heads, tokens, _ = layer.view.shape
+    return [
+        layer.field(
+            "",
+            f"{content}, packed for {layer.module.isa} in pages of {tokens} tokens",
+            shards=shards,
+            heads=heads,
+            head_stride=layer.stride_bytes(1),
+            row_bytes=tokens * layer.spec.state_content_size_bytes,
+        )
+    ]
+
+
+def _whole_pages(layer: Layer, content: str) -> Field:
+    """Pages of unknown interior. A rank's page counts as one head, so nothing is ever taken out of it."""
+    from vllm.platforms import current_platform
+
+    _, slots, states, _ = layer.view.shape
+    slot_bytes = states * layer.spec.state_content_size_bytes
+    if slots > 1 and states > 1 and layer.stride_bytes(1) < layer.stride_bytes(2):
+        order, runs = "token", {"row_bytes": slots * slot_bytes}
+    else:
+        order, runs = "head", {"row_bytes": slot_bytes, "rows": slots, "row_stride": layer.stride_bytes(1)}
+    page = f"whole {order}-major pages of {slots} x {states} x {layer.spec.state_content_size_bytes} bytes"
+    shards = min(layer.spec.max_tp_shards or layer.ranks.tp_size, layer.ranks.tp_size)
+    return layer.field("", f"{content} on {current_platform.device_name}, {page}", shards=shards, **runs)
+
+
+def _head_shards(layer: Layer, vllm_config: Any) -> int:
+    """Into how many different sets tensor parallelism divides the layer's heads.
+
+    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of its neighbour's, which
+    we believe only if the model's configuration leaves no other reading. Taking copies for different heads
+    is safe: it can only get a pair with unequal TP refused.
+    """
+    tp_size = layer.ranks.tp_size
+    if layer.spec.max_tp_shards is not None:
+        return min(int(layer.spec.max_tp_shards), tp_size)
+    if layer.spec.num_kv_heads > 1:
+        return tp_size
+    models = [vllm_config.model_config, getattr(vllm_config.speculative_config, "draft_model_config", None)]
+    counts = set()
+    for model in filter(None, models):
+        counts |= {model.get_total_num_kv_heads(), *_kv_head_counts(model.hf_text_config.to_dict())}
+    possible = {count for count in counts if count > 0 and tp_size % count == 0}
+    return possible.pop() if len(possible) == 1 else tp_size
+
+
+def _kv_head_counts(value: object, key: str = "") -> Iterator[int]:
+    """Every count of KV heads in a configuration, as some models vary it from layer to layer."""
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            yield from _kv_head_counts(inner, str(inner_key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _kv_head_counts(inner, key)
+    elif isinstance(value, int) and _KV_HEAD_COUNT_KEY.search(key):
+        yield value

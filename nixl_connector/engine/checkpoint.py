@@ -1,0 +1,96 @@
+"""Fingerprints a checkpoint from samples of its weights, wherever it lies and however it is cut into files."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+SAMPLE_BYTES = 4096
+TOTAL_SAMPLES = 32768
+"""Shared among the tensors, but each gets at least one."""
+MAX_SAMPLES_PER_TENSOR = 64
+MAX_HEADER_BYTES = 100_000_000
+"""The limit of the safetensors format."""
+_ARCHIVE_TAIL_BYTES = 1 << 20
+_READERS = 16
+"""Network file systems answer many small reads at once far sooner than one after another."""
+_NOT_WEIGHTS = {"training_args", "optimizer", "scheduler", "scaler"}
+
+
+class _Tensor(NamedTuple):
+    label: str
+    start: int
+    size: int
+
+
+def weight_files(location: Path, *, prefer_consolidated: bool) -> list[Path]:
+    """The files that vLLM loads from a folder, which may hold the same weights in several formats."""
+    if location.is_file():
+        return [location]
+    consolidated = sorted(location.glob("consolidated*.safetensors"))
+    if consolidated and prefer_consolidated:
+        return consolidated
+    index = location / "model.safetensors.index.json"
+    if index.is_file():
+        return sorted({location / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    for pattern in ("*.safetensors", "*.bin", "*.pt", "*.gguf"):
+        if files := sorted(path for path in location.glob(pattern) if path.stem not in _NOT_WEIGHTS):
+            return files
+    raise FileNotFoundError(f"no weights in {location}")
+
+
+def fingerprint(files: list[Path]) -> str:
+    """Differs if any tensor was retrained. An edit of a few rows of a large tensor can go unseen."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        listed = list(pool.map(_tensors, files))
+        share = TOTAL_SAMPLES // max(sum(map(len, listed)), 1)
+        samples = max(1, min(share, MAX_SAMPLES_PER_TENSOR))
+        by_file = pool.map(_digests, files, listed, [samples] * len(files))
+        digests = sorted(digest for digests in by_file for digest in digests)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+def _tensors(path: Path) -> list[_Tensor]:
+    size = path.stat().st_size
+    if path.suffix != ".safetensors":
+        # Read as slices. PyTorch's archives end in a directory that has a checksum of every tensor.
+        step = max(size // MAX_SAMPLES_PER_TENSOR, SAMPLE_BYTES)
+        tail = range(max(size - _ARCHIVE_TAIL_BYTES, 0), size, SAMPLE_BYTES)
+        slices = [(start, step) for start in range(0, size, step)] + [(start, SAMPLE_BYTES) for start in tail]
+        return [_Tensor(f"{start} of {size}", start, min(length, size - start)) for start, length in slices]
+
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > min(MAX_HEADER_BYTES, size - 8):
+            raise ValueError(f"{path} is not a safetensors file")
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors.append(
+            _Tensor(f"{name} {entry['dtype']} {entry['shape']}", 8 + header_bytes + start, end - start)
+        )
+    return tensors
+
+
+def _digests(path: Path, tensors: list[_Tensor], samples: int) -> list[bytes]:
+    digests = []
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for tensor in tensors:
+            digest = hashlib.sha256(tensor.label.encode())
+            for offset, length in _sample_ranges(tensor.size, samples):
+                digest.update(os.pread(file.fileno(), length, tensor.start + offset))
+            digests.append(digest.digest())
+    return digests
+
+
+def _sample_ranges(size: int, samples: int) -> list[tuple[int, int]]:
+    """Evenly spread, with both ends: added tokens change only the last rows of an embedding."""
+    if size <= samples * SAMPLE_BYTES:
+        return [(0, size)]
+    last = size - SAMPLE_BYTES
+    return [(last - last * index // max(samples - 1, 1), SAMPLE_BYTES) for index in range(samples)]
