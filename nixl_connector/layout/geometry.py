@@ -176,9 +176,7 @@ class RankGeometry:
         group = self.groups[field.group]
         tokens = 1 if group.kind is Kind.STATE else group.block_tokens // group.shards
         if tokens % (field.pages * field.cells):
-            raise ValueError(
-                f"{field.name!r} cannot share {tokens} tokens among {field.pages} pages of {field.cells} cells"
-            )
+            raise ValueError(f"{field.name!r} can't put {tokens} tokens in {field.pages}x{field.cells} cells")
 
 
 def _check(what: str, value: int, least: int, most: int) -> None:

@@ -1,0 +1,153 @@
+"""The order of a lane's bytes, and their addresses on each side.
+
+Fields of one shape form a *bundle*, handled as one array with the axes (field, grain, head, cell, row).
+A *grain* is the most tokens that lie evenly strided on both sides: usually a kernel block. The stream runs
+through the axes in the target's memory order.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import Enum, auto
+from math import gcd, inf
+from typing import NamedTuple
+
+import numpy as np
+
+from nixl_connector.layout.extents import Ints, Tile, simplified
+from nixl_connector.layout.geometry import Field, Group, Kind
+from nixl_connector.layout.sharding import Overlap
+
+SOURCE, TARGET = 0, 1
+
+
+class Match(NamedTuple):
+    """Heads [first_head, first_head + heads) of one field, on the source and on the target."""
+
+    fields: tuple[Field, Field]
+    first_head: int
+    heads: int
+
+    def offset(self, side: int) -> int:
+        field = self.fields[side]
+        return field.offset + (self.first_head - field.first_head) * field.head_stride
+
+
+class _Axis(Enum):
+    FIELD = auto()
+    GRAIN = auto()
+    HEAD = auto()
+    CELL = auto()
+    ROW = auto()
+
+
+def page_tokens(field: Field, group: Group) -> int:
+    """One rank's tokens in a kernel block. A state counts as the one token at which it was taken."""
+    return 1 if group.kind is Kind.STATE else group.block_tokens // group.shards // field.pages
+
+
+def cell_tokens(field: Field, group: Group) -> int:
+    return page_tokens(field, group) // field.cells
+
+
+class Bundle:
+    """Matches that differ only in where they start."""
+
+    def __init__(self, matches: list[Match], groups: tuple[Group, Group], overlap: Overlap) -> None:
+        self.matches = sorted(matches, key=lambda match: (match.fields[TARGET].region, match.offset(TARGET)))
+        (source, target), _, heads = matches[0]
+        self.page_tokens = page_tokens(source, groups[SOURCE]), page_tokens(target, groups[TARGET])
+        self.grain_tokens = gcd(*self.page_tokens, overlap.unbroken_tokens)
+        self.grain_cells = self.grain_tokens // cell_tokens(target, groups[TARGET])
+        self.grain_bytes = len(matches) * heads * self.grain_cells * target.rows * target.row_bytes
+        self.sides = (
+            Placement(self, SOURCE, overlap.fills(overlap.source)),
+            Placement(self, TARGET, overlap.fills(overlap.target)),
+        )
+
+    def strided_axes(self, side: int) -> dict[_Axis, tuple[int, int]]:
+        field = self.matches[0].fields[side]
+        return {
+            _Axis.HEAD: (field.head_stride, self.matches[0].heads),
+            _Axis.CELL: (field.cell_stride, self.grain_cells),
+            _Axis.ROW: (field.row_stride, field.rows),
+        }
+
+    def order(self) -> list[_Axis]:
+        """The axes that matter, outermost first."""
+        first, last = self.matches[0], self.matches[-1]
+        strides: dict[_Axis, float] = {_Axis.FIELD: inf, _Axis.GRAIN: first.fields[TARGET].block_stride}
+        # Fields in several regions stay outermost, so that a copy visits each region once.
+        if first is not last and len({(m.fields[0].region, m.fields[1].region) for m in self.matches}) == 1:
+            strides[_Axis.FIELD] = self.matches[1].offset(TARGET) - first.offset(TARGET)
+        strides |= {axis: stride for axis, (stride, n) in self.strided_axes(TARGET).items() if n > 1}
+        return sorted(strides, key=strides.__getitem__, reverse=True)
+
+
+class Placement:
+    """One bundle on one side."""
+
+    def __init__(self, bundle: Bundle, side: int, gapless: bool) -> None:
+        """`gapless` says that the lane carries all of this side's tokens."""
+        self._field = bundle.matches[0].fields[side]
+        self._page_tokens = bundle.page_tokens[side]
+        order, strided = bundle.order(), bundle.strided_axes(side)
+        listed = max(order.index(_Axis.FIELD), order.index(_Axis.GRAIN)) + 1
+        self._box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)
+
+        # Axes that have no one stride, and those around them, are listed out: as (before, 1, after),
+        # where the middle is left for the grains.
+        region = offset = np.zeros((), np.int64)
+        for axis in order[:listed]:
+            if axis is _Axis.FIELD:
+                regions = np.array([match.fields[side].region for match in bundle.matches])
+                offsets = np.array([match.offset(side) for match in bundle.matches])
+            else:
+                stride, length = strided.get(axis, (0, 1))
+                regions, offsets = np.zeros(length, np.int64), np.arange(length) * stride
+            region, offset = np.add.outer(region, regions), np.add.outer(offset, offsets)
+        shape = (-1, 1, int(np.prod(offset.shape[order.index(_Axis.GRAIN) :])))
+        self._region, self._offset = region.reshape(shape), offset.reshape(shape)
+        self._run_bytes, self._run_grains, self._chains = self._contiguity(bundle, gapless)
+
+    def _contiguity(self, bundle: Bundle, gapless: bool) -> tuple[int, int, bool]:
+        """The mean run within a grain, how many grains it goes on for, and if it enters the next block."""
+        axes, run_bytes = self._box
+        if axes:
+            return run_bytes, 1, False
+        breaks = np.count_nonzero(np.diff(self._offset[0, 0]) != run_bytes)
+        run_bytes = run_bytes * self._offset.shape[2] // (breaks + 1)
+        if breaks or not gapless:
+            return run_bytes, 1, False
+        field, grains = self._field, 1
+        for stride, length in (
+            (field.cell_stride * bundle.grain_cells, self._page_tokens // bundle.grain_tokens),
+            (field.page_stride, field.pages),
+        ):
+            if length > 1 and stride != run_bytes * grains:
+                return run_bytes, grains, False
+            grains *= length
+        return run_bytes, grains, field.block_stride == run_bytes * grains
+
+    def run_bytes(self, grains: int, chain_blocks: float) -> float:
+        """The mean run over `grains` grains, if consecutive block ids come `chain_blocks` in a row."""
+        return self._run_bytes * min(grains, self._run_grains * (chain_blocks if self._chains else 1))
+
+    def tile(self, slots: Ints, block_ids: Ints) -> Tile:
+        """The grains that start at `slots`: this rank's tokens, counted from the first of `block_ids`."""
+        field = self._field
+        pages, tokens = np.divmod(slots, self._page_tokens)
+        blocks, pages = np.divmod(pages, field.pages)
+        cells = tokens // (self._page_tokens // field.cells)
+        starts = (
+            block_ids[blocks] * field.block_stride + pages * field.page_stride + cells * field.cell_stride
+        )
+        offset = self._offset + starts[:, None]
+        return Tile(self._region.repeat(len(slots), axis=1).ravel(), offset.ravel(), *self._box)
+
+
+def bundle(matches: Sequence[Match], groups: tuple[Group, Group], overlap: Overlap) -> list[Bundle]:
+    alike: dict[object, list[Match]] = defaultdict(list)
+    for match in matches:
+        shapes = tuple((field.block_stride, field.block_axes, field.row_bytes) for field in match.fields)
+        alike[shapes, match.heads].append(match)
+    return [Bundle(members, groups, overlap) for members in alike.values()]
