@@ -1,0 +1,67 @@
+"""What a rig pretends to be. Plain data, so that it can be sent to another process."""
+
+from typing import Any, Literal
+
+import msgspec
+
+VOCAB_SIZE = 32_000
+ELEMENT_BYTES = 2  # The cache holds bfloat16.
+
+# The part of --kv-transfer-config that picks a connector.
+CONNECTORS: dict[str, dict[str, str]] = {
+    "ours": {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector"},
+    "pull": {"kv_connector": "NixlPullConnector"},
+    "push": {"kv_connector": "NixlPushConnector"},
+}
+
+
+class Model(msgspec.Struct, frozen=True):
+    """All that a cache depends on in a model."""
+
+    layers: int = 2
+    kv_heads: int = 2
+    head_size: int = 16
+    # One latent of `head_size` elements a token, replicated over the TP ranks.
+    mla: bool = False
+    # Applies to every second layer, which makes two cache groups.
+    sliding_window: int | None = None
+    # Models that differ here compute different KV from the same tokens.
+    weights: int = 0
+
+    @property
+    def layer_bytes_per_token(self) -> int:
+        return (1 if self.mla else 2 * self.kv_heads) * self.head_size * ELEMENT_BYTES
+
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window if layer % 2 else None
+
+
+class RigOptions(msgspec.Struct, frozen=True):
+    role: Literal["kv_producer", "kv_consumer", "kv_both"]
+    connector: str = "ours"  # A key of CONNECTORS.
+    extra_config: dict[str, Any] = {}
+    load_failure_policy: Literal["fail", "recompute"] = "fail"
+    buffer_device: str | None = None  # kv_buffer_device; by default the cache's device.
+    host: str = "127.0.0.1"
+    port: int | None = None  # The side channel's; by default a free one.
+
+    model: Model = Model()
+    device: str = "cpu"
+    tp: int = 1
+    pp: int = 1
+    num_blocks: int = 256  # vLLM keeps one of them as its null block.
+    block_size: int = 16
+    kernel_block_size: int | None = None
+    layout: str | None = None  # By default the connector's preference, else vLLM's.
+
+    prefix_caching: bool = True
+    max_batched_tokens: int = 8192
+    max_seqs: int = 256
+    async_scheduling: bool = False
+    # Behave as the multiprocess executor even with one rank: pickle each step both ways and
+    # aggregate the outputs. Several ranks always do.
+    aggregated: bool = False
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp
