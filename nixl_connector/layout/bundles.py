@@ -2,7 +2,7 @@
 
 Fields of one shape form a *bundle*, handled as one array with the axes (field, grain, head, cell, row).
 A *grain* is the most tokens that lie evenly strided on both sides: usually a kernel block. The stream runs
-through the axes in the target's memory order.
+through the axes in the target's memory order. Peers rely on that order: it is part of the wire protocol.
 """
 
 from collections import defaultdict
@@ -114,7 +114,7 @@ class Placement:
         axes, run_bytes = self._box
         if axes:
             return run_bytes, 1, False
-        breaks = np.count_nonzero(np.diff(self._offset[0, 0]) != run_bytes)
+        breaks = int((np.diff(self._offset[0, 0]) != run_bytes).sum())
         run_bytes = run_bytes * self._offset.shape[2] // (breaks + 1)
         if breaks or not gapless:
             return run_bytes, 1, False

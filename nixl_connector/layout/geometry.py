@@ -4,7 +4,7 @@ Geometries cross the wire, so each is checked as it is built. One that exists ad
 its regions, and its size does not depend on the number of blocks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 MAX_RANKS = 1024
@@ -146,13 +146,14 @@ class RankGeometry:
     """The size of each flat allocation. Groups may overlay each other in one, as a block has one owner."""
     fields: tuple[Field, ...]
     """Of this rank's layers only. A layer that shares another's KV has none."""
+    fine_fields: tuple[Field, ...] = ()
+    """The same bytes cut finer, for peers that `fields` do not suit: slower to copy, but more convertible."""
     shard: int = 0
     """The decode-context-parallel rank, which matters to groups with several shards."""
 
     def __post_init__(self) -> None:
         _check("the number of groups", len(self.groups), 1, MAX_GROUPS)
         _check("the number of regions", len(self.region_bytes), 0, MAX_REGIONS)
-        _check("the number of fields", len(self.fields), 0, MAX_FIELDS)
         _check("num_blocks", self.num_blocks, 1, MAX_BYTES)
         _check(
             "shard",
@@ -162,10 +163,16 @@ class RankGeometry:
         )
         for size in self.region_bytes:
             _check("region_bytes", size, 1, MAX_BYTES)
-        if len({field.name for field in self.fields}) < len(self.fields):
-            raise ValueError("two fields of one rank have the same name")
-        for field in self.fields:
-            self._check_field(field)
+        for fields in (self.fields, self.fine_fields):
+            _check("the number of fields", len(fields), 0, MAX_FIELDS)
+            if len({field.name for field in fields}) < len(fields):
+                raise ValueError("two fields of one rank have the same name")
+            for field in fields:
+                self._check_field(field)
+
+    def refined(self) -> "RankGeometry":
+        """This cache, described as finely as it can be."""
+        return replace(self, fields=self.fine_fields, fine_fields=()) if self.fine_fields else self
 
     def _check_field(self, field: Field) -> None:
         _check("group", field.group, 0, len(self.groups) - 1)

@@ -7,6 +7,7 @@ bytes whose place each side can work out from block ids alone. Both engines comp
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, lcm
@@ -16,7 +17,7 @@ import numpy as np
 
 from nixl_connector.layout.bundles import SOURCE, TARGET, Bundle, Match, bundle
 from nixl_connector.layout.extents import Extents
-from nixl_connector.layout.geometry import MAX_TOKENS, Kind, RankGeometry
+from nixl_connector.layout.geometry import MAX_TOKENS, Incompatible, Kind, RankGeometry
 from nixl_connector.layout.routes import Route, match_fields
 
 
@@ -199,6 +200,16 @@ def pair(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tupl
 
     Fields that only the source has, such as a drafter's, stay behind.
     """
+    try:
+        return _lanes(source, target)
+    except Incompatible:
+        # If this fails too, the first refusal is the one to report: it speaks of what the operator set.
+        with suppress(Incompatible):
+            return _lanes([rank.refined() for rank in source], [rank.refined() for rank in target])
+        raise
+
+
+def _lanes(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tuple[Lane, ...]:
     return tuple(
         Lane(route, source[route.source_rank], target[route.target_rank], matches)
         for route, matches in sorted(match_fields(source, target).items())

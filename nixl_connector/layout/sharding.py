@@ -30,7 +30,7 @@ class Shard(NamedTuple):
         return self.ways * self.interleave_tokens
 
     def keeps(self, tokens: Ints) -> Ints:
-        return tokens[tokens // self.interleave_tokens % self.ways == self.position]
+        return tokens.compress(tokens // self.interleave_tokens % self.ways == self.position)
 
     def slots(self, tokens: Ints) -> Ints:
         """Where tokens that this rank keeps come in its own sequence."""

@@ -1,10 +1,13 @@
 """Copies between a cache and a flat buffer: the same torch code on CPU and CUDA.
 
-Work is queued on the current stream and nothing waits for it. Regions and buffers are flat uint8 tensors
-on one device.
+Regions and buffers are flat uint8 tensors on one device. Work is queued on the current stream and nothing
+waits for it. On CPU it runs on the calling thread alone, without the GIL.
 """
 
+import ctypes
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from itertools import pairwise
 from math import gcd
 
@@ -13,60 +16,115 @@ import torch
 
 from nixl_connector.layout.extents import Extents, Tile
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Indexing kernels move an element at a time, so bytes travel as the widest type that their alignment allows.
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_CHECKSUM_CHUNK_BYTES = 1 << 19
+_ODD_MULTIPLIER = 0x1E3779B97F4A7C15
+
+# Unlike torch.set_num_threads, this affects only the calling thread. Builds without OpenMP lack it.
+_set_openmp_threads = getattr(ctypes.PyDLL(None), "omp_set_num_threads", lambda count: None)
 
 
+@contextmanager
+def _on_this_thread() -> Iterator[None]:
+    """Keep torch from starting a second OpenMP team, which would spin on the model's cores."""
+    threads = torch.get_num_threads()
+    _set_openmp_threads(1)
+    try:
+        yield
+    finally:
+        _set_openmp_threads(threads)
+
+
+@_on_this_thread()
 def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor) -> None:
-    """Copy the stream out of the cache, to the start of `out`."""
-    for boxes, index, packed in _views(regions, extents, out):
+    """Copy a stream out of the cache, to the start of `out`."""
+    for boxes, index, packed in _pieces(regions, extents, out):
         torch.index_select(boxes, 0, index, out=packed)
 
 
+@_on_this_thread()
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
-    """Copy the stream from the start of `data` into the cache."""
-    for boxes, index, packed in _views(regions, extents, data):
+    """Copy a stream from the start of `data` into the cache."""
+    for boxes, index, packed in _pieces(regions, extents, data):
         boxes.index_copy_(0, index, packed)
 
 
+@_on_this_thread()
 def zero(regions: Sequence[torch.Tensor], extents: Extents) -> None:
     for tile in extents.tiles:
-        for region, offsets in _by_region(regions, tile):
-            boxes, index = _boxes(region, tile, offsets, 8)
+        for boxes, index in _boxes(regions, tile, max(_WORDS)):
             boxes.index_fill_(0, index, 0)
 
 
+@_on_this_thread()
 def checksum(data: torch.Tensor) -> torch.Tensor:
-    return (data.long() * torch.arange(1, len(data) + 1, device=data.device)).sum()
+    """An int64 scalar on the data's device. It catches accidents, such as misplaced bytes, but not forgery.
+
+    Each 32-bit word is multiplied by a 64-bit weight for its position. Sums that wrap are exact in any order,
+    so all devices agree.
+    """
+    weights = _checksum_weights(data.device)
+    total = torch.full((), len(data), dtype=torch.int64, device=data.device)
+    for chunk in data.split(_CHECKSUM_CHUNK_BYTES) if len(data) else ():  # type: ignore[no-untyped-call]
+        if _alignment(chunk, len(chunk)) < 4:
+            chunk = torch.cat((chunk, chunk.new_zeros(-len(chunk) % 4)))
+        words = chunk.view(torch.int32).long()
+        total.mul_(_ODD_MULTIPLIER).add_(words.mul_(weights[: len(words)]).sum())
+    return total
 
 
-def _views(regions, extents, flat):
-    at = 0
+@cache
+def _checksum_weights(device: torch.device) -> torch.Tensor:
+    """Odd numbers from a fixed mixing function: a library's generator might differ between peers."""
+    weights = np.arange(1, _CHECKSUM_CHUNK_BYTES // 4 + 1, dtype=np.int64)
+    for _ in range(3):
+        weights *= _ODD_MULTIPLIER
+        weights ^= weights >> 32 & 0xFFFFFFFF
+    return torch.from_numpy(weights | 1).to(device)
+
+
+def _pieces(
+    regions: Sequence[torch.Tensor], extents: Extents, buffer: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """(boxes, index, packed), where `packed` is the place in the buffer for `boxes[index]`."""
+    if len(buffer) < extents.nbytes:
+        raise ValueError(f"a buffer of {len(buffer)} bytes cannot hold a stream of {extents.nbytes}")
+    start = 0
     for tile in extents.tiles:
-        for region, offsets in _by_region(regions, tile):
-            piece = flat[at : at + len(offsets) * tile.box_bytes]
-            boxes, index = _boxes(region, tile, offsets, piece.storage_offset())
-            yield boxes, index, piece.view(boxes.dtype).view(-1, *boxes.shape[1:])
-            at += len(piece)
+        for boxes, index in _boxes(regions, tile, _alignment(buffer, start)):
+            end = start + len(index) * tile.box_bytes
+            yield boxes, index, buffer[start:end].view(boxes.dtype).view(-1, *boxes.shape[1:])
+            start = end
 
 
-def _by_region(regions, tile):
-    cuts = (np.flatnonzero(np.diff(tile.region)) + 1).tolist()
-    for first, end in pairwise((0, *cuts, len(tile.region))):
-        yield regions[tile.region[first]], tile.offset[first:end]
+def _boxes(
+    regions: Sequence[torch.Tensor], tile: Tile, alignment: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """(boxes, index) for each stretch of a tile within one region, such that `boxes[index]` is that stretch.
 
-
-def _boxes(region, tile, offsets, alignment):
-    strides = [stride for stride, _ in tile.axes]
+    `boxes` is a view with a box starting at every word of the region, so one kernel reaches any set of them.
+    """
+    cuts = [0, *(np.flatnonzero(tile.region[1:] != tile.region[:-1]) + 1).tolist(), len(tile.region)]
+    visited = [regions[region] for region in tile.region[cuts[:-1]].tolist()]
     word = gcd(
-        8,
         alignment,
-        region.storage_offset(),
-        len(region),
         tile.run_bytes,
-        *strides,
-        int(np.bitwise_or.reduce(offsets)),
+        int(np.bitwise_or.reduce(tile.offset)),
+        *(stride for stride, _ in tile.axes),
+        *(_alignment(region, len(region)) for region in visited),
     )
-    index = offsets // word
-    shape = (int(index.max()) + 1, *(length for _, length in tile.axes), tile.run_bytes // word)
-    boxes = region.view(_WORDS[word]).as_strided(shape, (1, *(s // word for s in strides), 1))
-    return boxes, torch.from_numpy(index).to(region.device)
+    reach_bytes = tile.run_bytes + sum(stride * (length - 1) for stride, length in tile.axes)
+    shape = (*(length for _, length in tile.axes), tile.run_bytes // word)
+    strides = (1, *(stride // word for stride, _ in tile.axes), 1)
+    index = torch.from_numpy(tile.offset // word)
+    if visited[0].is_cuda:
+        index = index.pin_memory().to(visited[0].device, non_blocking=True)
+    for region, (first, end) in zip(visited, pairwise(cuts), strict=True):
+        starts = (len(region) - reach_bytes) // word + 1
+        yield region.view(_WORDS[word]).as_strided((starts, *shape), strides), index[first:end]
+
+
+def _alignment(tensor: torch.Tensor, offset: int) -> int:
+    """The widest word that can start both at a tensor's beginning and `offset` bytes into it."""
+    return gcd(max(_WORDS), tensor.data_ptr(), int(tensor.storage_offset()), offset)

@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 
+from nixl_connector.layout.extents import Extents, Tile
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.layout.shapes import LAYOUTS, Attention, Deployment, Recurrent
 
@@ -32,7 +33,7 @@ def _cells(geometry, field, table, tokens):
     """(first token, offset) of each cell of the field that starts with one of `tokens`."""
     group = geometry.groups[field.group]
     if group.kind is Kind.STATE:
-        yield "state", field.offset + table[0] * field.block_stride
+        yield from (("state", field.offset + block * field.block_stride) for block in table)
         return
     for position, block in enumerate(table):
         in_block = range(position * group.block_tokens, (position + 1) * group.block_tokens)
@@ -100,3 +101,22 @@ def random_deployments(rng: random.Random, layers):
 
     source = deployment()
     return source, source if rng.random() < 0.15 else deployment()
+
+
+def random_extents(rng: random.Random, region_bytes: int):
+    """Tiles over two regions that do not overlap, and the (region, offset) of each of their bytes."""
+    word = rng.choice([1, 2, 4, 8, 16])
+    spare = list(product(range(2), range(0, region_bytes - 4095, 4096)))
+    rng.shuffle(spare)
+    tiles, places = [], []
+    for _ in range(rng.randint(1, 3)):
+        run_bytes = word * rng.randint(1, 3)
+        axes = rng.sample([(3 * word, 2), (7 * word, 3), (32 * word, 4)], rng.randint(0, 3))
+        boxes = [
+            (region, at + word * rng.randrange(4))
+            for region, at in (spare.pop() for _ in range(rng.randint(1, 4)))
+        ]
+        tiles.append(Tile(*np.array(boxes).T, tuple(axes), run_bytes))
+        steps = [range(0, stride * length, stride) for stride, length in (*axes, (1, run_bytes))]
+        places += [(region, offset + sum(step)) for region, offset in boxes for step in product(*steps)]
+    return Extents(tuple(tiles)), places
