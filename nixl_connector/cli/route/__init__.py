@@ -1,0 +1,1 @@
+"""`nixl-connector route`: the OpenAI API in front of prefill and decode engines."""
