@@ -2,7 +2,8 @@
 
 A subcommand is a module with `EXAMPLES` (text for the end of its help),
 `add_arguments(parser)` and `run(args) -> exit status`. It raises `CommandError` for
-whatever the user can put right.
+whatever the user can put right. It may have `prepare(words) -> words`, to rewrite what
+argparse would misread.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from nixl_connector.cli.errors import CommandError
 
@@ -30,11 +32,12 @@ EXIT_INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = build_parser(chosen=words[0] if words else None)
+    command = _import_command(words[0]) if words and words[0] in COMMANDS else None
+    parser = build_parser(chosen=words[0] if command else None)
     if not words:
         parser.print_help(sys.stderr)
         return 2
-    args = parser.parse_args(words)
+    args = parser.parse_args(getattr(command, "prepare", list)(words))
     try:
         status: int = args.run(args)
     except CommandError as error:
@@ -57,7 +60,7 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
         "--version", action="version", version=f"%(prog)s {importlib.metadata.version('nixl-connector')}"
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (module_name, summary) in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
             help=summary,
@@ -66,8 +69,12 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
             allow_abbrev=False,  # Or every prefix of a flag would be public surface.
         )
         if name == chosen:
-            module = importlib.import_module(f"nixl_connector.cli.{module_name}")
+            module = _import_command(name)
             module.add_arguments(subparser)
             subparser.epilog = f"examples:\n{module.EXAMPLES}"
             subparser.set_defaults(run=module.run)
     return parser
+
+
+def _import_command(name: str) -> ModuleType:
+    return importlib.import_module(f"nixl_connector.cli.{COMMANDS[name][0]}")

@@ -34,15 +34,12 @@ def bind_error(host: str, port: int) -> str | None:
     return None
 
 
-def vllm_is_cpu_build() -> bool:
+def installed_version(distribution: str) -> str | None:
     """Read from package metadata, since importing vLLM takes many seconds."""
     try:
-        return "cpu" in importlib.metadata.version("vllm").partition("+")[2]
+        return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
-        raise CommandError(
-            "vLLM is not installed beside nixl-connector. Install nixl-connector into the environment "
-            "that has vLLM, or run `make demo` in a clone to get a CPU build."
-        ) from None
+        return None
 
 
 def visible_gpus() -> list[str]:

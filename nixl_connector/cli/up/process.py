@@ -36,8 +36,12 @@ class Server:
         self.name = name
         self.url = url
         self.log = log
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as output:
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = log.open("wb")
+        except OSError as error:
+            raise CommandError(f"cannot write the log {log}: {error.strerror}") from error
+        with output:
             self._guard = subprocess.Popen(
                 ["/bin/sh", "-c", GUARD], stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
             )
@@ -83,9 +87,9 @@ class Server:
         except (OSError, http.client.HTTPException):
             return False
 
-    def log_tail(self) -> list[str]:
+    def log_tail(self, max_bytes: int = LOG_TAIL_BYTES) -> list[str]:
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
+            file.seek(max(0, self.log.stat().st_size - max_bytes))
             return plain_lines(file.read().decode(errors="replace"))
 
     def raise_if_dead(self) -> None:
