@@ -7,6 +7,7 @@ between peers with the same backend, page shape and share of the heads.
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from nixl_connector.engine.layer import Layer, dtype_name
@@ -22,6 +23,8 @@ _PLAIN_BACKENDS = frozenset(
         "ROCM_AITER_FA",
         "TRITON_ATTN",
         "TRITON_ATTN_DIFFKV",
+        "TRITON_FLASH_ATTN",
+        "TRITON_FLASHINFER",
         "AITER_TRITON_MLA",
         "CPU_MLA",
         "CUTLASS_MLA",
@@ -38,17 +41,19 @@ _PLAIN_BACKENDS = frozenset(
 )
 # Other quantisations may gather a page's scales behind its data.
 _PLAIN_QUANTISATION = re.compile(r"NONE|FP8_PER_TENSOR|\w+_PER_TOKEN_HEAD")
+_CPU_TILE_TOKENS = 32
 _KV_HEAD_COUNT_KEY = re.compile(r"key_value_heads|kv_heads|head_kv|query_groups?|attention_groups")
 
 
-def attention_fields(layer: Layer, vllm_config: Any, *, is_ring: bool) -> list[Field]:
+def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool) -> list[Field]:
+    """`fine` cuts pages as small as we know how, which is slower but suits more peers."""
     spec = layer.spec
     backend = layer.module.get_attn_backend().get_name()
     content = _content_format(layer)
-    if is_ring or spec.num_head_slots is not None or spec.tokens_per_state != 1:
+    if layer.is_state or spec.num_head_slots is not None or spec.tokens_per_state != 1:
         return [_whole_pages(layer, f"{content}, {backend}")]
     if backend == "CPU_ATTN":
-        return _cpu_pages(layer, content, _head_shards(layer, vllm_config))
+        return _cpu_pages(layer, content, _head_shards(layer, vllm_config), fine)
     if backend not in _PLAIN_BACKENDS or not _PLAIN_QUANTISATION.fullmatch(spec.kv_quant_mode.name):
         return [_whole_pages(layer, f"{content}, {backend}")]
     return [
@@ -88,25 +93,36 @@ def _content_format(layer: Layer) -> str:
     return ", ".join(words)
 
 
-def _cpu_pages(layer: Layer, content: str, shards: int) -> list[Field]:
+def _cpu_pages(layer: Layer, content: str, shards: int, fine: bool) -> list[Field]:
     """Each head holds all its keys and then all its values, packed for the processor's instruction set."""
+    spec, isa = layer.spec, layer.module.isa
     _, heads, tokens, _ = layer.view.shape
+    head_bytes = tokens * spec.state_content_size_bytes
+    field = partial(layer.field, shards=shards, heads=heads, head_stride=layer.stride_bytes(1))
+    # Keys and values are each so many rows, and a row runs through the page's tokens a tile at a time.
+    rows = {"vec": (spec.head_size, 1), "vec16": (spec.head_size, 1), "amx": (1, spec.head_size // 16)}.get(
+        isa
+    )
+    if not fine or rows is None or tokens % _CPU_TILE_TOKENS or spec.kv_quant_mode.name != "NONE":
+        return [field("", f"{content}, packed for {isa} in pages of {tokens} tokens", row_bytes=head_bytes)]
+    tiles = tokens // _CPU_TILE_TOKENS
     return [
-        layer.field(
-            "",
-            f"{content}, packed for {layer.module.isa} in pages of {tokens} tokens",
-            shards=shards,
-            heads=heads,
-            head_stride=layer.stride_bytes(1),
-            row_bytes=tokens * layer.spec.state_content_size_bytes,
+        field(
+            part,
+            f"{content}, packed for {isa}",
+            skip_bytes=skip_bytes,
+            rows=count,
+            row_stride=head_bytes // 2 // count,
+            cells=tiles,
+            cell_stride=head_bytes // 2 // count // tiles,
+            row_bytes=head_bytes // 2 // count // tiles,
         )
+        for part, skip_bytes, count in zip(("keys", "values"), (0, head_bytes // 2), rows, strict=True)
     ]
 
 
 def _whole_pages(layer: Layer, content: str) -> Field:
     """Pages of unknown interior. A rank's page counts as one head, so nothing is ever taken out of it."""
-    from vllm.platforms import current_platform
-
     _, slots, states, _ = layer.view.shape
     slot_bytes = states * layer.spec.state_content_size_bytes
     if slots > 1 and states > 1 and layer.stride_bytes(1) < layer.stride_bytes(2):
@@ -115,7 +131,20 @@ def _whole_pages(layer: Layer, content: str) -> Field:
         order, runs = "head", {"row_bytes": slot_bytes, "rows": slots, "row_stride": layer.stride_bytes(1)}
     page = f"whole {order}-major pages of {slots} x {states} x {layer.spec.state_content_size_bytes} bytes"
     shards = min(layer.spec.max_tp_shards or layer.ranks.tp_size, layer.ranks.tp_size)
-    return layer.field("", f"{content} on {current_platform.device_name}, {page}", shards=shards, **runs)
+    return layer.field("", f"{content} on {_platform()}, {page}", shards=shards, **runs)
+
+
+def _platform() -> str:
+    """On ROCm one backend packs its pages in several ways, by the GPU's generation and by a switch."""
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_rocm():
+        return str(current_platform.device_name)
+    generation = current_platform.get_device_capability().as_version_str()
+    return (
+        f"rocm {generation}, VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT={int(envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT)}"
+    )
 
 
 def _head_shards(layer: Layer, vllm_config: Any) -> int:

@@ -1,4 +1,4 @@
-"""Fingerprints a checkpoint from samples of its weights, wherever it lies and however it is cut into files."""
+"""Fingerprints a checkpoint from samples of its weights, whatever its path and its division into files."""
 
 import hashlib
 import json

@@ -101,7 +101,7 @@ def describe_cache(
     groups = describe_groups(vllm_config, kv_cache_config)
     ranks = ranks or current_ranks()
     regions: dict[int, torch.Tensor] = {}
-    fields: list[Field] = []
+    layers = []
     try:
         for group, name, spec in _owning_layers(kv_cache_config):
             storage = kv_caches[name].untyped_storage()
@@ -111,27 +111,35 @@ def describe_cache(
             layer = Layer(
                 name=name,
                 spec=spec,
-                module=vllm_config.compilation_config.static_forward_context.get(name),
+                module=vllm_config.compilation_config.static_forward_context[name],
                 view=kv_caches[name],
                 num_blocks=kv_cache_config.num_blocks,
                 group=group,
+                is_state=groups[group].kind is Kind.STATE,
                 region=list(regions).index(storage.data_ptr()),
                 ranks=ranks,
             )
-            if hasattr(spec, "mamba_type"):
-                fields += state_fields(layer)
-            else:
-                fields += attention_fields(layer, vllm_config, is_ring=groups[group].kind is Kind.STATE)
+            layers.append(layer)
+        fields, fine_fields = (tuple(_fields(layers, vllm_config, fine)) for fine in (False, True))
         geometry = RankGeometry(
             groups=groups,
             num_blocks=kv_cache_config.num_blocks,
             region_bytes=tuple(region.numel() for region in regions.values()),
-            fields=tuple(fields),
+            fields=fields,
+            fine_fields=() if fine_fields == fields else fine_fields,
             shard=ranks.dcp_rank,
         )
     except ValueError as error:
         raise SetupError(f"vLLM's KV cache is not laid out as we expect: {error}. {_UPGRADE}") from error
     return geometry, list(regions.values())
+
+
+def _fields(layers: list[Layer], vllm_config: Any, fine: bool) -> Iterator[Field]:
+    for layer in layers:
+        if hasattr(layer.spec, "mamba_type"):
+            yield from state_fields(layer, fine=fine)
+        else:
+            yield from attention_fields(layer, vllm_config, fine=fine)
 
 
 def _owning_layers(kv_cache_config: Any) -> Iterator[tuple[int, str, Any]]:
@@ -141,7 +149,7 @@ def _owning_layers(kv_cache_config: Any) -> Iterator[tuple[int, str, Any]]:
         for name, spec in versions.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():
             if not versions.is_known_spec(spec):
                 raise SetupError(
-                    f"Layer {name} keeps its cache as a {type(spec).__name__}, which we cannot read. {_UPGRADE}"
+                    f"Layer {name} has a {type(spec).__name__}, which we cannot read. {_UPGRADE}"
                 )
             if name in owners:
                 yield index, name, spec

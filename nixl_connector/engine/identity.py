@@ -10,7 +10,7 @@ from typing import Any
 from nixl_connector.engine import checkpoint
 from nixl_connector.handoff.errors import SetupError
 
-logger = logging.getLogger("vllm.nixl_connector")
+log = logging.getLogger("vllm.nixl_connector")
 
 MAX_VALUE_CHARS = 120
 
@@ -62,9 +62,7 @@ def lookahead_tokens(vllm_config: Any) -> int:
 def _checkpoint(model: Any, load_config: Any) -> str:
     load_format = str(load_config.load_format)
     if load_format == "dummy":
-        logger.warning(
-            "The weights are dummies, so KV is exchanged only with other engines that run dummies."
-        )
+        log.warning("The weights are dummies, so KV is exchanged only with other engines that run dummies.")
         return "dummy weights"
     source = model.model_weights or model.model
     try:
@@ -108,7 +106,7 @@ def _config(model: Any) -> dict[str, Any]:
 
 
 def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if key == "text_config" and isinstance(value, dict):
             flat |= {f"{key}.{inner}": setting for inner, setting in _flatten(value).items()}

@@ -27,6 +27,8 @@ class Layer:
     """Shaped [kernel blocks, head slots, stored states, content], with any strides."""
     num_blocks: int
     group: int
+    is_state: bool
+    """Its one page stands for the whole request, not for a stretch of tokens."""
     region: int
     ranks: Ranks
 

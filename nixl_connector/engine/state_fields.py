@@ -1,5 +1,6 @@
 """Describes the page of a recurrent layer: a convolution's last inputs, and then the state proper."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ class _Projection(NamedTuple):
     shards: int
 
 
-def state_fields(layer: Layer) -> list[Field]:
+def state_fields(layer: Layer, *, fine: bool) -> list[Field]:
+    """`fine` cuts a convolution into single values, which is slower but suits a peer of either layout."""
     spec = layer.spec
     alignment = versions.state_alignment_bytes(spec)
     sizes = [prod(shape) * dtype.itemsize for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
@@ -36,7 +38,7 @@ def state_fields(layer: Layer) -> list[Field]:
         row_bytes=sizes[1] // heads,
         skip_bytes=starts[1],
     )
-    return [*_convolution_fields(layer, projections), recurrent]
+    return [*_convolution_fields(layer, projections, fine), recurrent]
 
 
 def _whole_state(layer: Layer, index: int, start: int, size: int) -> Field:
@@ -75,34 +77,30 @@ def _projections(layer: Layer) -> list[_Projection] | None:
     return found if explained and all(part.heads for part in found) else None
 
 
-def _convolution_fields(layer: Layer, projections: list[_Projection]) -> list[Field]:
-    """Only the inputs that a prefill leaves: speculation widens the buffer with scratch behind them."""
-    spec = layer.spec
-    item_bytes = spec.dtypes[0].itemsize
-    kept = _kernel_size(layer) - 1
-    fields = []
+def _convolution_fields(layer: Layer, projections: list[_Projection], fine: bool) -> Iterator[Field]:
+    """Only the steps that a prefill leaves: speculation widens the buffer with scratch behind them."""
+    dtype, steps = layer.spec.dtypes[0], _kernel_size(layer) - 1
+    item_bytes, line_bytes = dtype.itemsize, layer.spec.shapes[0][1] * dtype.itemsize
+    channel_stride, step_stride = (line_bytes, item_bytes) if _channels_first() else (item_bytes, line_bytes)
     first_channel = 0
-    for part in projections:
-        if _channels_first():
-            channel_bytes = spec.shapes[0][1] * item_bytes
-            runs = {"rows": part.head_channels, "row_stride": channel_bytes, "row_bytes": kept * item_bytes}
+    for name, heads, head_channels, shards in projections:
+        content = f"{dtype_name(dtype)} {'DS' if _channels_first() else 'SD'}"
+        if fine:
+            content, heads, head_channels = dtype_name(dtype), heads * head_channels, 1
+        if _channels_first() and not fine:
+            runs = {"rows": head_channels, "row_stride": channel_stride, "row_bytes": steps * item_bytes}
         else:
-            channel_bytes = item_bytes
-            step_bytes = spec.shapes[0][1] * item_bytes
-            runs = {"rows": kept, "row_stride": step_bytes, "row_bytes": part.head_channels * item_bytes}
-        fields.append(
-            layer.field(
-                f"conv_{part.name}",
-                f"{dtype_name(spec.dtypes[0])} {'DS' if _channels_first() else 'SD'}",
-                shards=part.shards,
-                heads=part.heads,
-                head_stride=part.head_channels * channel_bytes,
-                skip_bytes=first_channel * channel_bytes,
-                **runs,
-            )
+            runs = {"rows": steps, "row_stride": step_stride, "row_bytes": head_channels * item_bytes}
+        yield layer.field(
+            f"conv_{name}",
+            content,
+            shards=shards,
+            heads=heads,
+            head_stride=head_channels * channel_stride,
+            skip_bytes=first_channel * channel_stride,
+            **runs,
         )
-        first_channel += part.heads * part.head_channels
-    return fields
+        first_channel += heads * head_channels
 
 
 def _kernel_size(layer: Layer) -> int:

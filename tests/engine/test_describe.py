@@ -1,0 +1,365 @@
+"""vLLM's own caches, described and then moved by the planner. test_versions.py repeats this on vLLM 0.35."""
+
+import dataclasses
+from functools import partial
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+
+from nixl_connector.engine import describe, versions
+from nixl_connector.handoff.errors import SetupError
+from nixl_connector.layout.geometry import Group, Incompatible, Kind
+from nixl_connector.layout.planner import pair
+from nixl_connector.layout.shapes import LAYOUTS
+from tests import models
+from tests.engine.caches import NUM_BLOCKS, Engine, assert_hands_off, block_ids, move
+
+pytestmark = pytest.mark.slow
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 64}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """Makes engines whose attention pages are plain, as on a GPU."""
+
+    def make(kind, **options):
+        folder = models.build(kind, tmp_path_factory.getbasetemp() / "models")
+        return Engine(folder, **{"backend": "FLASH_ATTN", "block_size": 32} | options)
+
+    return make
+
+
+def lanes(source, target):
+    return pair(source.describe()[0], target.describe()[0])
+
+
+def changed(**changes):
+    return lambda name, spec: dataclasses.replace(spec, **changes)
+
+
+@pytest.mark.parametrize(("source", "target"), list(pairwise((*LAYOUTS, LAYOUTS[0]))))
+def test_layouts_convert_across_tp_and_block_size(engine, source, target):
+    assert_hands_off(engine("llama", layout=source, tp=2), engine("llama", layout=target, block_size=64))
+
+
+def test_kernel_blocks(engine):
+    source = engine("llama", block_size=128, kernel_block=16)
+    assert_hands_off(source, engine("llama", block_size=64, kernel_block=32, layout="LBNHC", tp=2))
+
+
+def test_pipeline_stages_with_different_splits(engine):
+    assert_hands_off(engine("gemma3", pp=2), engine("gemma3", pp=3))
+
+
+@pytest.mark.parametrize(("source_tp", "target_tp"), [(8, 1), (2, 8), (4, 8)])
+def test_more_ranks_than_heads(engine, source_tp, target_tp):
+    make = partial(engine, "llama", hf_overrides=EIGHT_HEADS | {"num_key_value_heads": 2})
+    moved = assert_hands_off(make(tp=source_tp), make(tp=target_tp))
+    assert moved == max(target_tp, 2) * 4 * 128 * 2 * 64 * 2  # heads held, layers, tokens, K and V, bytes
+
+
+def test_heads_are_not_taken_for_copies_when_their_count_is_in_doubt(engine):
+    counts = {"num_key_value_heads": 4, "num_global_key_value_heads": 2}
+    make = partial(engine, "llama", hf_overrides=EIGHT_HEADS | counts)
+    assert_hands_off(make(tp=8), make(tp=8))
+    with pytest.raises(Incompatible, match="total_heads"):
+        lanes(make(tp=8), make(tp=2))
+
+
+def test_only_the_window_moves(engine):
+    source, target = engine("gemma3"), engine("gemma3", tp=2)
+    assert set(source.groups) == {Group(Kind.WINDOW, 32, window_tokens=96), Group(Kind.FULL, 32)}
+    assert assert_hands_off(source, target, 192) == 2 * (192 + 96) * 4 * 2 * 64 * 2
+
+
+def test_a_window_kept_in_full_feeds_a_window(engine):
+    assert_hands_off(engine("gemma3", disable_hybrid_kv_cache_manager=True), engine("gemma3"), 192)
+
+
+def test_chunked_local_attention(engine):
+    from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+
+    def chunk_a_layer(layers):
+        layer = layers["model.layers.0.self_attn.attn"]
+        layer.__class__, layer.attention_chunk_size = ChunkedLocalAttention, 64
+
+    source, target = (engine("llama", adapt=chunk_a_layer, tp=tp) for tp in (1, 2))
+    assert Group(Kind.WINDOW, 32, window_tokens=64, chunked=True) in source.groups
+    assert_hands_off(source, target, 96)
+
+
+def test_the_mla_latent_crosses_once_for_each_rank(engine):
+    make = partial(engine, "deepseek", backend="FLASHMLA")
+    assert assert_hands_off(make(tp=4), make(tp=2, layout="BLHNC")) == 2 * 4 * 128 * 576 * 2
+
+
+@pytest.mark.parametrize("interleave", [1, 16])
+def test_decode_context_parallel(engine, interleave):
+    make = partial(engine, "deepseek", backend="FLASHMLA")
+    sharded = make(tp=2, dcp=2, cp_kv_cache_interleave_size=interleave)
+    assert (sharded.groups[0].shards, sharded.groups[0].interleave_tokens) == (2, interleave)
+    assert_hands_off(make(), sharded)
+
+
+def test_the_scheduler_knows_the_interleave_that_vllm_chooses_for_the_workers(engine):
+    from vllm.config import KVTransferConfig
+
+    sharded = engine("deepseek", tp=2, dcp=2)
+    config, cache_config = sharded.config, sharded.cache_config
+    config.kv_transfer_config = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_consumer")
+    adjust = config.adjust_dcp_kv_cache_interleave_size
+    if "kv_cache_groups" in adjust.__code__.co_varnames:  # Done by the engine core, from 0.33 on.
+        adjust(cache_config.kv_cache_groups)
+    (group,) = describe.describe_groups(config, cache_config)
+    assert group.interleave_tokens == group.block_tokens // 2
+
+
+@pytest.mark.parametrize("conv", ["DS", "SD"])
+@pytest.mark.parametrize(("source_tp", "target_tp"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(
+    ("kind", "overrides"), [("granite", {}), ("granite", {"mamba_n_groups": 2}), ("qwen3-next", {})]
+)
+def test_recurrent_states_across_tp(engine, kind, overrides, source_tp, target_tp, conv):
+    make = partial(engine, kind, conv=conv, hf_overrides=overrides)
+    assert_hands_off(make(tp=source_tp), make(tp=target_tp))
+
+
+@pytest.mark.parametrize("conv", ["DS", "SD"])
+def test_speculation_on_one_side_only_widens_the_convolution(engine, conv):
+    make = partial(engine, "qwen3-next", conv=conv, enable_prefix_caching=False)
+    assert_hands_off(make(), make(speculative_config=NGRAM))
+
+
+@pytest.mark.parametrize(("source", "target"), [("DS", "SD"), ("SD", "DS")])
+def test_convolution_layouts_convert(engine, source, target):
+    assert_hands_off(engine("granite", conv=source), engine("granite", conv=target, tp=2))
+
+
+def test_other_states_need_equal_tp(engine):
+    from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+
+    def disguise(name, spec):
+        is_state = hasattr(spec, "mamba_type")
+        return dataclasses.replace(spec, mamba_type=MambaAttentionBackendEnum.LINEAR) if is_state else spec
+
+    make = partial(engine, "granite", respec=disguise)
+    assert_hands_off(make(tp=2), make(tp=2))
+    with pytest.raises(Incompatible, match="state0"):
+        lanes(make(tp=1), make(tp=2))
+
+
+@pytest.mark.parametrize("prefix_caching", [False, True])
+@pytest.mark.parametrize("speculation", [None, NGRAM])
+@pytest.mark.parametrize("role", ["prefill", "load"])
+def test_a_state_table_names_the_block_that_the_kernels_use(engine, role, speculation, prefix_caching):
+    import torch
+    from vllm import SamplingParams
+    from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import Request
+
+    hybrid = engine(
+        "granite", max_model_len=1024, enable_prefix_caching=prefix_caching, speculative_config=speculation
+    )
+    manager = KVCacheManager(hybrid.cache_config, 1024, **_block_sizes(hybrid), enable_caching=False)
+    request = Request("a", [1] * 600, SamplingParams(), None)
+    if role == "prefill":
+        manager.allocate_slots(request, 599)
+    else:
+        manager.allocate_slots(request, 0, num_external_computed_tokens=599, delay_cache_blocks=True)
+    ids = manager.get_block_ids("a")
+    tables = describe.block_tables(hybrid.groups, hybrid.cache_config, ids, 599)
+
+    index = [group.kind for group in hybrid.groups].index(Kind.STATE)
+    spec = next(iter(versions.cache_group(hybrid.cache_config.kv_cache_groups[index]).specs.values()))
+    mode = [spec.mamba_cache_mode] if hasattr(spec, "mamba_cache_mode") else [prefix_caching, 0]
+    used = mamba_get_block_table_tensor(torch.tensor([ids[index]]), torch.tensor([599]), spec, *mode)
+    assert tables[index] == [used[0, 0]] != [0]
+    assert (len(ids[index]) > 1) == bool(prefix_caching or speculation)
+
+
+def _block_sizes(hybrid):
+    from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+    sizes = resolve_kv_cache_block_sizes(hybrid.cache_config, hybrid.config)
+    return dict(zip(("scheduler_block_size", "hash_block_size"), sizes, strict=True))
+
+
+def test_a_compressors_ring_is_a_state(engine):
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
+
+    def add_ring(layers):
+        layer = layers["model.layers.0.self_attn.attn"]
+        page = {"block_size": 32, "num_kv_heads": 4, "head_size": 64, "dtype": layer.kv_cache_torch_dtype}
+        layer.get_kv_cache_spec = lambda _: specs.CircularBufferSpec(**page)
+        layer.get_kv_cache_config = lambda _: CircularBufferManager.layer_config(specs.AttentionSpec(**page))
+
+    source, target = (engine("llama", adapt=add_ring) for _ in range(2))
+    assert [group.kind for group in source.groups].count(Kind.STATE) == 1
+    ids = [block_ids(side, 100, seed) for seed, side in enumerate((source, target))]
+    ring = [group.kind for group in source.groups].index(Kind.STATE)
+    sent, received = (side.workers[0].views["model.layers.0.self_attn.attn"] for side in (source, target))
+    sent[ids[0][ring]] = 1
+    move(source, ids[0], target, ids[1], 100)
+    assert received[ids[1][ring]].eq(1).all()
+
+
+def test_a_shared_layer_moves_once(engine):
+    def share(layers):
+        layers["model.layers.3.self_attn.attn"].kv_sharing_target_layer_name = "model.layers.1.self_attn.attn"
+
+    from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups
+
+    (worker,) = engine("llama", adapt=share).workers
+    sharer, owner = "model.layers.3.self_attn.attn", "model.layers.1.self_attn.attn"
+    add_kv_sharing_layers_to_kv_cache_groups({sharer: owner}, worker.cache_config.kv_cache_groups)
+    worker.views[sharer] = worker.views[owner]
+    assert [field.name.split(".")[2] for field in worker.describe()[0].fields] == ["0", "1", "2"]
+
+
+def test_a_drafters_layers_travel_like_any_others(engine):
+    def add_drafter(layers):
+        layers["model.layers.4.self_attn.attn"] = layers["model.layers.0.self_attn.attn"]
+
+    drafting, plain = engine("llama", adapt=add_drafter), engine("llama")
+    sizes = [
+        lane.split(0, 32, 1 << 30)[0].nbytes for side in (drafting, plain) for lane in lanes(drafting, side)
+    ]
+    assert sizes == [layers * 32 * 4 * 2 * 64 * 2 for layers in (5, 4)]
+    with pytest.raises(Incompatible, match=r"layers\.4.*absent"):
+        lanes(plain, drafting)
+
+
+def test_padded_pages(engine):
+    assert_hands_off(engine("llama", respec=changed(page_size_padded=40960)), engine("llama", tp=2))
+
+
+def fp8(layers, k_scale=1.0, cache_dtype="fp8"):
+    import torch
+
+    for layer in layers.values():
+        layer.kv_cache_dtype, layer.kv_cache_torch_dtype = cache_dtype, torch.uint8
+        layer._k_scale.fill_(k_scale)
+
+
+def test_fp8_needs_equal_scales_and_type(engine):
+    source = engine("llama", adapt=fp8)
+    assert_hands_off(source, engine("llama", tp=2, adapt=partial(fp8, cache_dtype="fp8_e4m3")))
+    with pytest.raises(Incompatible, match=r"k_scale 1\.0.*k_scale 0\.5"):
+        lanes(source, engine("llama", adapt=partial(fp8, k_scale=0.5)))
+    with pytest.raises(Incompatible, match=r"e4m3.*e5m2"):
+        lanes(source, engine("llama", adapt=partial(fp8, cache_dtype="fp8_e5m2")))
+
+
+def test_scales_per_token_travel_with_their_values(engine):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    make = partial(
+        engine,
+        "llama",
+        backend="TRITON_ATTN",
+        adapt=partial(fp8, cache_dtype="fp8_per_token_head"),
+        respec=lambda name, spec: TritonAttentionBackend.customize_spec(spec),
+    )
+    assert assert_hands_off(make(tp=2), make(block_size=64)) == 4 * 4 * 128 * 2 * (64 + 4)
+
+
+@pytest.mark.parametrize("compression", [1, 4])
+def test_indexer_and_compressed_pages_move_whole_across_tp(engine, compression):
+    def make(block_size=64, **options):
+        page = changed(block_size=block_size, tokens_per_state=compression, state_content_bytes=132)
+        return engine("deepseek", backend="DEEPSEEK_V32_INDEXER", respec=page, **options)
+
+    assert_hands_off(make(tp=2), make(block_size=128, kernel_block=64))
+    with pytest.raises(Incompatible, match="64 on the sender but 32 on the receiver"):
+        lanes(make(), make(block_size=32))
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC"])
+def test_pages_of_an_unknown_backend_move_only_between_equals(engine, layout):
+    make = partial(engine, "llama", backend="NOVEL", layout=layout, tp=2)
+    source = make()
+    assert_hands_off(source, make())
+    other_order = "LBHNC" if layout == "LBNHC" else "LBNHC"
+    for difference in ({"tp": 1}, {"block_size": 64}, {"backend": "FLASH_ATTN"}, {"layout": other_order}):
+        with pytest.raises(Incompatible):
+            lanes(source, make(**difference))
+
+
+def test_keys_and_values_in_separate_slots_move_whole(engine):
+    def split(name, spec):  # As ROCm's backends ask for.
+        return dataclasses.replace(spec, num_head_slots=2, state_content_bytes=spec.num_kv_heads * 128)
+
+    make = partial(engine, "llama", backend="ROCM_AITER_FA", respec=split)
+    assert_hands_off(make(tp=2), make(tp=2))
+    with pytest.raises(Incompatible, match="whole head-major pages"):
+        lanes(make(tp=2), make(tp=1))
+
+
+def test_whole_pages_on_rocm_depend_on_the_shuffle_switch(engine, monkeypatch):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    rocm = engine("llama", backend="ROCM_AITER_UNIFIED_ATTN")
+    monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
+    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda _: DeviceCapability(9, 4))
+    plain = rocm.describe()[0]
+    monkeypatch.setenv("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1")
+    with pytest.raises(Incompatible, match=r"rocm 9\.4.*LAYOUT=0.*LAYOUT=1"):
+        pair(plain, rocm.describe()[0])
+
+
+def test_each_allocation_is_a_region(engine):
+    source, target = engine("llama"), engine("llama", tp=2)
+    (worker,) = source.workers
+    assert len(worker.describe()[1]) == 1
+    worker.views = {name: view.clone() for name, view in worker.views.items()}  # As in an extensible cache.
+    geometry, regions = worker.describe()
+    assert [region.data_ptr() for region in regions] == [view.data_ptr() for view in worker.views.values()]
+    assert geometry.region_bytes == (NUM_BLOCKS * 32 * 4 * 2 * 64 * 2,) * 4
+    assert_hands_off(source, target)
+
+
+def test_a_group_that_does_not_travel_has_no_fields_and_no_blocks(engine):
+    gemma = engine("gemma3")
+    (worker,) = gemma.workers
+    worker.cache_config.kv_cache_groups[0].enable_kv_transfer = False
+    geometry, _ = worker.describe()
+    assert describe.travelling_groups(worker.cache_config) == (1,)
+    assert {field.group for field in geometry.fields} == {1}
+    assert describe.block_tables(geometry.groups, worker.cache_config, [[1, 2], [0, 3, 4]], 33) == [
+        [],
+        [0, 3],
+    ]
+
+
+def test_an_unknown_spec_stops_start_up(engine):
+    def subclass(name, spec):
+        object.__setattr__(spec, "__class__", type("NovelSpec", (type(spec),), {}))
+        return spec
+
+    with pytest.raises(SetupError, match=r"NovelSpec.*Upgrade"):
+        engine("llama", respec=subclass).describe()
+
+
+def test_a_view_of_another_shape_stops_start_up(engine):
+    (worker,) = engine("llama").workers
+    worker.views = {name: view.flatten(2) for name, view in worker.views.items()}
+    with pytest.raises(SetupError, match=r"layers\.0\.self_attn\.attn has shape"):
+        worker.describe()
+
+
+def test_host_pools_and_prefill_context_parallelism_stop_start_up(engine):
+    llama = engine("llama")
+    with (
+        mock.patch.object(llama.config.parallel_config, "prefill_context_parallel_size", 2),
+        pytest.raises(SetupError, match="--prefill-context-parallel-size"),
+    ):
+        describe.describe_groups(llama.config, llama.cache_config)
+    llama.cache_config.kv_cache_groups[0].host_resident = True
+    with pytest.raises(SetupError, match="HiSparse"):
+        describe.describe_groups(llama.config, llama.cache_config)

@@ -1,0 +1,59 @@
+"""The newest vLLM's own specs and configurations. It cannot run a model without a GPU, but it builds them."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nixl_connector.engine.identity import model_facts
+from nixl_connector.layout.planner import pair
+from tests import models
+from tests.engine.caches import Engine
+
+pytestmark = pytest.mark.slow
+
+NEWEST = Path(sys.prefix) / "vllm-0.35.0"
+
+
+def run_on_newest(*arguments):
+    assert (NEWEST / "vllm").is_dir(), f"{NEWEST} is missing: run `make setup`"
+    run = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONPATH": str(NEWEST), "VLLM_TARGET_DEVICE": "cpu", "PYTEST_ADDOPTS": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-4_000:]
+
+
+def test_caches_and_models_are_read_correctly_on_the_newest_vllm():
+    tests = ["tests/engine/test_describe.py", "tests/engine/test_identity.py"]
+    run_on_newest("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests)
+
+
+def introductions(directory, tp):
+    """This vLLM's version, and what an engine of each kind of model would tell a peer."""
+    import vllm
+
+    engines = [Engine(models.build(kind, directory), backend="FLASH_ATTN", tp=tp) for kind in models.KINDS]
+    return vllm.__version__, [(model_facts(engine.config, None), engine.describe()[0]) for engine in engines]
+
+
+def test_the_oldest_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_path):
+    directory, file = tmp_path_factory.getbasetemp() / "models", tmp_path / "introductions"
+    old_version, old = introductions(directory, tp=1)
+    run_on_newest("-m", "tests.engine.test_versions", directory, file)
+    new_version, new = pickle.loads(file.read_bytes())
+    assert (old_version[:4], new_version[:4]) == ("0.32", "0.35")
+    for (old_facts, old_ranks), (new_facts, new_ranks) in zip(old, new, strict=True):
+        assert old_facts == new_facts
+        assert pair(old_ranks, new_ranks)
+        assert pair(new_ranks, old_ranks)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_bytes(pickle.dumps(introductions(Path(sys.argv[1]), tp=2)))
