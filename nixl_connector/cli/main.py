@@ -3,12 +3,13 @@
 A subcommand is a module with `EXAMPLES` (text for the end of its help),
 `add_arguments(parser)` and `run(args) -> exit status`. It raises `CommandError` for
 whatever the user can put right. It may have `prepare(words) -> words`, to rewrite what
-argparse would misread.
+argparse would misread, and an `UNKNOWN_OPTION_HINT`.
 """
 
 import argparse
 import importlib
 import importlib.metadata
+import shlex
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -19,6 +20,7 @@ from nixl_connector.cli.errors import CommandError
 COMMANDS = {
     "up": ("up.command", "start prefill and decode engines with a router in front"),
     "route": ("route.command", "serve the OpenAI API in front of prefill and decode engines"),
+    "bench": ("bench.command", "measure this connector beside the ones built into vLLM"),
 }
 
 EXAMPLES = """\
@@ -32,12 +34,10 @@ EXIT_INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    command = _import_command(words[0]) if words and words[0] in COMMANDS else None
-    parser = build_parser(chosen=words[0] if command else None)
     if not words:
-        parser.print_help(sys.stderr)
+        build_parser(chosen=None).print_help(sys.stderr)
         return 2
-    args = parser.parse_args(getattr(command, "prepare", list)(words))
+    args = parse(words)
     try:
         status: int = args.run(args)
     except CommandError as error:
@@ -46,6 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     return status
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    command = _import_command(words[0]) if words[0] in COMMANDS else None
+    parser = build_parser(chosen=words[0])
+    args, unknown = parser.parse_known_args(getattr(command, "prepare", list)(words))
+    if unknown:
+        hint = getattr(command, "UNKNOWN_OPTION_HINT", f"See `{parser.prog} {words[0]} --help`.")
+        parser.exit(2, f"{parser.prog} {words[0]}: error: unknown arguments: {shlex.join(unknown)}. {hint}\n")
+    return args
 
 
 def build_parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -22,21 +22,11 @@ from vllm.v1.request import Request
 
 from nixl_connector.cli.bench.rig.config import build_config
 from nixl_connector.cli.bench.rig.executor import RigExecutor
-from nixl_connector.cli.bench.rig.options import RigOptions
+from nixl_connector.cli.bench.rig.options import PREFILL_LEG, RigOptions
 from nixl_connector.cli.bench.rig.worker import Controls, Worker
 
 # What vLLM's loop sleeps after a step without a forward pass.
 IDLE_STEP_SLEEP_S = 0.001
-
-# The kv_transfer_params that routers send with the prefill leg.
-PREFILL_LEG = {
-    "do_remote_decode": True,
-    "do_remote_prefill": False,
-    "remote_engine_id": None,
-    "remote_block_ids": None,
-    "remote_host": None,
-    "remote_port": None,
-}
 
 
 @dataclass

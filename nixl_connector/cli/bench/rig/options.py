@@ -14,6 +14,16 @@ CONNECTORS: dict[str, dict[str, str]] = {
     "push": {"kv_connector": "NixlPushConnector"},
 }
 
+# The kv_transfer_params that routers send with the prefill leg.
+PREFILL_LEG = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
 
 class Model(msgspec.Struct, frozen=True):
     """All that a cache depends on in a model."""

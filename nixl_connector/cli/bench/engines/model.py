@@ -1,0 +1,33 @@
+"""A tiny random Llama with a wide cache: 4,096 tokens of it are 128 MiB, and quick to prefill."""
+
+import importlib
+from pathlib import Path
+
+PROMPT_TOKENS = 4096
+CHUNK_TOKENS = 512
+KV_BYTES = 128 * 2**20
+MAX_TOKENS = 16_384
+VOCAB_SIZE = 1024
+# Most CPUs only emulate 16-bit floats. Half the bytes an element take twice the layers.
+DTYPE_AND_LAYERS = {"cpu": ("float32", 4), "cuda": ("bfloat16", 8)}
+
+
+def build(folder: Path, device: str) -> None:
+    transformers, tokenizers = map(importlib.import_module, ("transformers", "tokenizers"))
+    config = transformers.LlamaConfig(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=256,
+        intermediate_size=256,
+        num_hidden_layers=DTYPE_AND_LAYERS[device][1],
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=MAX_TOKENS,
+        # Large weights and untied embeddings make the output depend strongly on the KV.
+        initializer_range=0.1,
+        tie_word_embeddings=False,
+    )
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, unk_token="w0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
