@@ -61,15 +61,17 @@ class Dispatch:
             leg = await self._attempt(use_prefill)
             if not leg.failed or self._prefill is None:
                 return leg
-            # Most likely the load failed, perhaps because the prefill engine has been replaced.
-            self._warn(
-                leg.rank.engine, "it answered with an error; sending the request again without a ticket"
-            )
-            self._prefill.rank.early_ticket = None
-            self._home, use_prefill = leg.rank, False
+            cause = "it answered with an error"
         except EngineLost as error:
-            assert self._decode is not None
-            self._warn(self._decode.rank.engine, f"{error} Sending the request again")
+            cause = error.cause
+        assert self._decode is not None
+        # An engine that took the request and then failed it has most likely failed to load its KV,
+        # perhaps from a prefill engine since replaced. A streamed Responses call just breaks off then.
+        if self._decode.status and self._prefill is not None:
+            self._prefill.rank.early_ticket = None
+            self._home, use_prefill = self._decode.rank, False
+        how = "" if use_prefill else " without a ticket"
+        self._warn(self._decode.rank.engine, f"{cause}; sending the request again{how}")
         self.abort()
         return await self._attempt(use_prefill)
 

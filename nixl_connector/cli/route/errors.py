@@ -21,3 +21,4 @@ class EngineLost(ApiError):
 
     def __init__(self, side: str, cause: str) -> None:
         super().__init__(502, f"The {side} engine failed: {cause}.")
+        self.cause = cause
