@@ -1,6 +1,7 @@
 """Options and main loop of `nixl-connector up`."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -8,7 +9,7 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -24,6 +25,7 @@ DEFAULT_PORT = 8000
 SIDES = ("prefill", "decode")
 _ARGUMENT_FLAGS = ("--prefill-args", "--decode-args", "--vllm-args")
 
+UNKNOWN_OPTION_HINT = "Put vLLM's own options after --, as in: up MODEL -- --max-model-len 4096"
 EXAMPLES = """\
   nixl-connector up HuggingFaceTB/SmolLM2-135M-Instruct --demo
   nixl-connector up MODEL --prefill 2 --decode 1 --decode-tp 2 --gpus 0,1,2,3
@@ -117,20 +119,25 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("vllm-router is not installed here. Run `pip install vllm-router`.")
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
     servers: list[Server] = []
-    try:
+    with _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP), contextlib.ExitStack() as stack:
+        stack.callback(stop, servers)
         _start(waves, args, console, servers)
         if args.demo or args.once:
             print(f"\n{_demo(engines, router, servers)}\n", flush=True)
         if not args.once:
             print(f"Serving the OpenAI API at {router.url}/v1 until Ctrl-C.", flush=True)
             _watch(servers)
-    finally:
-        stop(servers)
     return 0
+
+
+@contextlib.contextmanager
+def _ending_like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _plan_engines(args: argparse.Namespace) -> list[plan.Launch]:
