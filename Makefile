@@ -1,0 +1,32 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+SHELL_SCRIPTS := .ci/run scripts/setup $(wildcard launch/*.sh launch/*.sbatch)
+
+.PHONY: help demo test quick lint setup
+
+help:
+	@echo 'make demo         start two engines and a router, and show a hand-off'
+	@echo 'make demo ONCE=1  the same, then exit (MODEL= picks the model, ARGS= goes to `up`)'
+	@echo 'make test         every test, real engines included (ARGS= goes to pytest)'
+	@echo 'make quick        the tests that start no process, in under a minute'
+	@echo 'make lint         ruff, mypy, the import rules and shellcheck'
+
+demo:
+	@python="$$(scripts/setup demo)" && exec "$$python" -m nixl_connector up '$(MODEL)' \
+		$(if $(filter-out 0 no false,$(ONCE)),--once,--demo) $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+quick: setup
+	$(BIN)/pytest -q -m 'not slow and not engines' $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck $(SHELL_SCRIPTS)
+
+setup:
+	@scripts/setup test
