@@ -97,6 +97,8 @@ def early_ticket(ticket: Ticket) -> Ticket | None:
     KV is found by its content, so the address is enough. `mrope_position_delta` is left out: vLLM
     reads it only when the decode leg lacks the media, and ours always has them.
     """
+    if ticket.get("remote_block_ids") not in (None, [], [[]]):
+        return None  # From vLLM's built-in connector, which needs each request's block numbers.
     address = {key: ticket[key] for key in ADDRESS_FIELDS if ticket.get(key) is not None}
     if not all(key in address for key in ADDRESS_FIELDS[:3]):
         return None

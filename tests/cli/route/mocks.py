@@ -56,6 +56,7 @@ class MockEngine:
         self.seen = []
         self.faults = []
         self.signature = "signed"
+        self.block_ids = [[]]
         self.gives_tickets = name.startswith("p")
         self.publishes_ranks = True
         self.command_answer = {"success": True}
@@ -154,6 +155,7 @@ class MockEngine:
             "do_remote_prefill": prefills,
             "do_remote_decode": not prefills,
             "remote_engine_id": self.name + (f"_dp{rank}" if self.dp_size > 1 else ""),
+            "remote_block_ids": self.block_ids,
             "remote_host": "127.0.0.1",
             "remote_port": 5600 + rank,
             "remote_signature": self.signature,

@@ -61,6 +61,12 @@ def test_sequential_dispatch_never_sends_early(rig):
     assert rig.d.seen[0].params == rig.p.ticket(rig.p.seen[0])
 
 
+def test_engines_with_the_built_in_connector_are_served_sequentially(rig):
+    rig.start().p.block_ids = [[4, 5]]
+    rig.warm().chat()
+    assert rig.d.seen[0].params == rig.p.ticket(rig.p.seen[0])
+
+
 def test_the_address_is_refreshed_even_from_an_answer_that_comes_last(rig):
     rig.start().warm()
     rig.p.signature = None
