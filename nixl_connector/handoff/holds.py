@@ -1,0 +1,107 @@
+"""The KV that a source keeps for its peers, found by name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from nixl_connector.handoff.commands import NULL_BLOCK, Save
+from nixl_connector.handoff.names import Name
+from nixl_connector.handoff.reasons import Reason
+from nixl_connector.layout.geometry import Group, Kind
+
+MAX_EPITAPHS = 4096
+
+
+class HoldPhase(Enum):
+    QUEUED = auto()
+    SAVING = auto()
+    KEPT = auto()  # Its request has finished.
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    id: str
+    name: Name
+    tokens: int
+    phase: HoldPhase = HoldPhase.QUEUED
+    tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
+    ready_tokens: int = 0
+    weights: str = ""
+    leases: set[int] = field(default_factory=set)
+    presented: bool = False  # Its ticket has come back, with another prompt.
+    # Both count only while the hold is kept and has no lease.
+    unclaimed_since: float = 0.0
+    expires_at: float = float("inf")
+
+    @property
+    def is_unclaimed(self) -> bool:
+        return self.phase is HoldPhase.KEPT and not self.leases
+
+    def add(self, save: Save) -> None:
+        self.phase = HoldPhase.SAVING
+        self.weights = save.weights
+        for group, first_position, ids in save.blocks:
+            table = self.tables.setdefault(group, [])
+            table += [NULL_BLOCK] * (first_position - len(table)) + ids
+
+    def blocks(self, group: int, positions: range) -> tuple[int, ...] | None:
+        """None unless the hold has them all."""
+        found = self.tables.get(group, [])[positions.start : positions.stop]
+        return tuple(found) if len(found) == len(positions) and NULL_BLOCK not in found else None
+
+
+class Holds:
+    def __init__(self, groups: dict[int, Group], lookahead_tokens: int) -> None:
+        self._groups = groups
+        self._lookahead_tokens = lookahead_tokens
+        self._by_id: dict[str, Hold] = {}
+        self._by_digest: dict[bytes, list[Hold]] = {}
+        self._epitaphs: dict[str, Reason] = {}  # Why recent holds ended, to tell those who ask too late.
+
+    def __iter__(self) -> Iterator[Hold]:
+        return iter(list(self._by_id.values()))
+
+    def get(self, hold_id: str) -> Hold | None:
+        return self._by_id.get(hold_id)
+
+    def named(self, name: Name) -> list[Hold]:
+        return self._by_digest.get(name.digest, [])
+
+    def add(self, hold: Hold) -> None:
+        self._by_id[hold.id] = hold
+        self._by_digest.setdefault(hold.name.digest, []).append(hold)
+
+    def remove(self, hold: Hold, reason: Reason) -> None:
+        del self._by_id[hold.id]
+        self._by_digest[hold.name.digest].remove(hold)
+        if not self._by_digest[hold.name.digest]:
+            del self._by_digest[hold.name.digest]
+        self._epitaphs[hold.id] = reason
+        if len(self._epitaphs) > MAX_EPITAPHS:
+            del self._epitaphs[next(iter(self._epitaphs))]
+
+    def why_absent(self, hold_id: str) -> Reason:
+        return self._epitaphs.get(hold_id, Reason.UNKNOWN)
+
+    def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
+        """How many of the first tokens of the prompt called `name` the hold can stand in for."""
+        tokens = min(hold.tokens, wanted_tokens, hold.name.shared_tokens(name) - self._lookahead_tokens)
+        if tokens <= 0 or not all(
+            _reaches_back(group, hold.tokens, tokens) for group in self._groups.values()
+        ):
+            return 0
+        return tokens
+
+
+def needed_positions(group: Group, tokens: int) -> range:
+    """The part of a block table that lets the token after the first `tokens` be computed."""
+    if group.kind is Kind.STATE:
+        return range(1)
+    first, end = group.needed(0, tokens)
+    return range(first // group.block_tokens, -(-end // group.block_tokens))
+
+
+def _reaches_back(group: Group, held_tokens: int, tokens: int) -> bool:
+    if group.kind is Kind.STATE:
+        return tokens == held_tokens
+    return needed_positions(group, tokens).start >= needed_positions(group, held_tokens).start

@@ -1,0 +1,93 @@
+"""The ticket: the `kv_transfer_params` that one engine returns and a router hands to the next.
+
+It only says where to ask. Clients can write anything here, so nothing in it sizes, names or locates KV.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nixl_connector.handoff.errors import BadInput
+from nixl_connector.handoff.trust import MAX_PORT, Address, parse_host
+
+# Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
+_ID_PREFIX = "nc1."
+_MAX_TEXT_CHARS = 256
+_MAX_TOKENS = 2**31
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    address: Address
+    signature: str = ""
+    hold: str = ""  # Empty where the router wrote the ticket itself, ahead of the prefill.
+    prompt_tokens: int = 0  # Of the prompt that was held. A hint: the name decides.
+
+    @property
+    def concurrent(self) -> bool:
+        """Whether the peer may not have seen its leg of the request yet."""
+        return not self.hold
+
+
+def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: int) -> dict[str, Any]:
+    return {
+        "do_remote_prefill": for_decode,
+        "do_remote_decode": not for_decode,
+        "remote_block_ids": [[]],  # Routers test for a list that is not empty. Block ids never leave P.
+        "remote_engine_id": engine_id,
+        "remote_request_id": f"{_ID_PREFIX}{ticket.hold}.{ticket.signature}",
+        "remote_host": ticket.address.host,
+        "remote_port": ticket.address.port,
+        "remote_signature": ticket.signature,
+        "remote_num_tokens": ticket.prompt_tokens,
+        "tp_size": tp_size,
+    }
+
+
+def is_set(params: object, flag: str) -> bool:
+    """By truth value, as vLLM itself reads these flags."""
+    return isinstance(params, Mapping) and bool(params.get(flag))
+
+
+def read_ticket(params: Mapping[str, Any]) -> Ticket:
+    """Raises BadInput, with a message that repeats nothing the client wrote."""
+    try:
+        host = parse_host(_text(params, "remote_host"))
+    except ValueError:
+        raise BadInput("remote_host is not an IP address or a host name") from None
+    port = _count(params, "remote_port", MAX_PORT)
+    if not port:
+        raise BadInput("remote_port is missing")
+    address, signature = Address(host, port), _text(params, "remote_signature")
+
+    request_id = params.get("remote_request_id")
+    if not (isinstance(request_id, str) and request_id.startswith(_ID_PREFIX)):
+        if params.get("remote_block_ids") not in (None, [], [[]]):
+            # Dialling would do harm: a message that it cannot read ends that connector's listener.
+            raise BadInput("the ticket comes from vLLM's built-in NixlConnector")
+        return Ticket(address, signature)
+    hold, _, signature_in_id = _text(params, "remote_request_id").removeprefix(_ID_PREFIX).partition(".")
+    return Ticket(
+        address, signature or signature_in_id, hold, _count(params, "remote_num_tokens", _MAX_TOKENS)
+    )
+
+
+def _text(params: Mapping[str, Any], key: str) -> str:
+    value = params.get(key)
+    if value is None:
+        return ""
+    if not isinstance(value, str) or len(value) > _MAX_TEXT_CHARS or not value.isascii():
+        raise BadInput(f"{key} is not an ASCII string of at most {_MAX_TEXT_CHARS} characters")
+    return value
+
+
+def _count(params: Mapping[str, Any], key: str, limit: int) -> int:
+    value = params.get(key)
+    if value is None:
+        return 0
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) <= len(str(limit)):
+        value = int(value)
+    # Routers written in Go turn 5 into 5.0.
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= limit or value % 1:
+        raise BadInput(f"{key} is not a whole number from 0 to {limit}")
+    return int(value)

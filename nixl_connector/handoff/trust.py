@@ -1,0 +1,91 @@
+"""Which addresses an engine may dial. A client writes the ticket, so its word alone is never enough."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?")
+_WITH_PORTS = re.compile(r"(?P<network>.+/\d+|\[.+\]|[^:]+):(?P<first>\d+)(-(?P<last>\d+))?")
+MAX_PORT = 65_535
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """None for a name, which could resolve to anything."""
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.ip is not None and self.ip.is_loopback
+
+
+def parse_host(text: str) -> str:
+    """The one spelling of a host, free of the characters that ZeroMQ would read as syntax."""
+    host = text.strip().removeprefix("[").removesuffix("]").lower()
+    if host == "localhost":
+        return "127.0.0.1"
+    if "%" not in host and (ip := Address(host, 0).ip) is not None:
+        return str(ip)
+    if not _HOST_NAME.fullmatch(host):
+        raise ValueError("an IP address or a host name, without a scheme or a port")
+    return host
+
+
+@dataclass(frozen=True, slots=True)
+class AllowedPeers:
+    network: ipaddress.IPv4Network | ipaddress.IPv6Network
+    ports: range
+
+    @classmethod
+    def parse(cls, text: str) -> "AllowedPeers":
+        ports = range(1, MAX_PORT + 1)
+        if match := _WITH_PORTS.fullmatch(text):
+            text = match["network"]
+            ports = range(int(match["first"]), int(match["last"] or match["first"]) + 1)
+        text = text.replace("[", "").replace("]", "").replace("localhost", "127.0.0.1")
+        return cls(ipaddress.ip_network(text, strict=False), ports)
+
+    def __contains__(self, address: Address) -> bool:
+        return address.ip is not None and address.ip in self.network and address.port in self.ports
+
+
+@dataclass(frozen=True, slots=True)
+class Trust:
+    # The first secret signs and serves. The rest are accepted too, so that a fleet can change over.
+    secrets: tuple[bytes, ...] = field(default=(), repr=False)
+    allowed: tuple[AllowedPeers, ...] = ()
+    insecure: bool = False
+
+    def sign(self, address: Address) -> str:
+        return _signature(self.secrets[0], address) if self.secrets else ""
+
+    def may_dial(self, address: Address, signature: str) -> bool:
+        listed = any(address in peers for peers in self.allowed)
+        if self.secrets:
+            given = signature.encode(errors="replace")
+            return listed or any(
+                hmac.compare_digest(given, _signature(secret, address).encode()) for secret in self.secrets
+            )
+        return (self.insecure or address.is_loopback) and (listed or not self.allowed)
+
+
+def derive_key(secret: bytes, purpose: str) -> bytes:
+    """32 bytes that reveal neither the secret nor the key for another purpose."""
+    return hmac.digest(secret, f"nixl-connector {purpose}".encode(), hashlib.sha256)
+
+
+def _signature(secret: bytes, address: Address) -> str:
+    return derive_key(secret, f"address {address}")[:16].hex()

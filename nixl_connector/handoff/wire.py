@@ -1,0 +1,223 @@
+"""The messages between engines. The source holds KV and listens; the target dials, asks and claims.
+
+Structs travel as MessagePack maps and unknown fields are ignored, so a field with a default can be
+added without a new version. Any message may be lost, repeated or late.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from nixl_connector.handoff.errors import BadInput
+from nixl_connector.handoff.names import Name
+from nixl_connector.handoff.reasons import Reason
+from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.layout.planner import Part
+
+VERSIONS = (1,)
+MAX_FRAME_BYTES = 4 * 2**20
+MAX_TEXT_CHARS = 4096
+MAX_RANKS = 256
+MAX_PEERS = 512  # In each direction.
+MAX_ASKS = 8192  # Open at once between two engines.
+MAX_CLAIMS = 4096  # Unanswered at once between two engines.
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Token = Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
+Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+
+
+class Area(Struct, frozen=True):
+    """Memory that is registered with NIXL."""
+
+    address: Count
+    nbytes: Count
+    gpu: Count | None  # The device's index; None for host memory.
+
+
+class RankCard(Struct, frozen=True):
+    """What a peer must know about one worker."""
+
+    geometry: RankGeometry
+    agent: bytes  # NIXL's metadata.
+    cache: tuple[Area, ...]  # One for each region; none where only the slots are registered.
+    staging: Area  # Slot 0 takes probes and is never read; slots 1 to `slots` take parts.
+    slot_bytes: Annotated[int, Meta(ge=4096, le=2**32)]
+    slots: Count
+    copy_bytes_per_s: Amount
+
+
+class Card(Struct, frozen=True):
+    engine: Token  # New at every start: configured ids and addresses outlive a process.
+    facts: Annotated[dict[Text, Text], Meta(max_length=256)]  # What, beyond geometry, determines the KV.
+    ranks: Annotated[tuple[RankCard, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+    verify: bool = False
+
+
+class LinkCost(Struct, frozen=True):
+    """Measured on first contact."""
+
+    bytes_per_s: Amount
+    descriptor_s: Amount
+
+    def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
+        """Whether copying a run through a slot is quicker than giving it a descriptor of its own."""
+        return run_bytes < self.descriptor_s * copy_bytes_per_s
+
+
+class Message(Struct, frozen=True, tag_field="type", tag=str.lower):
+    session: Token  # Chosen by the target for each pairing.
+
+
+# From the target.
+
+
+class Hello(Message):
+    versions: Annotated[tuple[int, ...], Meta(max_length=64)]
+    card: Card
+
+
+class Announce(Message):
+    """Asks for the KV of a name, and opens a lease on it."""
+
+    ask: Count
+    name: Name
+    tokens: Count  # The most that the target can use.
+    hold: Text  # From the ticket. Empty: the source's leg may still be on its way.
+    weights: Text | None = None  # None: KV of any weight version will do.
+
+
+class Renew(Message):
+    """Keeps the session and these asks' leases alive. Each is answered with its status."""
+
+    asks: Annotated[tuple[Count, ...], Meta(max_length=MAX_ASKS)]
+
+
+class Claim(Message):
+    """Asks for one part to be written, into `blocks` if there are any and else into `slot`."""
+
+    ask: Count
+    lease: Count
+    number: Count  # Rises within a lease, so that a repeated claim is never written twice.
+    lane: Count
+    part: Part
+    blocks: tuple[Count, ...] = ()
+    slot: Count = 0
+
+
+class Close(Message):
+    """Ends an ask. Answered with `Closed` once nothing more can be written for it."""
+
+    ask: Count
+    keep: bool = False  # The request will ask again, so its hold must stay.
+
+
+class Decline(Message):
+    """The ticket will not be used. Needs no pairing, so that a refused target can send it too."""
+
+    hold: Text
+
+
+class Bye(Message):
+    pass
+
+
+# From the source.
+
+
+class Welcome(Message):
+    version: int
+    card: Card
+    cost: LinkCost
+    lease_s: Amount
+
+
+class Refusal(Message):
+    reason: Reason
+    detail: Text
+
+
+class Stranger(Message):
+    """The session is not known here. If `engine` is the one that opened it, none of its writes is left."""
+
+    engine: Token
+
+
+class Alive(Message):
+    pass
+
+
+class Stage(StrEnum):
+    AWAITED = "awaited"  # No such request has arrived yet.
+    QUEUED = "queued"
+    ADMITTED = "admitted"  # Being computed, or complete: worth reserving blocks for.
+
+
+class Status(Message):
+    ask: Count
+    lease: Count
+    stage: Stage
+    tokens: Count = 0  # How many the source can prove and supply.
+    ready_tokens: Count = 0
+    weights: Text = ""
+
+
+class Miss(Message):
+    ask: Count
+    reason: Reason
+    detail: Text = ""
+
+
+class Receipt(Struct, frozen=True):
+    """How a part was written."""
+
+    gathered: bool
+    descriptors: Count
+    post_s: Amount
+    checksum: int | None = None
+
+
+class Written(Message):
+    """The source's word that the part's last byte has landed, and that its blocks were valid throughout."""
+
+    ask: Count
+    number: Count
+    receipt: Receipt
+
+
+class Closed(Message):
+    """Nothing more will be written under this lease, or, in answer to `Close`, under any of the ask's."""
+
+    ask: Count
+    lease: Count | None = None
+
+
+FromTarget = Hello | Announce | Renew | Claim | Close | Decline | Bye
+FromSource = Welcome | Refusal | Stranger | Alive | Status | Miss | Written | Closed
+
+encode = msgspec.msgpack.encode
+_from_target: msgspec.msgpack.Decoder[FromTarget] = msgspec.msgpack.Decoder(FromTarget)
+_from_source: msgspec.msgpack.Decoder[FromSource] = msgspec.msgpack.Decoder(FromSource)
+_DECODE_ERRORS = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
+
+
+def decode_from_target(frame: bytes) -> FromTarget:
+    try:
+        return _from_target.decode(frame)
+    except _DECODE_ERRORS as error:
+        raise BadInput(str(error)) from None
+
+
+def decode_from_source(frame: bytes) -> FromSource:
+    try:
+        return _from_source.decode(frame)
+    except _DECODE_ERRORS as error:
+        raise BadInput(str(error)) from None
+
+
+def clip(text: str) -> str:
+    """Fit for a `Text` field."""
+    return text[:MAX_TEXT_CHARS]
