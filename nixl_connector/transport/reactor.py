@@ -1,0 +1,82 @@
+"""One thread's wait for many ZeroMQ sockets, at a cost that does not grow with their number."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+
+import zmq
+
+Socket = zmq.Socket[bytes]
+BATCH_MESSAGES = 32  # From one socket, before the others get their turn.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_EPOLL_RESOLUTION_S = 0.001
+
+
+class Reactor:
+    """Only `wake` may be called from another thread."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        # A file object, which stays open for as long as another thread can still reach `wake`.
+        self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
+        self._epoll.register(self._bell, select.EPOLLIN)
+        self._sockets: dict[int, Socket] = {}
+        self._readers: dict[Socket, Callable[[list[bytes]], None]] = {}
+        # ZeroMQ's descriptor signals only a change, and any use of the socket can swallow that signal.
+        self._unchecked: dict[Socket, None] = {}
+
+    def watch(self, socket: Socket, read: Callable[[list[bytes]], None]) -> None:
+        self._epoll.register(socket.fileno(), select.EPOLLIN)
+        self._sockets[socket.fileno()], self._readers[socket], self._unchecked[socket] = socket, read, None
+
+    def drop(self, socket: Socket, linger_ms: int = 0) -> None:
+        self._epoll.unregister(socket.fileno())
+        del self._sockets[socket.fileno()], self._readers[socket]
+        self._unchecked.pop(socket, None)
+        socket.close(linger_ms)
+
+    def send(self, socket: Socket, *frames: bytes) -> bool:
+        """Never blocks. False if there was no room, or no such peer."""
+        self._unchecked[socket] = None
+        try:
+            for frame in frames[:-1]:
+                socket.send(frame, zmq.SNDMORE | zmq.DONTWAIT)
+            socket.send(frames[-1], zmq.DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def wake(self) -> None:
+        os.eventfd_write(self._bell.fileno(), 1)
+
+    def run_once(self, timeout_s: float | None) -> bool:
+        """Wait until something arrives, and pass it to its reader. Returns whether anything did."""
+        if self._read_unchecked():
+            timeout_s = 0
+        elif timeout_s is not None and 0 < timeout_s < _EPOLL_RESOLUTION_S:
+            time.sleep(timeout_s)
+            timeout_s = 0
+        ready = self._epoll.poll(timeout_s)
+        for descriptor, _ in ready:
+            if descriptor in self._sockets:
+                self._unchecked[self._sockets[descriptor]] = None
+            else:
+                os.eventfd_read(descriptor)
+        return self._read_unchecked() or bool(ready)
+
+    def close(self) -> None:
+        for socket in list(self._readers):
+            self.drop(socket)
+        self._epoll.close()
+
+    def _read_unchecked(self) -> bool:
+        messages = 0
+        for socket in list(self._unchecked):
+            for _ in range(BATCH_MESSAGES):
+                if socket not in self._readers or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                    self._unchecked.pop(socket, None)
+                    break
+                messages += 1
+                self._readers[socket](socket.recv_multipart(zmq.DONTWAIT))
+        return messages > 0

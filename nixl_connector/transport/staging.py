@@ -1,0 +1,124 @@
+"""A worker's cache and its staging slots: one fixed allocation, whatever the size of cache or prompt."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from nixl_connector.handoff.errors import SetupError
+from nixl_connector.handoff.reasons import log
+from nixl_connector.handoff.settings import MIB, Path, Settings
+from nixl_connector.handoff.wire import Area, RankCard
+from nixl_connector.layout.extents import Extents, Tile
+from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.transport import copying
+from nixl_connector.transport.agent import Agent, Memory, TransportError
+from nixl_connector.transport.device import Device
+
+MAX_SLOT_BYTES = 8 * MIB
+MIN_SLOTS = 16
+MAX_SEND_SLOTS = 16
+_PAGE_BYTES = 4096
+
+
+class Staging:
+    """Slot 0 is for probes. The hub grants the next ones to peers, and the writer takes the rest."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        geometry: RankGeometry,
+        regions: Sequence[torch.Tensor],
+        settings: Settings,
+        receives: bool,
+    ) -> None:
+        self.device = Device(regions[0].device)
+        self.regions = regions
+        cache = self._register_cache(agent, settings.transfer_path)
+        budget_bytes = settings.staging_bytes if not cache else self._within_headroom(settings.staging_bytes)
+        self.slot_bytes = min(MAX_SLOT_BYTES, budget_bytes // MIN_SLOTS // _PAGE_BYTES * _PAGE_BYTES)
+        through_host = self.device.is_gpu and not cache
+        slots = budget_bytes // self.slot_bytes - 1 - through_host
+        send_slots = min(MAX_SEND_SLOTS, slots // 4 if receives else slots)
+        receive_slots = slots - send_slots if receives else 0
+        self.free_send_slots = list(range(receive_slots + send_slots, receive_slots, -1))
+
+        # Zeroed, so that the first hand-off does not pay for the page faults.
+        shape, place = (1 + receive_slots + send_slots, self.slot_bytes), self.device.torch
+        self._slots = torch.zeros(
+            shape, dtype=torch.uint8, device="cpu" if through_host else place, pin_memory=through_host
+        )
+        # Kernels gather and scatter on the device. One buffer serves all, as they run in stream order.
+        self._bounce = torch.empty(self.slot_bytes, dtype=torch.uint8, device=place) if through_host else None
+        try:
+            (staging,) = agent.register([self._slots.view(-1)])
+        except TransportError as error:
+            raise SetupError(
+                f"NIXL cannot register {self._slots.nbytes // MIB} MiB of staging memory ({error}). "
+                "Raise the memlock limit (`ulimit -l unlimited`), or lower staging_bytes."
+            ) from None
+        self.cache_memory, self.slot_memory = Memory.of(cache), Memory.of([staging])
+        self.card = RankCard(
+            geometry, agent.metadata(), cache, staging, self.slot_bytes, receive_slots, self._copy_rate()
+        )
+
+    def gather(self, extents: Extents, slot: int) -> torch.Tensor:
+        """Returns the bytes as they lie on the cache's device, valid until the next copy is queued."""
+        packed = self._slots[slot, : extents.nbytes]
+        if self._bounce is None:
+            copying.gather(self.regions, extents, packed)
+            return packed
+        copying.gather(self.regions, extents, self._bounce)
+        packed.copy_(self._bounce[: len(packed)], non_blocking=True)
+        return self._bounce[: len(packed)]
+
+    def scatter(self, extents: Extents, slot: int) -> None:
+        packed = self._slots[slot, : extents.nbytes]
+        if self._bounce is not None:
+            packed = self._bounce[: len(packed)].copy_(packed, non_blocking=True)
+        copying.scatter(self.regions, extents, packed)
+
+    def _register_cache(self, agent: Agent, path: Path) -> tuple[Area, ...]:
+        if path is Path.HOST:
+            return ()
+        try:
+            return agent.register(self.regions)
+        except TransportError as error:
+            problem = f"NIXL cannot register the KV cache on {self.device.torch} ({error})"
+            if path is not Path.AUTO:
+                raise SetupError(
+                    f'{problem}. Set transfer_path to "host", or run `nixl-connector doctor`.'
+                ) from None
+            log.warning("%s, so KV will travel through host memory. Run `nixl-connector doctor`.", problem)
+            return ()
+
+    def _within_headroom(self, wanted_bytes: int) -> int:
+        """vLLM sized its cache without knowing of the slots, and has yet to capture its CUDA graphs."""
+        free_bytes = self.device.free_bytes()
+        if free_bytes is None or wanted_bytes <= free_bytes // 4:
+            return wanted_bytes
+        problem = f"Only {free_bytes // MIB} MiB are free on {self.device.torch}"
+        remedy = 'Lower --gpu-memory-utilization or staging_bytes, or set kv_buffer_device to "cpu".'
+        if free_bytes < 4 * MIN_SLOTS * MIB:
+            raise SetupError(f"{problem}, too little for staging. {remedy}")
+        log.warning("%s, so staging gets %d MiB. %s", problem, free_bytes // 4 // MIB, remedy)
+        return free_bytes // 4
+
+    def _copy_rate(self) -> float:
+        """Bytes a second, measured by gathering from the cache."""
+        nbytes = min(self.slot_bytes, len(self.regions[0]))
+        run_bytes = min(_PAGE_BYTES, nbytes)
+        runs, best_s = nbytes // run_bytes, float("inf")
+        for attempt in range(3):
+            # From another place each time: a hand-off's blocks are not in the CPU's cache either.
+            first = min(attempt * nbytes, len(self.regions[0]) - nbytes) // run_bytes
+            extents = Extents(
+                (Tile(np.zeros(runs, np.int64), (first + np.arange(runs)) * run_bytes, (), run_bytes),)
+            )
+            self.device.synchronize()
+            started_at = time.perf_counter()
+            self.gather(extents, 0)
+            self.device.synchronize()
+            best_s = min(best_s, time.perf_counter() - started_at)
+        return nbytes / best_s
