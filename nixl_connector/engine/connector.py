@@ -1,0 +1,153 @@
+"""The class that vLLM loads. Each hook is passed to the side that it belongs to."""
+
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from nixl_connector.engine import describe, internals
+from nixl_connector.engine.metrics import PrometheusMetrics, Stats
+from nixl_connector.engine.scheduler import SchedulerSide
+from nixl_connector.engine.setup import read_setup
+from nixl_connector.engine.step import Answer, Introduction, Step
+from nixl_connector.engine.worker import WorkerSide
+
+
+class NixlConnector(KVConnectorBase_V1, SupportsHMA):
+    """Moves KV blocks between engines over NIXL. vLLM, Dynamo and Ray Serve all test for this class name."""
+
+    scheduler: SchedulerSide
+    worker: WorkerSide
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._setup = read_setup(vllm_config)
+        if role == KVConnectorRole.WORKER:
+            self.worker = WorkerSide(vllm_config, kv_cache_config, self._setup)
+
+    # What vLLM asks of the class.
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Any layout works, but with heads outermost in a page, unequal TP still has long runs."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Called from vLLM 0.35 on, whose default allocation UCX can neither register nor export."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        if str(kv_transfer_config.kv_buffer_device).strip().lower() == "cpu":
+            return KVCacheAccess.IN_PROCESS
+        return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: Any,
+        metric_types: Any,
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PrometheusMetrics:
+        return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    # The scheduler side.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        engine = internals.Engine(kv_cache_manager)
+        self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
+        self.scheduler.connect([metadata[rank].port for rank in sorted(metadata)])
+
+    def on_new_request(self, request: Any) -> None:
+        self.scheduler.arrive(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self.scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return describe.travelling_groups(self._kv_cache_config)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self.scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self.scheduler.build_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self.scheduler.complete_loads(connector_output)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        # vLLM frees the request at once. The blocks that a peer needs have been pinned since they were saved.
+        return False, self.scheduler.finish(request, block_ids)
+
+    def has_pending_block_frees(self) -> bool:
+        return self.scheduler.free_for_running()
+
+    def has_pending_push_work(self) -> bool:
+        return self.scheduler.has_work()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        samples = self.scheduler.take_samples() if self.role == KVConnectorRole.SCHEDULER else None
+        return Stats(samples) if samples else None
+
+    # The worker side.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self.worker.stop()
+
+    def restore_kv_caches(self) -> None:
+        self.worker.start()
+
+    def get_handshake_metadata(self) -> Introduction | None:
+        return self.worker.introduce()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self.worker.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads started when the metadata was bound. This hook would come only after the forward pass."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is scheduled only once its whole load has landed."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """Saving goes by step, which leaves CUDA graphs whole."""
+
+    def wait_for_save(self) -> None:
+        self.worker.end_step()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        failed = self.worker.take_failed()
+        return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> Answer | None:
+        return Answer() if self.worker.take_wants_answer() else None
+
+    def shutdown(self) -> None:
+        for side in (getattr(self, "scheduler", None), getattr(self, "worker", None)):
+            if side is not None:
+                side.stop()

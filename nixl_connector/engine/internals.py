@@ -1,0 +1,97 @@
+"""The few things that we need of vLLM and for which it has no hook. Each target is checked at start-up."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine import EngineCoreRequestType
+
+from nixl_connector.handoff.errors import SetupError
+
+
+def _caller(is_wanted: Callable[[Any], bool]) -> Any:
+    """The nearest object on the call stack that fits. vLLM gives a connector no reference to its owners."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (owner := frame.f_locals.get("self")) is not None and is_wanted(owner):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def _require(owner: Any, what: str, *attributes: str) -> None:
+    if missing := [name for name in attributes if not hasattr(owner, name)]:
+        raise SetupError(f"vLLM's {what} has no {missing[0]}. This connector supports vLLM 0.32 to 0.35.")
+
+
+class Engine:
+    """The scheduler that owns the connector, and the engine core that owns the scheduler."""
+
+    def __init__(self, kv_cache_manager: Any) -> None:
+        """To be called while the scheduler is being built."""
+        self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
+        self._scheduler = _caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
+        _require(self._scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
+        self._core = _caller(lambda owner: hasattr(owner, "model_executor"))
+        # Only a core with a process of its own sleeps on this queue. Any other is stepped by its caller.
+        self._inbox = getattr(self._core, "input_queue", None)
+
+    @property
+    def can_be_woken(self) -> bool:
+        return self._inbox is not None
+
+    def wake(self) -> None:
+        """From any thread. An idle engine then asks `has_pending_push_work` again."""
+        if self._inbox is not None and self._inbox.empty():
+            self._inbox.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return self._inbox is not None and not self._core.is_running()
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+
+    @property
+    def weight_version(self) -> str:
+        return str(getattr(self._core, "_weight_version", ""))
+
+    @property
+    def free_blocks(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    def request(self, request_id: str) -> Any:
+        return self._scheduler.requests[request_id]
+
+    def recompute(self, request_id: str) -> None:
+        """What `kv_load_failure_policy: recompute` does to a failed load, whatever the policy."""
+        request = self.request(request_id)
+        if not request.is_finished():
+            request.num_computed_tokens = 0
+            self._scheduler.failed_recving_kv_req_ids.add(request_id)
+
+    def pin(self, blocks: Sequence[int]) -> None:
+        self._pool.touch(list(map(self._pool.blocks.__getitem__, blocks)))
+
+    def unpin(self, blocks: Sequence[int]) -> None:
+        self._pool.free_blocks(list(map(self._pool.blocks.__getitem__, blocks)))
+
+    def has_one_user(self, blocks: Sequence[int]) -> bool:
+        return all(
+            self._pool.blocks[block].ref_cnt == 1 or self._pool.blocks[block].is_null for block in blocks
+        )
+
+
+def shorten_prompt(request: Any, tokens: int) -> None:
+    """Have the request stop after its first `tokens` tokens. A recurrent state cannot be wound back."""
+    # New objects, because the hub is still to read the whole prompt.
+    for per_token in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        if (whole := getattr(request, per_token)) is not None:
+            setattr(request, per_token, whole[:tokens])
+    del request._all_token_ids[tokens:]
+    request.num_prompt_tokens, request.max_tokens = tokens, 1
+    del request.block_hashes[:]
+    request._prompt_embeds_per_block_hashes.clear()
+    request.update_block_hashes()

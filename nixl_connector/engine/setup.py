@@ -1,0 +1,60 @@
+"""From vLLM's configuration to ours. Whatever cannot work is refused here, before the engine serves."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from nixl_connector.handoff.errors import SetupError
+from nixl_connector.handoff.settings import (
+    Path,
+    Settings,
+    SideChannel,
+    read_settings,
+    read_side_channel,
+    read_trust,
+)
+from nixl_connector.handoff.trust import Trust
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    settings: Settings
+    trust: Trust
+    side_channel: SideChannel
+    receives: bool
+    misses_fail: bool
+
+
+def read_setup(vllm_config: Any) -> Setup:
+    transfer = vllm_config.kv_transfer_config
+    settings = read_settings(transfer.kv_connector_extra_config or {})
+    if settings.bidirectional_kv_xfer and not transfer.is_kv_consumer:
+        raise SetupError(
+            'With bidirectional_kv_xfer a prefill engine loads KV too. Set kv_role to "kv_both".'
+        )
+    settings = dataclasses.replace(settings, transfer_path=_path(vllm_config, settings.transfer_path))
+    trust = read_trust(settings, os.environ)
+    side_channel = read_side_channel(
+        settings, trust, os.environ, vllm_config.parallel_config.data_parallel_index
+    )
+    return Setup(
+        settings, trust, side_channel, transfer.is_kv_consumer, transfer.kv_load_failure_policy == "fail"
+    )
+
+
+def _path(vllm_config: Any, path: Path) -> Path:
+    cache_device = vllm_config.device_config.device_type
+    buffer_device = str(vllm_config.kv_transfer_config.kv_buffer_device).strip().lower()
+    if buffer_device == cache_device:
+        return path
+    if buffer_device != "cpu":
+        raise SetupError(
+            f"kv_buffer_device is {buffer_device!r}, but the KV cache is on {cache_device!r}. "
+            'Remove it, or set it to "cpu".'
+        )
+    if path is Path.DIRECT:
+        raise SetupError(
+            'transfer_path "direct" cannot go through kv_buffer_device "cpu". Remove one of them.'
+        )
+    return Path.HOST

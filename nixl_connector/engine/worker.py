@@ -1,0 +1,71 @@
+"""The connector inside a worker. The model's thread only sets marks; the mover does everything else."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.utils.network_utils import get_ip
+
+from nixl_connector.engine import describe
+from nixl_connector.engine.setup import Setup
+from nixl_connector.engine.step import Introduction, Step
+from nixl_connector.transport.agent import load_nixl
+from nixl_connector.transport.mover import Mover
+
+
+class WorkerSide:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup) -> None:
+        load_nixl()  # Now, so that its absence is the one message that stops start-up.
+        self._vllm_config, self._kv_cache_config, self._setup = vllm_config, kv_cache_config, setup
+        self._kv_caches: Mapping[str, torch.Tensor] = {}
+        self._mover: Mover | None = None
+        self._after_forward: list[int] = []
+        self._failed: set[str] = set()
+        self._wants_answer = False
+
+    def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        self._kv_caches = dict(kv_caches)
+        self.start()
+
+    def start(self) -> None:
+        self.stop()
+        geometry, regions = describe.describe_cache(self._vllm_config, self._kv_cache_config, self._kv_caches)
+        parallel = self._vllm_config.parallel_config
+        on_one_host = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
+        host = "127.0.0.1" if on_one_host else get_ip()
+        self._mover = Mover(geometry, regions, self._setup.settings, receives=self._setup.receives, host=host)
+
+    def stop(self) -> None:
+        if self._mover is not None:
+            self._mover.stop()
+            self._mover = None
+
+    def introduce(self) -> Introduction | None:
+        return None if self._mover is None else Introduction(self._mover.port)
+
+    def begin_step(self, step: Step) -> None:
+        """vLLM has queued its own zeroing and copying of blocks by now, but not the forward pass."""
+        self._failed.update(step.failed)
+        self._wants_answer = step.wants_answer
+        if self._mover is None or not (step.saves or step.recvs):
+            return
+        for recv in step.recvs:
+            for group, block in recv.zero:
+                self._mover.zero(group, block)
+        if marks := [recv.mark for recv in step.recvs] + [save.mark for save in step.saves if save.cached]:
+            self._mover.mark(marks)
+        self._after_forward += [save.mark for save in step.saves if not save.cached]
+
+    def end_step(self) -> None:
+        """The forward pass, and any drafter's, is queued."""
+        if self._after_forward and self._mover is not None:
+            self._mover.mark(self._after_forward)
+        self._after_forward = []
+
+    def take_failed(self) -> set[str]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def take_wants_answer(self) -> bool:
+        wanted, self._wants_answer = self._wants_answer, False
+        return wanted
