@@ -1,0 +1,192 @@
+"""Real `vllm serve` engines for tests, and the checks that every hand-off must pass."""
+
+import json
+import random
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from nixl_connector.cli.up import host, process
+from tests import models
+
+MODEL_DIRECTORY = Path(__file__).parents[2] / ".cache" / "models"
+START_TIMEOUT_S = 480
+PREFILL_LEG = {"do_remote_decode": True}
+FLAGS = {
+    "--host": "127.0.0.1",
+    "--served-model-name": "tiny",
+    "--dtype": "float32",
+    "--enforce-eager": True,
+    "--max-model-len": 2048,
+    "--gpu-memory-utilization": 0.05,
+    "--kv-cache-memory-bytes": 200_000_000,
+    "--disable-uvicorn-access-log": True,
+}
+
+
+def model(kind="llama", seed=0):
+    return models.build(kind, MODEL_DIRECTORY, seed)
+
+
+def random_prompt(length, seed=None):
+    """New on each call unless seeded, so that no test hits what another left in a prefix cache."""
+    return random.Random(seed).choices(range(100, 40_000), k=length)
+
+
+@dataclass
+class Spec:
+    """`flags` override FLAGS: True is a bare flag, and None removes one. No role: no connector."""
+
+    role: str | None
+    extra: dict = field(default_factory=dict)  # kv_connector_extra_config
+    transfer: dict = field(default_factory=dict)  # Other keys of --kv-transfer-config.
+    flags: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+    model: Path | str | None = None  # The tiny Llama by default.
+    # A third quicker to start without. TP and DP engines have worker processes regardless.
+    worker_process: bool = False
+    prefix: tuple = ()  # Put before the command, such as ("ip", "netns", "exec", name).
+
+
+class HttpError(Exception):
+    def __init__(self, status, body):
+        super().__init__(f"HTTP {status}: {body}")
+        self.status, self.body = status, body
+
+
+class Engine:
+    def __init__(self, spec, log):
+        self.spec, self.log = spec, log
+        self.port, self.side_port = host.free_port(), host.free_port(4)
+        self.flags = FLAGS | {"--port": self.port} | spec.flags
+        if spec.role is not None:
+            ours = {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector"}
+            config = {**ours, "kv_role": spec.role, "kv_connector_extra_config": spec.extra, **spec.transfer}
+            self.flags.setdefault("--kv-transfer-config", config)
+        self.url = f"http://{self.flags['--host']}:{self.port}"
+        self.launch()
+
+    def launch(self):
+        """Again after a stop, on the same ports. Follow it with `wait_healthy`."""
+        command = [*self.spec.prefix, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+        command.append(str(self.spec.model or model()))
+        for flag, value in self.flags.items():
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            command += [] if value is None else [flag] if value is True else [flag, text]
+        env = host.cpu_environment() | {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(self.spec.worker_process)),
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_port),
+        }
+        self.server = process.Server(
+            self.log.stem, command, url=self.url, log=self.log, env=env | self.spec.env
+        )
+
+    def open(self, path, body=None, headers=None, timeout_s=120):
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        try:
+            return process.direct_http.open(
+                urllib.request.Request(self.url + path, data, headers), timeout=timeout_s
+            )
+        except urllib.error.HTTPError as error:
+            raise HttpError(error.code, error.read().decode()) from None
+
+    def post(self, path, body, **options):
+        with self.open(path, body, **options) as response:
+            return json.loads(response.read() or "null")
+
+    def complete(self, prompt, params=None, headers=None, **fields):
+        """Greedy, with token ids and logprobs."""
+        body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+        body |= {"return_token_ids": True, "kv_transfer_params": params, **fields}
+        return self.post("/v1/completions", body, headers=headers)
+
+    def prefill(self, prompt, **fields):
+        """The prefill leg. Returns the ticket."""
+        return self.complete(prompt, PREFILL_LEG, **{**fields, "max_tokens": 1})["kv_transfer_params"]
+
+    def alone(self, prompt, **fields):
+        """The answer with no ticket and, thanks to a salt of its own, no cached block."""
+        return self.complete(prompt, **{**fields, "cache_salt": f"alone-{random.random()}"})
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        with self.open("/metrics") as response:
+            lines = [line for line in response.read().decode().splitlines() if line.startswith(name)]
+        samples = [s for family in text_string_to_metric_families("\n".join(lines)) for s in family.samples]
+        assert any(sample.name == name for sample in samples), f"there is no series {name}"
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def loaded_tokens(self):
+        return self.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+
+    def fallbacks(self, **labels):
+        return self.metric("vllm:nixl_fallbacks_total", **labels)
+
+
+@contextmanager
+def fleet(*specs):
+    """Starts all at once, and yields them when healthy. On a failure the end of each log is printed."""
+    engines = []
+    with tempfile.TemporaryDirectory() as logs:
+        try:
+            for index, spec in enumerate(specs):
+                engines.append(Engine(spec, Path(logs) / f"{spec.role or 'lone'}-{index}.log"))
+            wait_healthy(*engines)
+            yield engines
+        finally:
+            process.stop([engine.server for engine in engines], grace_s=0)
+            for engine in engines:
+                print(f"--- {engine.log.name}", *engine.server.log_tail()[-40:], sep="\n")
+
+
+def wait_healthy(*engines):
+    process.wait_healthy([engine.server for engine in engines], START_TIMEOUT_S)
+
+
+def eventually(read, expected, timeout_s=10):
+    """Metrics reach the API server a moment after an answer does."""
+    deadline = time.monotonic() + timeout_s
+    while (found := read()) != expected and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert found == expected
+
+
+@contextmanager
+def rises(read, by):
+    before = read()
+    yield
+    eventually(lambda: read() - before, by)
+
+
+def assert_same(answer, reference, tolerance=2e-3):
+    """Logprobs too: a tiny model can give the right text from the wrong KV."""
+    assert len(answer["choices"]) == len(reference["choices"])
+    for found, expected in zip(answer["choices"], reference["choices"], strict=True):
+        assert found["token_ids"] == expected["token_ids"]
+        logprobs = expected["logprobs"]["token_logprobs"]
+        assert found["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=tolerance)
+
+
+def assert_clean(*engines, timeout_s=10):
+    """Well within a lease, no engine has a block or a slot in use."""
+    names = ("kv_cache_usage_perc", "nixl_held_blocks", "nixl_quarantined_blocks", "nixl_staging_used_bytes")
+    for engine in engines:
+        read = lambda engine=engine: {name: engine.metric(f"vllm:{name}") for name in names}  # noqa: E731
+        eventually(read, dict.fromkeys(names, 0), timeout_s)
+
+
+def hand_off(prefill, decode, prompt, moved=None, **fields):
+    """Both legs in turn. Asserts that `moved` tokens, by default all but the last, came over the wire."""
+    with rises(decode.loaded_tokens, len(prompt) - 1 if moved is None else moved):
+        return decode.complete(prompt, prefill.prefill(prompt, **fields), **fields)

@@ -1,0 +1,198 @@
+"""Hand-offs between real engines on each path, against an engine that has no connector."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.engines.fleet import (
+    PREFILL_LEG,
+    HttpError,
+    Spec,
+    assert_clean,
+    assert_same,
+    fleet,
+    hand_off,
+    random_prompt,
+    rises,
+)
+
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
+
+BLOCK = 32
+CHUNK = 96
+
+
+# Prefill engine, decode engine and the path that must result. Between them, each side is seen
+# copying and not copying, through slots on the cache's device and through host slots.
+ROUTES = {
+    "direct": ("prefill", "decode", "direct"),
+    "gathered": ("staged", "decode", "staged"),
+    "scattered": ("prefill", "staged", "staged"),
+    "from-host": ("host", "staged", "host"),
+    "to-host": ("staged", "host", "host"),
+}
+
+
+def spec(role, path, **options):
+    flags = {"--block-size": BLOCK, "--max-num-batched-tokens": CHUNK, "--max-num-seqs": 16}
+    return Spec(role, {"transfer_path": path, "staging_bytes": "16MiB"}, flags=flags, **options)
+
+
+@pytest.fixture(scope="module")
+def engines():
+    specs = {
+        "lone": Spec(None, flags={"--block-size": BLOCK}),
+        "prefill": spec("kv_producer", "direct", worker_process=True),
+        "decode": spec("kv_consumer", "direct", worker_process=True),
+        "staged": spec("kv_both", "staged"),
+        "host": spec("kv_both", "host"),
+    }
+    with fleet(*specs.values()) as started:
+        yield dict(zip(specs, started, strict=True))
+
+
+@pytest.fixture(scope="module")
+def lone(engines):
+    return engines["lone"]
+
+
+@pytest.fixture(params=ROUTES)
+def pair(request, engines):
+    """Afterwards, bytes have moved by the expected path alone, nothing fell back, and nothing is held."""
+    *names, path = ROUTES[request.param]
+    prefill, decode = (engines[name] for name in names)
+
+    def received():
+        return {
+            p: decode.metric("vllm:nixl_received_bytes_total", path=p) for p in ("direct", "staged", "host")
+        }
+
+    before = received()
+    with rises(decode.fallbacks, 0):
+        yield prefill, decode
+        assert_clean(prefill, decode)
+    assert [p for p, nbytes in received().items() if nbytes > before[p]] == [path]
+
+
+def test_prompt_lengths_around_block_edges(pair, lone):
+    for length in (1, 2, BLOCK - 1, BLOCK, BLOCK + 1, BLOCK + 2, 2 * BLOCK, 2 * BLOCK + 1):
+        prompt = random_prompt(length)
+        assert_same(hand_off(*pair, prompt), lone.complete(prompt))
+
+
+def test_chunked_prefill(pair, lone):
+    for length in (CHUNK + 1, 2 * CHUNK, 7 * CHUNK + 5):
+        prompt = random_prompt(length)
+        assert_same(hand_off(*pair, prompt), lone.complete(prompt))
+
+
+def test_prefix_hit_on_the_prefill_engine(pair, lone):
+    prefill, decode = pair
+    for new_tokens in (0, 1, 150):
+        cached = random_prompt(4 * BLOCK + 1)
+        prefill.complete(cached)
+        prompt = cached + random_prompt(new_tokens)
+        with rises(lambda: prefill.metric("vllm:prefix_cache_hits_total"), 4 * BLOCK):
+            assert_same(hand_off(prefill, decode, prompt), lone.complete(prompt))
+
+
+def test_decoder_loads_only_what_its_prefix_cache_lacks(pair, lone):
+    prefill, decode = pair
+    for new_tokens in (0, 1, 150):
+        cached = random_prompt(4 * BLOCK + 1)
+        decode.complete(cached)
+        prompt = cached + random_prompt(new_tokens)
+        assert_same(hand_off(prefill, decode, prompt, moved=new_tokens), lone.complete(prompt))
+        assert_clean(prefill, timeout_s=3)
+
+
+def test_loaded_blocks_serve_later_requests(pair, lone):
+    prefill, decode = pair
+    prompt = random_prompt(3 * BLOCK + 7)
+    hand_off(prefill, decode, prompt)
+    longer = prompt + random_prompt(20)
+    with rises(lambda: decode.metric("vllm:prefix_cache_hits_total"), 3 * BLOCK):
+        assert_same(decode.complete(longer), lone.complete(longer))
+
+
+def test_many_at_once(pair, lone):
+    prefill, decode = pair
+    prompts = [random_prompt(length) for length in range(20, 320, 25)]
+    with rises(decode.loaded_tokens, sum(len(p) - 1 for p in prompts)), ThreadPoolExecutor(12) as pool:
+        answers = list(pool.map(lambda prompt: decode.complete(prompt, prefill.prefill(prompt)), prompts))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same(answer, lone.complete(prompt))
+
+
+def test_both_legs_at_once(pair, lone):
+    prefill, decode = pair
+    first = random_prompt(5)
+    ticket = prefill.prefill(first)
+    decode.complete(first, ticket)
+    early = {"do_remote_prefill": True, **{key: ticket[key] for key in ("remote_host", "remote_port")}}
+    prompt = random_prompt(6 * CHUNK + 3)
+    with rises(decode.loaded_tokens, len(prompt) - 1), ThreadPoolExecutor() as pool:
+        answer = pool.submit(decode.complete, prompt, early)
+        prefill.prefill(prompt)
+        assert_same(answer.result(), lone.complete(prompt))
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_requests(pair, lone, route, stream):
+    prefill, decode = pair
+    text = f"{random_prompt(12)} were the numbers drawn. Which is the largest?"
+    chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
+    body = {
+        **(chat if "chat" in route else {"prompt": text, "logprobs": 0}),
+        "max_tokens": 6,
+        "temperature": 0,
+    }
+    body["cache_salt"] = text  # The chat template's own tokens would be a prefix hit.
+
+    first = prefill.post(route, body | {"max_tokens": 1, "kv_transfer_params": PREFILL_LEG})
+    with rises(decode.loaded_tokens, first["usage"]["prompt_tokens"] - 1):
+        leg = body | {"stream": stream, "kv_transfer_params": first["kv_transfer_params"]}
+        found = logprobs_of(decode, route, leg)
+    assert len(found) == 6
+    assert found == pytest.approx(logprobs_of(lone, route, body), abs=2e-3)
+
+
+def logprobs_of(engine, route, body):
+    with engine.open(route, body) as response:
+        text = response.read().decode()
+    events = [line.removeprefix("data: ") for line in text.splitlines() if line and "[DONE]" not in line]
+    found = []
+    for logprobs in filter(None, (json.loads(event)["choices"][0].get("logprobs") for event in events)):
+        found += logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs["content"]]
+    return found
+
+
+def test_a_bad_ticket_fails_its_own_request_alone(engines, lone):
+    prefill, decode = engines["prefill"], engines["decode"]
+    prompt = random_prompt(100)
+    ticket = prefill.prefill(prompt)
+    with rises(lambda: decode.fallbacks(reason="bad_ticket"), 1), pytest.raises(HttpError, match="HTTP 500"):
+        decode.complete(prompt, {"do_remote_prefill": True})
+    with rises(decode.loaded_tokens, 99):
+        assert_same(decode.complete(prompt, ticket), lone.complete(prompt))
+    assert_clean(prefill, decode)
+
+
+def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
+    prefill, decode = engines["prefill"], engines["decode"]
+    prompt = random_prompt(100)
+    ticket = prefill.prefill(prompt)
+    time.sleep(2)  # vLLM's own workers spin for a second after their last step.
+    processes = [psutil.Process(pid) for engine in (prefill, decode) for pid in engine.server.pids()]
+    before_s = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(4)
+    used_s = [
+        sum(process.cpu_times()[:2]) - was_s for process, was_s in zip(processes, before_s, strict=True)
+    ]
+    assert max(used_s) < 0.02 * 4
+    with rises(decode.loaded_tokens, 99):
+        decode.complete(prompt, ticket)
