@@ -10,7 +10,7 @@ from nixl_connector.handoff.settings import MIB, Path
 from nixl_connector.handoff.tally import Metric, Shape, Tally
 
 # A series that first appears with the value 1 shows no increase, so alerts would miss its first event.
-_LABEL_VALUES = {
+_LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.FALLBACKS: list(Reason),
     Metric.DROPPED: ["handshake", "malformed", "oversized", "flood", "repeated"],
     Metric.RECEIVED: [Path.DIRECT, Path.STAGED, Path.HOST],

@@ -14,14 +14,14 @@ class _Message(Struct, frozen=True, tag=True, array_like=True):
 # Orders, from the hub.
 
 
-class Join(_Message):
+class Join(_Message, frozen=True):
     """The first order: this worker's place in its engine."""
 
     rank: int
     geometries: tuple[RankGeometry, ...]
 
 
-class MeetTarget(_Message):
+class MeetTarget(_Message, frozen=True):
     """Connect to a peer and measure the link. Answered with `Met`."""
 
     session: str
@@ -29,30 +29,30 @@ class MeetTarget(_Message):
     verify: bool
 
 
-class MeetSource(_Message):
+class MeetSource(_Message, frozen=True):
     session: str
     card: Card
 
 
-class Forget(_Message):
+class Forget(_Message, frozen=True):
     session: str
 
 
-class Write(_Message):
+class Write(_Message, frozen=True):
     """Answered with exactly one `Wrote`, when no more of it can be sent."""
 
     claim: Claim
     blocks: tuple[int, ...]
 
 
-class Abandon(_Message):
+class Abandon(_Message, frozen=True):
     """Send no more of this lease's writes than is on its way already."""
 
     session: str
     lease: int
 
 
-class Land(_Message):
+class Land(_Message, frozen=True):
     """Scatter a slot into the cache, check the cache against a checksum, or both. Answered with `Landed`."""
 
     session: str
@@ -66,7 +66,7 @@ class Land(_Message):
     checksum: int | None
 
 
-class Watch(_Message):
+class Watch(_Message, frozen=True):
     """Answered with `Gone` if NIXL has lost every worker of the peer that writes to this one."""
 
     session: str
@@ -78,19 +78,19 @@ Order = Join | MeetTarget | MeetSource | Forget | Write | Abandon | Land | Watch
 # Reports, from a mover.
 
 
-class Passed(_Message):
+class Passed(_Message, frozen=True):
     """The device has finished all the work that was queued before these marks."""
 
     marks: tuple[int, ...]
 
 
-class Met(_Message):
+class Met(_Message, frozen=True):
     session: str
     cost: LinkCost | None = None  # None for a worker that sends this peer nothing.
     error: str = ""
 
 
-class Wrote(_Message):
+class Wrote(_Message, frozen=True):
     session: str
     ask: int
     receipt: Receipt | None  # None: not written, or not in full.
@@ -99,7 +99,7 @@ class Wrote(_Message):
     broken: bool = False  # NIXL failed, and the connection is of no more use.
 
 
-class Landed(_Message):
+class Landed(_Message, frozen=True):
     session: str
     ask: int
     number: int
@@ -107,7 +107,7 @@ class Landed(_Message):
     error: str = ""
 
 
-class Gone(_Message):
+class Gone(_Message, frozen=True):
     session: str
 
 

@@ -75,12 +75,12 @@ class Message(Struct, frozen=True, tag_field="type", tag=str.lower):
 # From the target.
 
 
-class Hello(Message):
+class Hello(Message, frozen=True):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
     card: Card
 
 
-class Announce(Message):
+class Announce(Message, frozen=True):
     """Asks for the KV of a name, and opens a lease on it."""
 
     ask: Count
@@ -90,13 +90,13 @@ class Announce(Message):
     weights: Text | None = None  # None: KV of any weight version will do.
 
 
-class Renew(Message):
+class Renew(Message, frozen=True):
     """Keeps the session and these asks' leases alive. Each is answered with its status."""
 
     asks: Annotated[tuple[Count, ...], Meta(max_length=MAX_ASKS)]
 
 
-class Claim(Message):
+class Claim(Message, frozen=True):
     """Asks for one part to be written, into `blocks` if there are any and else into `slot`."""
 
     ask: Count
@@ -108,45 +108,45 @@ class Claim(Message):
     slot: Count = 0
 
 
-class Close(Message):
+class Close(Message, frozen=True):
     """Ends an ask. Answered with `Closed` once nothing more can be written for it."""
 
     ask: Count
     keep: bool = False  # The request will ask again, so its hold must stay.
 
 
-class Decline(Message):
+class Decline(Message, frozen=True):
     """The ticket will not be used. Needs no pairing, so that a refused target can send it too."""
 
     hold: Text
 
 
-class Bye(Message):
+class Bye(Message, frozen=True):
     pass
 
 
 # From the source.
 
 
-class Welcome(Message):
+class Welcome(Message, frozen=True):
     version: int
     card: Card
     cost: LinkCost
     lease_s: Amount
 
 
-class Refusal(Message):
+class Refusal(Message, frozen=True):
     reason: Reason
     detail: Text
 
 
-class Stranger(Message):
+class Stranger(Message, frozen=True):
     """The session is not known here. If `engine` is the one that opened it, none of its writes is left."""
 
     engine: Token
 
 
-class Alive(Message):
+class Alive(Message, frozen=True):
     pass
 
 
@@ -156,7 +156,7 @@ class Stage(StrEnum):
     ADMITTED = "admitted"  # Being computed, or complete: worth reserving blocks for.
 
 
-class Status(Message):
+class Status(Message, frozen=True):
     ask: Count
     lease: Count
     stage: Stage
@@ -165,7 +165,7 @@ class Status(Message):
     weights: Text = ""
 
 
-class Miss(Message):
+class Miss(Message, frozen=True):
     ask: Count
     reason: Reason
     detail: Text = ""
@@ -180,7 +180,7 @@ class Receipt(Struct, frozen=True):
     checksum: int | None = None
 
 
-class Written(Message):
+class Written(Message, frozen=True):
     """The source's word that the part's last byte has landed, and that its blocks were valid throughout."""
 
     ask: Count
@@ -188,7 +188,7 @@ class Written(Message):
     receipt: Receipt
 
 
-class Closed(Message):
+class Closed(Message, frozen=True):
     """Nothing more will be written under this lease, or, in answer to `Close`, under any of the ask's."""
 
     ask: Count

@@ -123,7 +123,7 @@ class Agent:
             self._call(self._agent.releaseXferReq, transfer)
 
     def has_lost(self, peer: str) -> bool:
-        """Whether the connection has failed, which can take two calls to show. A frozen peer's has not."""
+        """Whether the connection has failed. That can take two calls to show; a freeze never does."""
         try:
             self._call(self._agent.genNotif, peer, b"?")
         except TransportError:

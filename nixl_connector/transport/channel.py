@@ -46,7 +46,7 @@ class _KeyPair(NamedTuple):
 
     @classmethod
     def derive(cls, secret: bytes, role: str) -> "_KeyPair":
-        key = z85.encode(derive_key(secret, f"curve {role}"))  # type: ignore[no-untyped-call]
+        key = z85.encode(derive_key(secret, f"curve {role}"))
         return cls(zmq.curve_public(key), key)
 
 
@@ -138,7 +138,7 @@ class Channel:
 
     def _admit(self, gate: Socket, request: list[bytes]) -> None:
         """Answers ZeroMQ's authentication protocol, in which the client's public key is the last frame."""
-        expected = z85.decode(self._keys[0][1].public)  # type: ignore[no-untyped-call]
+        expected = z85.decode(self._keys[0][1].public)
         verdict = b"200" if hmac.compare_digest(request[-1], expected) else b"400"
         self._reactor.send(gate, b"1.0", request[1], verdict, b"", b"", b"")
 
