@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from nixl_connector.engine import describe, internals
+from nixl_connector.engine import describe, versions
 from nixl_connector.engine.metrics import PrometheusMetrics, Stats
 from nixl_connector.engine.scheduler import SchedulerSide
 from nixl_connector.engine.setup import read_setup
@@ -64,7 +64,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        engine = internals.Engine(kv_cache_manager)
+        engine = versions.Engine(kv_cache_manager)
         self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine import describe, identity, internals
+from nixl_connector.engine import describe, identity, versions
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.step import Recv, Save, Step
@@ -32,9 +32,7 @@ _ALL_TOKENS = 2**62
 class SchedulerSide:
     hub: Hub
 
-    def __init__(
-        self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: internals.Engine
-    ) -> None:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: versions.Engine) -> None:
         self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
         self._setup, self._settings, self._engine = setup, setup.settings, engine
         self._facts = identity.model_facts(vllm_config, setup.settings.model_id)
@@ -189,7 +187,7 @@ class SchedulerSide:
                 m.first_token + m.tokens > tokens for m in prompt.media
             ):
                 return
-            internals.shorten_prompt(request, tokens)
+            versions.shorten_prompt(request, tokens)
         self.saves.add(request.request_id, prompt, tokens, request.num_prompt_tokens)
 
     def _save_scheduled(self, output: Any) -> None:

@@ -1,7 +1,4 @@
-"""All that differs between the vLLM versions that we support, 0.32 to 0.35.
-
-Each difference is detected by the feature itself, since forks and nightly builds carry any version string.
-"""
+"""How each version of vLLM describes its cache."""
 
 import copy
 import inspect

@@ -1,28 +1,12 @@
-"""The few things that we need of vLLM and for which it has no hook. Each target is checked at start-up."""
+"""The engine around the connector, to which vLLM gives it no way in."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
 
-from nixl_connector.handoff.errors import SetupError
-
-
-def _caller(is_wanted: Callable[[Any], bool]) -> Any:
-    """The nearest object on the call stack that fits. vLLM gives a connector no reference to its owners."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (owner := frame.f_locals.get("self")) is not None and is_wanted(owner):
-            return owner
-        frame = frame.f_back
-    return None
-
-
-def _require(owner: Any, what: str, *attributes: str) -> None:
-    if missing := [name for name in attributes if not hasattr(owner, name)]:
-        raise SetupError(f"vLLM's {what} has no {missing[0]}. This connector supports vLLM 0.32 to 0.35.")
+from nixl_connector.engine.versions.reach import caller, require
 
 
 class Engine:
@@ -31,9 +15,9 @@ class Engine:
     def __init__(self, kv_cache_manager: Any) -> None:
         """To be called while the scheduler is being built."""
         self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
-        self._scheduler = _caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
-        _require(self._scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
-        self._core = _caller(lambda owner: hasattr(owner, "model_executor"))
+        self._scheduler = caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
+        require(self._scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
+        self._core = caller(lambda owner: hasattr(owner, "model_executor"))
         # Only a core with a process of its own sleeps on this queue. Any other is stepped by its caller.
         self._inbox = getattr(self._core, "input_queue", None)
 
