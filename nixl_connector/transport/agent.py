@@ -158,8 +158,8 @@ class Agent:
                 f"{name}={os.environ.get(name, '(unset)')}" for name in ("UCX_TLS", "UCX_NET_DEVICES")
             )
             raise SetupError(
-                f"NIXL cannot start its {backend} backend ({error}) with {chosen}. Unset or correct these and "
-                "ucx_backend_params; `nixl-connector doctor` lists what this host has."
+                f"NIXL cannot start its {backend} backend ({error}) with {chosen}. Unset or correct these "
+                "and ucx_backend_params; `nixl-connector doctor` lists what this host has."
             ) from None
 
     def _remove(self, peer: str) -> None:
