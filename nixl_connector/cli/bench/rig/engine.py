@@ -52,7 +52,7 @@ class Rig:
         self.options = options
         self.port = options.port or _free_port(options.host)
         self.controls = Controls()
-        self._connector_stats: list[dict[str, Any]] = []  # As the API server would get them.
+        self.connector_stats: list[dict[str, Any]] = []  # As the API server would get them.
         self._jobs: dict[str, Job] = {}
         self._stepping = False
         side_channel = {
@@ -160,7 +160,7 @@ class Rig:
         registry = CollectorRegistry()
         kinds = {kind: partial(kind, registry=registry) for kind in (Counter, Gauge, Histogram)}
         series = type(self.connector).build_prom_metrics(self.config, kinds, ["engine"], {0: ["0"]})
-        for stats in self._connector_stats:
+        for stats in self.connector_stats:
             series.observe(stats, 0)
         totals: dict[str, float] = defaultdict(float)
         for family in registry.collect():
@@ -178,7 +178,7 @@ class Rig:
 
     def _record(self, batch: Any) -> None:
         if batch.scheduler_stats is not None and batch.scheduler_stats.kv_connector_stats:
-            self._connector_stats.append(batch.scheduler_stats.kv_connector_stats)
+            self.connector_stats.append(batch.scheduler_stats.kv_connector_stats)
         for output in batch.outputs:
             job = self._jobs.get(output.request_id)
             if job is None:
