@@ -108,7 +108,7 @@ class Router:
         call = _as_json(self._call(request, path), request_id)
         dispatch = Dispatch(self._fleet, call, path, body, request_id)
         try:
-            leg = await dispatch.run(last_turn, home)
+            leg = await dispatch.run(last_turn.ticket if last_turn else None, home)
             if path == bodies.RESPONSES and (response_id := events.response_id(leg.opening)):
                 self._stored_responses.put(digest(response_id), leg.rank)
             response = await _relay(request, leg, remember)

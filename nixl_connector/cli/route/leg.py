@@ -153,6 +153,6 @@ class Leg:
                 finally:
                     engine.waits.discard(wait)
         except (aiohttp.ClientError, TimeoutError) as error:
-            if engine.health is Health.UP:  # The next probe has the last word.
+            if engine.health is Health.UP and not self.status:  # The next probe has the last word.
                 engine.mark_unhealthy(Health.DOWN, describe(error))
             raise EngineLost(engine.side, describe(error)) from error

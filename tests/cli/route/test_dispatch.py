@@ -78,6 +78,18 @@ def test_the_address_is_refreshed_even_from_an_answer_that_comes_last(rig):
     assert rig.d.seen[1].params == {key: value for key, value in EARLY.items() if key != "remote_signature"}
 
 
+def test_a_decode_leg_sent_to_a_stale_address_is_corrected_at_once(rig, background):
+    rig.start().warm().p.name = "p0-restarted"
+    rig.p.gates.add("answer"), rig.d.gates.add("answer")
+    answer = background(rig.ask, "chat", False)
+    eventually(lambda: rig.d.seen)
+    rig.p.gates.clear()
+    eventually(lambda: len(rig.d.seen) == 2 and rig.d.seen[0].hung_up)
+    rig.d.gates.clear()
+    assert answer.result() == TEXT
+    assert [seen.params["remote_engine_id"] for seen in rig.d.seen] == ["p0", "p0-restarted"]
+
+
 def test_a_prefill_leg_that_is_no_longer_needed_is_dropped(rig):
     rig.start().warm().p.gates.add("answer")
     assert rig.ask("chat", False) == TEXT
@@ -135,12 +147,32 @@ def test_a_4xx_from_prefill_is_the_clients(rig, background):
 
 @every_api
 def test_a_failed_load_is_hidden_from_the_client(rig, api, stream):
-    rig.start().warm().d.faults = ["load fails"]
+    rig.start().warm().d.faults = ["load fails", "load fails"]
     assert rig.ask(api, stream) == TEXT
-    assert [seen.params for seen in rig.d.seen] == [EARLY, None]
+    (prefill,) = rig.p.seen
+    assert [seen.params for seen in rig.d.seen] == [EARLY, rig.p.ticket(prefill), None]
 
 
-def test_a_decode_leg_is_sent_again_only_once(rig):
+def test_a_prefill_that_decode_gave_up_on_is_still_used(rig, background):
+    rig.start().warm().d.faults = ["load fails"]
+    rig.p.gates.add("answer")
+    answer = background(rig.ask, "chat", True)
+    eventually(lambda: rig.p.seen and rig.d.seen and rig.legs_in_flight() == 1)
+    rig.p.gates.clear()
+    assert answer.result() == TEXT
+    assert [seen.params for seen in rig.d.seen] == [EARLY, rig.p.ticket(rig.p.seen[0])]
+
+
+def test_a_request_that_keeps_failing_stays_on_one_decode_engine(rig):
+    rig.start(decode=2).warm()
+    for engine in rig.ds:
+        engine.faults = [500] * 9
+    with pytest.raises(openai.InternalServerError, match="from d1"):
+        rig.chat()
+    assert [len(engine.seen) for engine in rig.ds] == [0, 3]
+
+
+def test_a_request_that_loses_decode_engines_moves_only_once(rig):
     rig.start(decode=3)
     for engine in rig.ds:
         engine.faults = ["drop"]
