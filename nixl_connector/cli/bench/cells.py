@@ -87,12 +87,12 @@ def whole_cell(
 
 
 def matrix(
+    wave_limit_bytes: int,
     geometries: Sequence[str],
     links: Sequence[str],
     tokens: Sequence[int],
     concurrency: Sequence[int],
     placements: Sequence[str],
-    wave_limit_bytes: int,
 ) -> list[Cell]:
     """A wave of several hand-offs keeps as many layers as fit the limit, and at least one."""
     cells = []

@@ -128,7 +128,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
             raise CommandError("the engines section shapes a link on one host. Run it without --peer.")
         chosen["sections"].remove("engines")
     axes = (chosen[name] for name in ("geometries", "links", "tokens", "concurrency", "blocks"))
-    matrix = cells.matrix(*axes, wave_limit_bytes=args.wave_mib * cells.MIB)
+    matrix = cells.matrix(args.wave_mib * cells.MIB, *axes)
     largest = max(matrix, key=lambda cell: cell.wave_bytes)
     needed_bytes = largest.wave_bytes * (1 if args.peer else 2)
     if args.device == "cpu" and needed_bytes > (free_bytes := _available_memory_bytes()):

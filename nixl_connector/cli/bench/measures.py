@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from nixl_connector.cli.bench.cells import MIB, OURS, RAW, Cell, runs_of, whole_cell
+from nixl_connector.cli.bench.cells import BLOCK_SIZE, MIB, OURS, RAW, Cell, runs_of, whole_cell
 from nixl_connector.cli.bench.hosts import Hosts
 from nixl_connector.cli.bench.results import Timing
 
 IDLE_WINDOW_S = 2.0
 BUSY_STEP_S = 0.25
 SAMPLES = 3
+WARM_UP_BYTES = 128 * MIB
 
 Figures = dict[str, float]
 
@@ -22,8 +23,11 @@ def time_cells(hosts: Hosts, contender: str, cells: Sequence[Cell], repeats: int
     """Times cells that share geometry, layers and link."""
     largest = max(cells, key=lambda cell: cell.wave_blocks)
     with hosts.engines(contender, largest) as pair:
-        # Pays for the handshake, and touches whatever buffers a contender keeps.
-        pair.run(replace(largest, blocks="scattered"))
+        # Pays for the handshake, and for the first use of sockets and buffers.
+        tokens = min(
+            largest.tokens, max(2 * BLOCK_SIZE, largest.tokens * WARM_UP_BYTES // largest.wave_bytes)
+        )
+        pair.run(replace(largest, tokens=tokens, blocks="scattered"))
         for cell in cells:
             seconds = [pair.run(cell) for _ in range(runs_of(cell.wave_bytes, repeats))]
             yield Timing(cell, contender, seconds, pair.descriptors or None)

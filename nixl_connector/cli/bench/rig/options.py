@@ -30,7 +30,7 @@ class Model(msgspec.Struct, frozen=True):
 
     layers: int = 2
     kv_heads: int = 2
-    head_size: int = 16
+    head_size: int = 16  # A multiple of 8.
     # One latent of `head_size` elements a token, replicated over the TP ranks.
     mla: bool = False
     # Applies to every second layer, which makes two cache groups.

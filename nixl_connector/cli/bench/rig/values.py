@@ -39,7 +39,8 @@ class LayerValues:
 
     def write(self, blocks: torch.Tensor, marks: torch.Tensor, start: int, stop: int) -> None:
         for view, pages, page_marks in self._pieces(blocks, marks, start, stop):
-            view[pages] = page_marks ^ self._pattern
+            # Indexed assignment goes element by element, so the widest element is the fastest.
+            view.view(torch.complex128)[pages] = (page_marks ^ self._pattern).view(torch.complex128)
 
     def count_wrong_words(self, blocks: torch.Tensor, marks: torch.Tensor, start: int, stop: int) -> int:
         wrong = 0
