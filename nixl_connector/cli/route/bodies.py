@@ -102,7 +102,7 @@ def early_ticket(ticket: Ticket) -> Ticket | None:
     address = {key: ticket[key] for key in ADDRESS_FIELDS if ticket.get(key) is not None}
     if not all(key in address for key in ADDRESS_FIELDS[:3]):
         return None
-    return {**address, "do_remote_prefill": True, "remote_concurrent": True}
+    return {**address, "do_remote_prefill": True}
 
 
 def take_ticket(answer: bytes) -> tuple[bytes, Ticket | None]:

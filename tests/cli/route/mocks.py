@@ -45,6 +45,10 @@ class Seen:
     def params(self):
         return self.body.get("kv_transfer_params")
 
+    @property
+    def sent_early(self):
+        return "remote_request_id" not in self.params
+
 
 class MockEngine:
     """`faults` are applied one to a request: an HTTP status, "drop", "no ticket" or "load fails"."""
@@ -179,7 +183,7 @@ class Rig:
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)
 
-    def start(self, *options, prefill=1, decode=1, dp_size=1, prepare=lambda engine: None):
+    def start(self, *options, prefill=1, decode=1, dp_size=1, decode_url=None, prepare=lambda engine: None):
         self.ps = [MockEngine(self, f"p{index}", dp_size) for index in range(prefill)]
         self.ds = [MockEngine(self, f"d{index}", dp_size) for index in range(decode)]
         self.p, self.d, self.engines = self.ps[0], self.ds[0], self.ps + self.ds
@@ -188,7 +192,7 @@ class Rig:
             self.call(engine.start())
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
-        urls = ["--prefill", *(p.url for p in self.ps), "--decode", *(d.url for d in self.ds)]
+        urls = ["--prefill", *(p.url for p in self.ps), "--decode", *(decode_url or d.url for d in self.ds)]
         self.router = command.build_router(parser.parse_args([*urls, *options]))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -218,16 +222,19 @@ class Rig:
     def chat(self, messages=HELLO, **options):
         return self.client.chat.completions.create(model="m", messages=messages, **options)
 
-    def ask(self, api, stream):
+    def ask(self, api, stream, text="Hello", model="m", **options):
         """The text of an answer from any of the three APIs."""
+        options |= {"model": model, "stream": stream}
         if api == "responses":
-            answer = self.client.responses.create(model="m", input="Hello", stream=stream)
+            answer = self.client.responses.create(input=text, **options)
             return "".join(getattr(event, "delta", "") for event in answer) if stream else answer.output_text
         if api == "chat":
-            answer = self.chat(stream=stream)
+            answer = self.client.chat.completions.create(
+                messages=[{"role": "user", "content": text}], **options
+            )
             parts = [chunk.choices[0].delta for chunk in answer] if stream else [answer.choices[0].message]
-            return "".join(part.content for part in parts)
-        answer = self.client.completions.create(model="m", prompt="Hello", stream=stream)
+            return "".join(part.content or "" for part in parts)
+        answer = self.client.completions.create(prompt=text, **options)
         return "".join(chunk.choices[0].text for chunk in (answer if stream else [answer]))
 
     def warm(self):

@@ -92,4 +92,4 @@ def test_a_command_outlives_its_caller_and_new_requests_wait_for_it(rig, backgro
     rig.p.gates.clear()
     answer.result()
     assert [seen.path for seen in rig.d.seen] == [RESET, "/v1/chat/completions"]
-    assert "remote_concurrent" not in rig.d.seen[1].params
+    assert not rig.d.seen[1].sent_early

@@ -21,7 +21,6 @@ EARLY = {
     "remote_port": 5600,
     "remote_signature": "signed",
     "do_remote_prefill": True,
-    "remote_concurrent": True,
 }
 
 
@@ -250,16 +249,16 @@ def test_ranks_are_found_and_pinned_each_with_its_own_address(rig):
     for engine in (rig.p, rig.d):
         assert [seen.headers.getall("X-data-parallel-rank") for seen in engine.seen] == [["0"], ["1"]] * 2
     assert [seen.params["remote_port"] for seen in rig.d.seen] == [5600, 5601] * 2
-    assert all(seen.params["remote_concurrent"] for seen in rig.d.seen)
+    assert all(seen.sent_early for seen in rig.d.seen)
     rig.ask("responses", False)
-    assert "remote_concurrent" not in rig.d.seen[-1].params
+    assert not rig.d.seen[-1].sent_early
 
 
-@pytest.mark.parametrize(("options", "concurrent"), [((), None), (("--prefill-dp-size", "2"), True)])
+@pytest.mark.parametrize(("options", "concurrent"), [((), False), (("--prefill-dp-size", "2"), True)])
 def test_ranks_that_cannot_be_counted_go_sequentially(rig, options, concurrent):
     rig.start(*options, dp_size=2, prepare=lambda engine: setattr(engine, "publishes_ranks", False)).warm()
     rig.chat()
-    assert rig.d.seen[0].params.get("remote_concurrent") is concurrent
+    assert rig.d.seen[0].sent_early is concurrent
 
 
 @pytest.mark.parametrize(
