@@ -48,13 +48,9 @@ class Hub:
         self.address = self._loop.channel.address
         self.events = self._loop.events  # The scheduler takes them from the left.
         context = Context(self.card, settings, self._loop, lookahead_tokens, self._loop.tally)
-        self._thread = threading.Thread(target=self._loop.run, args=(context,), name="nixl-hub", daemon=True)
+        self.node = self._loop.node = Node(context)  # For inspection only: it belongs to the hub's thread.
+        self._thread = threading.Thread(target=self._loop.run, name="nixl-hub", daemon=True)
         self._thread.start()
-
-    @property
-    def node(self) -> Node:
-        """For inspection only: it belongs to the hub's thread."""
-        return self._loop.node
 
     @property
     def has_samples(self) -> bool:
@@ -94,8 +90,7 @@ class _Loop:
         for rank, socket in enumerate(self._workers):
             self.reactor.watch(socket, partial(self._from_worker, rank))
 
-    def run(self, context: Context) -> None:
-        self.node = Node(context)
+    def run(self) -> None:
         tick_at = 0.0
         while self.running:
             try:

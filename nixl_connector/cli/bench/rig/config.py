@@ -41,7 +41,7 @@ def build_config(options: RigOptions, executor_class: type, folder: Path) -> Any
     max_model_len = (options.num_blocks - 1) * options.block_size
     if options.model.sliding_window is not None:
         max_model_len = (options.num_blocks // 2 - 2) * options.block_size  # Both groups draw on one pool.
-    (folder / "config.json").write_text(json.dumps(_hf_config(options.model, max_model_len)))
+    (folder / "config.json").write_text(json.dumps(_hf_config(options.model)))
     args = EngineArgs(
         model=str(folder),
         skip_tokenizer_init=True,
@@ -106,11 +106,11 @@ def _transfer_config(options: RigOptions) -> Any:
     )
 
 
-def _hf_config(model: Model, max_model_len: int) -> dict[str, Any]:
+def _hf_config(model: Model) -> dict[str, Any]:
     common = {
         "architectures": [RigForCausalLM.__name__],
         "vocab_size": VOCAB_SIZE,
-        "max_position_embeddings": max_model_len,
+        "max_position_embeddings": 2**24,  # A fact of the model, which caches of any size must share.
         "num_hidden_layers": model.layers,
         "num_attention_heads": QUERY_HEADS,
         "hidden_size": QUERY_HEADS * model.head_size,
