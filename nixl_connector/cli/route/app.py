@@ -21,6 +21,7 @@ from nixl_connector.cli.route.pool import Rank
 
 MAX_IN_FLIGHT = 16_384
 BODY_TIMEOUT_S = 120
+MAX_HEADER_BYTES = 32 * 1024  # Of one header. Signed tokens outgrow aiohttp's 8 KiB.
 
 # vLLM's routes that change or expose an engine. Passed on, they would reach just one, for any client.
 ENGINE_CONTROL = re.compile(
@@ -44,7 +45,8 @@ class Router:
         self._session: aiohttp.ClientSession
 
     def runner(self, shutdown_timeout_s: float) -> web.AppRunner:
-        app = web.Application(client_max_size=self._max_body_mib * 2**20)
+        limits = {"max_field_size": MAX_HEADER_BYTES}
+        app = web.Application(client_max_size=self._max_body_mib * 2**20, handler_args=limits)
         app.cleanup_ctx.append(self._watching_engines)
         app.router.add_route("*", "/{path:.*}", self._handle)
         # Cancellation is how a client's hang-up reaches the engines.

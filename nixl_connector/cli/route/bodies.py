@@ -3,6 +3,7 @@
 Only the top level of a body is parsed. Prompts and media pass through as the client's own bytes.
 """
 
+import codecs
 from typing import Any
 
 import msgspec
@@ -35,19 +36,19 @@ def parse_object(data: bytes | msgspec.Raw) -> Body | None:
 def parse_request(data: bytes) -> Body:
     """The client's JSON object, without any transfer params that it carried."""
     try:
-        body = _decode_object(data.removeprefix(b"\xef\xbb\xbf"))
+        return _without_params(data.removeprefix(codecs.BOM_UTF8), _NESTED_PARAMS)
     except RecursionError:
         raise ApiError(400, "The request body is nested too deeply.") from None
     except ValueError as error:
         raise ApiError(400, f"The request body must be a JSON object: {error}.") from None
-    return _without_params(body, _NESTED_PARAMS)
 
 
-def _without_params(body: Body, nested: dict[str, Any]) -> Body:
+def _without_params(data: bytes | msgspec.Raw, nested: dict[str, Any]) -> Body:
+    body = _decode_object(data)
     body.pop(PARAMS, None)
     for key, deeper in nested.items():
-        if key in body and (inner := parse_object(body[key])) is not None:
-            body[key] = msgspec.Raw(encode(_without_params(inner, deeper)))
+        if key in body and memoryview(body[key])[:1] == b"{":
+            body[key] = msgspec.Raw(encode(_without_params(body[key], deeper)))
     return body
 
 

@@ -88,5 +88,5 @@ class Conversation:
     def _messages(self) -> list[msgspec.Raw]:
         try:
             return msgspec.json.decode(self._body["messages"], type=list[msgspec.Raw])
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, RecursionError):
             return []

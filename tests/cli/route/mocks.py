@@ -67,7 +67,7 @@ class MockEngine:
         self.gates = set()  # Points at which it waits: "answer", "second token", "health".
 
     async def start(self):
-        app = web.Application(client_max_size=2**30)
+        app = web.Application(client_max_size=2**30, handler_args={"max_field_size": 2**16})
         app.router.add_route("*", "/{path:.*}", self.handle)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self.runner.setup()

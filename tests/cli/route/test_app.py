@@ -44,6 +44,12 @@ def test_other_routes_and_their_headers_are_passed_on_but_no_cookie_is_kept(rig)
     assert not rig.p.seen
 
 
+@pytest.mark.parametrize("value", ["caf\xe9", "x" * 20_000], ids=["latin-1", "long"])
+def test_unusual_headers_do_no_harm(rig, value):
+    headers = {"X-Request-Id": value, "X-Session-ID": value, "Authorization": value}
+    assert rig.start().http("/v1/completions", {"prompt": "Hello"}, headers)[0] == 200
+
+
 def test_json_that_curl_calls_a_form_works(rig):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     assert rig.start().http("/v1/chat/completions", {"messages": HELLO}, form)[0] == 200
