@@ -26,7 +26,6 @@ from nixl_connector.transport.hub import Hub
 from nixl_connector.transport.ports import Port
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-_ALL_TOKENS = 2**62
 
 
 class SchedulerSide:
@@ -155,7 +154,7 @@ class SchedulerSide:
         """A running request lacks a block. Returns whether some have just been freed."""
         if not self.saves.pinned:
             return False
-        self.hub.post(commands.Yield(1))
+        self.saves.make_room(1)
         # A request that was just preempted has freed nothing yet, and others would be preempted in vain.
         preempted = RequestStatus.PREEMPTED
         return self._restart([r for r in self.saves.requests if self._engine.request(r).status == preempted])
@@ -172,6 +171,7 @@ class SchedulerSide:
         while self.hub.events:
             if isinstance(event := self.hub.events.popleft(), commands.Released):
                 self.saves.release(event.hold)
+                self._unplaced = None  # It may fit now.
             else:
                 self.recvs.take(event, time.monotonic())
 
@@ -224,16 +224,16 @@ class SchedulerSide:
 
     def _relieve_pressure(self, output: Any) -> None:
         if self._engine.is_shutting_down:
-            self.hub.post(commands.Yield(_ALL_TOKENS))
+            self.hub.post(commands.Yield(down_to_blocks=0))
         elif self._unplaced is not None:
             request, local_tokens = self._unplaced
-            free_tokens = self._engine.free_blocks * min(
-                group.block_tokens for group in self._groups.values()
-            )
-            lacking = request.num_tokens - local_tokens - free_tokens // len(self._groups)
+            # An estimate, which may err low as the next step asks again.
+            growing = [group.block_tokens for group in self._groups.values() if group.kind is Kind.FULL]
+            needed = sum((request.num_tokens - local_tokens) // block_tokens for block_tokens in growing)
+            lacking = needed + len(self._groups) - self._engine.free_blocks
             # With room to spare it may have met a budget instead, but not in a step that runs nothing.
             if lacking > 0 or not output.num_scheduled_tokens:
-                self.hub.post(commands.Yield(max(lacking, 1)))
+                self.saves.make_room(max(lacking, 1))
 
     def _keep_conversation(self, request: Any, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         computed = request.num_computed_tokens - request.num_in_flight_tokens

@@ -60,9 +60,9 @@ class Revoke:
 
 @dataclass(frozen=True, slots=True)
 class Yield:
-    """The cache lacks room for this many tokens."""
+    """The cache is short of room. A level, not an amount, so that repeating it evicts nothing more."""
 
-    tokens: int
+    down_to_blocks: int
 
 
 # Commands for the receiver.

@@ -25,6 +25,7 @@ class Hold:
     tokens: int
     phase: HoldPhase = HoldPhase.QUEUED
     tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
+    block_count: int = 0
     ready_tokens: int = 0
     weights: str = ""
     leases: set[int] = field(default_factory=set)
@@ -43,6 +44,7 @@ class Hold:
         for group, first_position, ids in save.blocks:
             table = self.tables.setdefault(group, [])
             table += [NULL_BLOCK] * (first_position - len(table)) + ids
+            self.block_count += len(ids) - ids.count(NULL_BLOCK)
 
     def blocks(self, group: int, positions: range) -> tuple[int, ...] | None:
         """None unless the hold has them all."""

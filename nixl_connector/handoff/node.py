@@ -42,7 +42,7 @@ class Node:
             case commands.Revoke():
                 self.sender.revoke(command)
             case commands.Yield():
-                self.sender.give_way(command.tokens, now)
+                self.sender.give_way(command.down_to_blocks, now)
             case commands.Ask():
                 self.receiver.ask(command, now)
             case commands.Load():

@@ -98,6 +98,10 @@ class SaveSet:
         for hold in [hold for hold in self.pinned if hold not in unstarted]:
             self._revoke(hold, reason)
 
+    def make_room(self, blocks: int) -> None:
+        """Have holds that no peer has asked about give way, until this many more blocks are unpinned."""
+        self.scheduling.post(commands.Yield(self._pinned_blocks - blocks))
+
     def release(self, hold: str) -> None:
         if blocks := self.pinned.pop(hold, None):
             # Last block first, as vLLM frees them: its prefix cache then evicts tails before heads.

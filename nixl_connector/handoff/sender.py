@@ -81,13 +81,14 @@ class Sender:
         if (hold := self.holds.get(revoke.hold)) is not None:
             self._release(hold, revoke.reason)
 
-    def give_way(self, tokens: int, now: float) -> None:
+    def give_way(self, down_to_blocks: int, now: float) -> None:
+        excess_blocks = sum(hold.block_count for hold in self.holds) - down_to_blocks
         asked_by = now - self._context.settings.kv_grace_period
         spare = [hold for hold in self.holds if hold.is_unclaimed and hold.unclaimed_since <= asked_by]
         for hold in sorted(spare, key=lambda hold: hold.unclaimed_since):
-            if tokens <= 0:
+            if excess_blocks <= 0:
                 break
-            tokens -= hold.tokens
+            excess_blocks -= hold.block_count
             self._context.tally.add(Metric.EVICTED)
             self._release(hold, Reason.EVICTED)
 
