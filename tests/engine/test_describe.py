@@ -1,4 +1,4 @@
-"""vLLM's own caches, described and then moved by the planner. test_versions.py repeats this on vLLM 0.35."""
+"""vLLM's own caches, described and then moved by the planner. test_newest.py repeats this on vLLM 0.35."""
 
 import dataclasses
 from functools import partial

@@ -1,8 +1,6 @@
 """The newest vLLM's own specs and configurations. It cannot run a model without a GPU, but it builds them."""
 
-import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,27 +10,9 @@ from nixl_connector.engine.identity import model_facts
 from nixl_connector.layout.planner import pair
 from tests import models
 from tests.engine.caches import Engine
+from tests.newest import run_on_newest
 
 pytestmark = pytest.mark.slow
-
-NEWEST = Path(sys.prefix) / "vllm-0.35.0"
-
-
-def run_on_newest(*arguments):
-    assert (NEWEST / "vllm").is_dir(), f"{NEWEST} is missing: run `make setup`"
-    run = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"PYTHONPATH": str(NEWEST), "VLLM_TARGET_DEVICE": "cpu", "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-4_000:]
-
-
-def test_caches_and_models_are_read_correctly_on_the_newest_vllm():
-    tests = ["tests/engine/test_describe.py", "tests/engine/test_identity.py"]
-    run_on_newest("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests)
 
 
 def introductions(directory, tp):

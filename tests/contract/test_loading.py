@@ -1,0 +1,194 @@
+"""The recv set, under vLLM's scheduler."""
+
+import time
+
+import pytest
+
+from nixl_connector.cli.bench.rig.options import Model
+from tests.contract.rigs import (
+    BLOCK,
+    PREFILL_LEG,
+    assert_clean,
+    early_ticket,
+    fallbacks,
+    finish,
+    hand_off,
+    held_writes,
+    outcome,
+    prefill,
+    run_until,
+)
+
+pytestmark = pytest.mark.slow
+
+MISSED = {"fail": ("error", 0), "recompute": ("length", 0)}
+
+
+def test_prompt_lengths_around_block_edges(p, d):
+    for length in (1, 2, BLOCK - 1, BLOCK, BLOCK + 1, BLOCK + 2, 2 * BLOCK, 2 * BLOCK + 1, 200):
+        prompt = range(100 * length, 101 * length)
+        assert outcome(hand_off(p, d, prompt, max_tokens=3)) == ("length", length - 1)
+
+
+def test_only_what_the_prefix_cache_lacks_is_claimed(p, d):
+    finish(d.add(range(4 * BLOCK + 1)), d)
+    job = hand_off(p, d, range(100))
+    assert (job.local_tokens, job.external_tokens) == (64, 35)
+    model = d.options.model
+    assert (
+        d.metrics()["vllm:nixl_received_bytes_total"]
+        == 3 * BLOCK * model.layers * model.layer_bytes_per_token
+    )
+
+
+def test_the_source_is_released_at_once_when_nothing_is_lacking(p, d):
+    prompt = range(4 * BLOCK + 1)
+    finish(d.add(prompt), d)
+    job = d.add(prompt, prefill(p, prompt), max_tokens=1000)
+    run_until(lambda: not p.used_blocks, p, d, timeout_s=5)
+    assert (job.finished, job.local_tokens, d.metrics()["vllm:nixl_received_bytes_total"]) == (False, 64, 0)
+    d.abort(job)
+
+
+@pytest.mark.parametrize("phase", ["queued", "allocated", "claimed", "landed", "reported", "decoding"])
+def test_an_abort_on_the_decode_engine_in_each_phase(p, d, phase):
+    hand_off(p, d, range(1000, 1005))  # Paired, so that each phase is reached step by step.
+    side, ticket = d.connector.scheduler, prefill(p, range(100))
+    with held_writes(p) as claims:
+        job = d.add(range(100), ticket, max_tokens=1000)
+        if phase != "queued":
+            d.step()
+        if phase not in ("queued", "allocated"):
+            run_until(claims, d)
+        if phase in ("queued", "allocated", "claimed"):
+            d.abort(job)
+    if phase == "landed":
+        run_until(lambda: not side.hub.node.receiver.asks)
+    elif phase == "reported":
+        run_until(lambda: d.scheduler.finished_recving_kv_req_ids, d)
+    elif phase == "decoding":
+        run_until(lambda: job.tokens, d)
+    d.abort(job)
+    assert_clean(p, d)
+    assert outcome(hand_off(p, d, range(200, 300))) == ("length", 99)
+
+
+def test_a_rejected_request_releases_its_hold(p, d):
+    job = d.add([0], prefill(p, range(100)), abort_immediately=True)
+    d.abort(job)
+    assert_clean(p, d)
+
+
+def test_a_preempted_decode_computes_its_prompt_again(start, executor):
+    p, d = start("kv_producer"), start("kv_consumer", num_blocks=16, prefix_caching=False, **executor)
+    jobs = [d.add(prompt, prefill(p, prompt), max_tokens=80) for prompt in (range(90), range(100, 190))]
+    run_until(lambda: all(job.finished for job in jobs), p, d)
+    assert [outcome(job) for job in jobs] == [("length", 89)] * 2
+    assert (sum(job.request.num_preemptions for job in jobs) > 0, fallbacks(d)) == (True, {})
+
+
+def test_many_loads_into_a_cache_that_fits_few(start, executor):
+    p, d = start("kv_producer", num_blocks=512), start("kv_consumer", num_blocks=20, **executor)
+    prompts = [range(100 * index, 100 * index + 100) for index in range(40)]
+    tickets = [prefill(p, prompt) for prompt in prompts]
+    jobs = [d.add(prompt, ticket, max_tokens=5) for prompt, ticket in zip(prompts, tickets, strict=True)]
+    run_until(lambda: all(job.finished for job in jobs), p, d)
+    assert {outcome(job) for job in jobs} == {("length", 99)}
+
+
+@pytest.mark.parametrize("ticket_kind", ["used", "expired", "other prompt", "never prefilled", "malformed"])
+def test_a_miss_follows_the_policy(start, executor, policy, ticket_kind):
+    p = start("kv_producer", {"kv_lease_duration": 0.5, "kv_grace_period": 0.2})
+    d = start("kv_consumer", load_failure_policy=policy, prefix_caching=False, **executor)
+    prompt, ticket = range(100), prefill(p, range(100))
+    if ticket_kind == "used":
+        finish(d.add(prompt, ticket), p, d)
+        assert_clean(p)
+    elif ticket_kind == "expired":
+        assert_clean(p)
+    else:
+        prompt = range(500, 600)
+        ticket = {"other prompt": ticket, "never prefilled": early_ticket(p)}.get(
+            ticket_kind, {"do_remote_prefill": 1}
+        )
+    assert outcome(finish(d.add(prompt, ticket), p, d)) == MISSED[policy]
+    reasons = {"expired": "expired", "other prompt": "mismatch", "malformed": "bad_ticket"}
+    assert fallbacks(d) == {reasons.get(ticket_kind, "unknown"): 1}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "proven"),
+    [
+        ([*range(150), 7, *range(151, 200)], 128),
+        (range(170), 128),
+        (range(260), 199),
+    ],
+    ids=["edited", "shortened", "lengthened"],
+)
+def test_a_changed_prompt_takes_the_prefix_that_is_proven(p, d, prompt, proven):
+    assert outcome(finish(d.add(prompt, prefill(p, range(200))), p, d)) == ("length", proven)
+    finish(d.add(prompt), d)  # Checks what the prefix cache now has.
+    assert fallbacks(d) == {}
+
+
+def test_a_prompt_list_shows_one_ticket_for_all(p, d):
+    prompts = [range(10), range(100, 400), range(500, 510), range(10)]
+    ticket, *_ = (prefill(p, prompt, cache_salt="list") for prompt in prompts)
+    jobs = [d.add(prompt, ticket, cache_salt="list") for prompt in reversed(prompts)]
+    run_until(lambda: all(job.finished for job in jobs), p, d)
+    assert [job.external_tokens for job in jobs] == [9, 9, 299, 9]
+
+
+@pytest.mark.parametrize("path", ["direct", "staged"])
+def test_a_silent_writer_times_out_and_cannot_harm_the_blocks_next_user(start, executor, policy, path):
+    p = start("kv_producer")
+    extra = {"kv_load_timeout": 0.5, "transfer_path": path}
+    d = start("kv_consumer", extra, load_failure_policy=policy, **executor)
+    with held_writes(p):
+        assert outcome(hand_off(p, d, range(100))) == MISSED[policy]
+    assert fallbacks(d) == {"timeout": 1}
+    assert_clean(p, d)
+    time.sleep(0.3)  # The peer is trusted again at the hub's next tick.
+    assert outcome(hand_off(p, d, range(200, 300))) == ("length", 99)
+
+
+SLIDING = Model(layers=4, kv_heads=4, sliding_window=40)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ({"tp": 2}, {}),
+        ({}, {"tp": 4}),
+        ({"pp": 2}, {"tp": 2}),
+        ({"tp": 2}, {"pp": 2}),
+        ({"block_size": 32}, {"block_size": 64}),
+        ({"block_size": 64, "kernel_block_size": 16}, {}),
+        ({"layout": "BLNHC"}, {"layout": "LBNHC", "tp": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("model", [SLIDING, Model(mla=True, kv_heads=4)], ids=["window", "mla"])
+def test_unlike_caches(start, model, source, target):
+    p = start("kv_producer", {"verify": True}, model=model, max_batched_tokens=96, max_seqs=8, **source)
+    d = start("kv_consumer", model=model, async_scheduling="pp" not in target, **target)
+    for length in (3, 64, 65, 104, 105, 700):
+        prompt = range(10 * length, 11 * length)
+        assert outcome(hand_off(p, d, prompt, max_tokens=2))[0] == "length"
+    prompt = range(20_000, 20_333)
+    p.add(prompt, PREFILL_LEG)
+    assert outcome(finish(d.add(prompt, early_ticket(p)), p, d)) == ("length", 332)
+    assert (d.metrics()["vllm:nixl_bytes_transferred_count"], fallbacks(d)) == (7, {})
+
+
+def test_only_the_window_is_sent(start):
+    p, d = start("kv_producer", model=SLIDING), start("kv_consumer", model=SLIDING)
+    assert outcome(hand_off(p, d, range(641))) == ("length", 640)
+    assert d.metrics()["vllm:nixl_received_bytes_total"] == 2 * (640 + 48) * SLIDING.layer_bytes_per_token
+
+
+def test_another_model_is_refused_by_name(start, policy, caplog_vllm):
+    p, d = start("kv_producer", {"model_id": "tuned"}), start("kv_consumer", load_failure_policy=policy)
+    assert outcome(hand_off(p, d, range(100))) == MISSED[policy]
+    assert "model is 'tuned' on the sender but 'rig' on the receiver" in caplog_vllm.text
+    assert fallbacks(d) == {"incompatible": 1}
