@@ -1,4 +1,4 @@
-"""vLLM's real scheduler and NIXL with no model. A rig's forward pass raises if any KV it is given is wrong."""
+"""vLLM's real scheduler and NIXL with no model. A rig's forward pass raises if it is given wrong KV."""
 
 import os
 from contextlib import contextmanager

@@ -1,12 +1,12 @@
 """Real `vllm serve` engines for tests, and the checks that every hand-off must pass."""
 
+import http.client
 import json
 import random
+import socket
 import sys
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,11 +71,15 @@ class Engine:
             ours = {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector"}
             config = {**ours, "kv_role": spec.role, "kv_connector_extra_config": spec.extra, **spec.transfer}
             self.flags.setdefault("--kv-transfer-config", config)
+        if spec.prefix:  # It may be in a network of its own, but the file system is shared.
+            self.flags["--uds"] = log.with_suffix(".socket")
         self.url = f"http://{self.flags['--host']}:{self.port}"
         self.launch()
 
     def launch(self):
         """Again after a stop, on the same ports. Follow it with `wait_healthy`."""
+        if "--uds" in self.flags:
+            self.flags["--uds"].unlink(missing_ok=True)
         command = [*self.spec.prefix, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
         command.append(str(self.spec.model or model()))
         for flag, value in self.flags.items():
@@ -90,16 +94,33 @@ class Engine:
         self.server = process.Server(
             self.log.stem, command, url=self.url, log=self.log, env=env | self.spec.env
         )
+        self.server.is_healthy = self.is_healthy
 
-    def open(self, path, body=None, headers=None, timeout_s=120):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **(headers or {})}
+    def send(self, path, body=None, headers=None, timeout_s=120):
+        """Returns the connection, without waiting for an answer."""
+        connection = http.client.HTTPConnection(self.flags["--host"], self.port, timeout=timeout_s)
+        if "--uds" in self.flags:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(timeout_s)
+            connection.sock.connect(str(self.flags["--uds"]))
+        headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
+        connection.request(
+            *(("GET", path) if body is None else ("POST", path, json.dumps(body))), headers=headers
+        )
+        return connection
+
+    def open(self, path, body=None, **options):
+        response = self.send(path, body, **options).getresponse()
+        if response.status >= 400:
+            raise HttpError(response.status, response.read().decode())
+        return response
+
+    def is_healthy(self):
         try:
-            return process.direct_http.open(
-                urllib.request.Request(self.url + path, data, headers), timeout=timeout_s
-            )
-        except urllib.error.HTTPError as error:
-            raise HttpError(error.code, error.read().decode()) from None
+            with self.open("/health", timeout_s=2):
+                return True
+        except (OSError, http.client.HTTPException, HttpError):
+            return False
 
     def post(self, path, body, **options):
         with self.open(path, body, **options) as response:

@@ -151,7 +151,7 @@ def test_text_requests(pair, lone, route, stream):
         "max_tokens": 6,
         "temperature": 0,
     }
-    body["cache_salt"] = text  # The chat template's own tokens would be a prefix hit.
+    body["cache_salt"] = text[:30]  # The chat template's own tokens would be a prefix hit.
 
     first = prefill.post(route, body | {"max_tokens": 1, "kv_transfer_params": PREFILL_LEG})
     with rises(decode.loaded_tokens, first["usage"]["prompt_tokens"] - 1):
