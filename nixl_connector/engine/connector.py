@@ -64,6 +64,9 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        versions.guard_encoder(self._vllm_config)
+        if self._setup.settings.report_all_hash_boundaries:
+            versions.report_hash_boundaries(kv_cache_manager.block_pool, self._kv_cache_config)
         engine = versions.Engine(kv_cache_manager)
         self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,7 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> None:
         params = request.kv_transfer_params
+        versions.drop_position_delta(params)
         prefills, decodes = is_set(params, "do_remote_decode"), is_set(params, "do_remote_prefill")
         if not (prefills or decodes) or request.resumable:  # A streamed input has no whole prompt to name.
             return
@@ -90,7 +92,8 @@ class SchedulerSide:
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         self._take_events()
-        tokens = self.recvs.match(request.request_id, local_tokens)
+        failing = self._engine.is_failing(request.request_id)
+        tokens = None if failing else self.recvs.match(request.request_id, local_tokens)
         self._unplaced = None if tokens is None else (request, local_tokens)
         return tokens
 
@@ -132,11 +135,12 @@ class SchedulerSide:
         completed = request.status in _COMPLETED
         hold = self.saves.finish(request.request_id, self._settings.kv_lease_duration if completed else None)
         if hold is not None:
-            return self._ticket(*hold, for_decode=True)
+            return self._ticket(request, *hold, for_decode=True)
         if not completed:
             return None
         if is_set(request.kv_transfer_params, "do_remote_decode"):
-            return self._ticket("none", 0, for_decode=True)  # Routers expect one, even with nothing held.
+            # Routers expect one, even with nothing held.
+            return self._ticket(request, "none", 0, for_decode=True)
         if self._settings.bidirectional_kv_xfer and is_set(request.kv_transfer_params, "do_remote_prefill"):
             return self._keep_conversation(request, block_ids)
         return None
@@ -145,7 +149,8 @@ class SchedulerSide:
 
     def has_work(self) -> bool:
         """Whether the engine must take a step for our sake."""
-        if self.hub.events or (self._has_samples() and not self._engine.is_paused):
+        has_news = self._has_samples() or self._engine.has_unpublished_events
+        if self.hub.events or (has_news and not self._engine.is_paused):
             return True
         # The hub serves a hold without any step, and wakes the engine to free it.
         return bool(self.saves.pinned) and (self._engine.is_shutting_down or not self._engine.can_be_woken)
@@ -245,11 +250,12 @@ class SchedulerSide:
         self.saves.add(request.request_id, prompt_of(request, with_output=True), tokens, tokens)
         self._save(request.request_id, tokens, block_ids, cached=True)
         hold = self.saves.finish(request.request_id, self._settings.decoder_kv_blocks_ttl)
-        return None if hold is None else self._ticket(*hold, for_decode=False)
+        return None if hold is None else self._ticket(request, *hold, for_decode=False)
 
-    def _ticket(self, hold: str, prompt_tokens: int, *, for_decode: bool) -> dict[str, Any]:
+    def _ticket(self, request: Any, hold: str, prompt_tokens: int, *, for_decode: bool) -> dict[str, Any]:
+        signature = self._setup.trust.sign(self.hub.address)
         return write_ticket(
-            Ticket(self.hub.address, self._setup.trust.sign(self.hub.address), hold, prompt_tokens),
+            Ticket(self.hub.address, signature, hold, prompt_tokens, len(request.mm_features)),
             for_decode=for_decode,
             engine_id=self._vllm_config.kv_transfer_config.engine_id,
             tp_size=self._vllm_config.parallel_config.tensor_parallel_size,
@@ -270,7 +276,15 @@ class SchedulerSide:
         except BadInput as problem:
             miss(Reason.BAD_TICKET, str(problem))
             return
-        if not self._setup.trust.may_dial(ticket.address, ticket.signature):
+        may_dial = self._setup.trust.may_dial(ticket.address, ticket.signature)
+        if required and not request.abort_immediately and ticket.finds_media_missing(prompt):
+            # Computing it here would read the placeholders as text, and answer wrongly.
+            self._engine.fail(request)
+            doomed, detail = replace(wish, required=True), "it came without its media"
+            self.recvs.add_missed(request.request_id, doomed, Reason.MISMATCH, detail, time.monotonic())
+            if may_dial:
+                self.hub.post(commands.Reject(ticket))
+        elif not may_dial:
             miss(Reason.UNTRUSTED, f"the ticket names {ticket.address}")
         elif not self._setup.receives:
             miss(Reason.WRONG_ROLE, "")

@@ -69,6 +69,8 @@ class Settings:
     kv_recompute_threshold: int = _key(64, values.count(0, 2**31))
     decoder_kv_blocks_ttl: float = _key(480.0, values.seconds(0.5, _YEAR_S))
 
+    report_all_hash_boundaries: bool = _key(False, values.flag)
+
     allowed_peers: tuple[AllowedPeers, ...] = _key(
         (), values.list_of(AllowedPeers.parse, 'networks, such as "10.0.0.0/8" or "10.0.0.0/8:5600-5607"')
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nixl_connector.handoff.errors import BadInput
+from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.trust import MAX_PORT, Address, parse_host
 
 # Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
@@ -22,11 +23,16 @@ class Ticket:
     signature: str = ""
     hold: str = ""  # Empty where the router wrote the ticket itself, ahead of the prefill.
     prompt_tokens: int = 0  # Of the prompt that was held. A hint: the name decides.
+    media: int = 0  # How many items that prompt had.
 
     @property
     def concurrent(self) -> bool:
         """Whether the peer may not have seen its leg of the request yet."""
         return not self.hold
+
+    def finds_media_missing(self, prompt: Prompt) -> bool:
+        """Whether `prompt` looks like the one prefilled, with bare placeholders where that had media."""
+        return len(prompt.media) < self.media and self.prompt_tokens in (0, len(prompt.token_ids))
 
 
 def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: int) -> dict[str, Any]:
@@ -41,6 +47,7 @@ def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: i
         "remote_signature": ticket.signature,
         "remote_num_tokens": ticket.prompt_tokens,
         "tp_size": tp_size,
+        **({"remote_num_media": ticket.media} if ticket.media else {}),
     }
 
 
@@ -67,9 +74,8 @@ def read_ticket(params: Mapping[str, Any]) -> Ticket:
             raise BadInput("the ticket comes from vLLM's built-in NixlConnector")
         return Ticket(address, signature)
     hold, _, signature_in_id = _text(params, "remote_request_id").removeprefix(_ID_PREFIX).partition(".")
-    return Ticket(
-        address, signature or signature_in_id, hold, _count(params, "remote_num_tokens", _MAX_TOKENS)
-    )
+    tokens, media = (_count(params, key, _MAX_TOKENS) for key in ("remote_num_tokens", "remote_num_media"))
+    return Ticket(address, signature or signature_in_id, hold, tokens, media)
 
 
 def _text(params: Mapping[str, Any], key: str) -> str:

@@ -4,6 +4,7 @@ Each difference is detected by the feature itself, since forks and nightly build
 docs/features.md lists every wrapper and private attribute.
 """
 
+from nixl_connector.engine.versions.boundaries import report_hash_boundaries
 from nixl_connector.engine.versions.caches import (
     CacheGroup,
     cache_group,
@@ -12,13 +13,17 @@ from nixl_connector.engine.versions.caches import (
     state_alignment_bytes,
 )
 from nixl_connector.engine.versions.core import Engine, shorten_prompt
+from nixl_connector.engine.versions.encoder import drop_position_delta, guard_encoder
 
 __all__ = [
     "CacheGroup",
     "Engine",
     "cache_group",
     "dcp_interleave_tokens",
+    "drop_position_delta",
+    "guard_encoder",
     "is_known_spec",
+    "report_hash_boundaries",
     "shorten_prompt",
     "state_alignment_bytes",
 ]

@@ -17,6 +17,8 @@ class Engine:
         self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
         self._scheduler = caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
         require(self._scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
+        require(self._scheduler, "scheduler", "encoder_cache_mismatch_reqs")
+        require(self._pool, "block pool", "kv_event_queue")
         self._core = caller(lambda owner: hasattr(owner, "model_executor"))
         # Only a core with a process of its own sleeps on this queue. Any other is stepped by its caller.
         self._inbox = getattr(self._core, "input_queue", None)
@@ -43,6 +45,11 @@ class Engine:
         return str(getattr(self._core, "_weight_version", ""))
 
     @property
+    def has_unpublished_events(self) -> bool:
+        """Only a step publishes KV events, so an idle engine would keep a reset to itself."""
+        return bool(self._pool.kv_event_queue)
+
+    @property
     def free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
 
@@ -55,6 +62,14 @@ class Engine:
         if not request.is_finished():
             request.num_computed_tokens = 0
             self._scheduler.failed_recving_kv_req_ids.add(request_id)
+
+    def fail(self, request: Any) -> None:
+        """Answer a waiting request with an error, whatever the policy. Its look-ups must be put off."""
+        self._scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
+        request.skip_reading_prefix_cache = False  # Else vLLM overrules the connector, and runs it.
+
+    def is_failing(self, request_id: str) -> bool:
+        return request_id in self._scheduler.encoder_cache_mismatch_reqs
 
     def pin(self, blocks: Sequence[int]) -> None:
         self._pool.touch(list(map(self._pool.blocks.__getitem__, blocks)))

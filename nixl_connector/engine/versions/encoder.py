@@ -1,0 +1,104 @@
+"""Keeps a worker from reaching an image that it has not encoded and cannot encode, which ends the engine.
+
+A worker encodes and evicts on the scheduler's word alone. Each guard closes one way in which that word can
+be wrong, and is installed only where vLLM has not closed it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nixl_connector.engine.versions.reach import caller, require, wrap
+from nixl_connector.handoff.reasons import log
+
+
+def guard_encoder(vllm_config: Any) -> None:
+    """To be called while the scheduler is being built."""
+    scheduler = caller(lambda owner: hasattr(owner, "encoder_cache_manager"))
+    require(scheduler, "scheduler", "encoder_cache_manager", "max_num_encoder_input_tokens", "policy")
+    if not scheduler.max_num_encoder_input_tokens:
+        return
+    if not getattr(vllm_config, "use_v2_model_runner", True):
+        wrap(scheduler, "scheduler", "schedule", partial(_send_all_media, scheduler))
+    rolls_back = hasattr(scheduler.encoder_cache_manager, "try_rollback_allocations")
+    if scheduler.policy.value == "priority" and not rolls_back:
+        _spare_encoding_requests(scheduler)
+    if vllm_config.kv_transfer_config.is_kv_consumer and not hasattr(
+        scheduler, "_reject_on_missing_encoder_input"
+    ):
+        _fail_metadata_only_items(scheduler, vllm_config.model_config)
+
+
+def drop_position_delta(params: object) -> None:
+    """vLLM 0.35 shifts the positions of a request without media by this field, on anyone's word.
+
+    Such a request only ever gets the KV of a prompt without media, for which the shift is zero.
+    """
+    if isinstance(params, dict):
+        params.pop("mrope_position_delta", None)
+
+
+def _send_all_media(scheduler: Any, schedule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """vLLM withholds the pixels of an image whose KV a new request already has, as every loaded one does.
+
+    The older model runner is not sent them later either, when a preempted request has to compute that KV.
+    """
+    output = schedule(*args, **kwargs)
+    for new in output.scheduled_new_reqs:
+        new.mm_features = scheduler.requests[new.req_id].mm_features
+    return output
+
+
+def _spare_encoding_requests(scheduler: Any) -> None:
+    """Priority scheduling can take a request out of the step that was to encode its image.
+
+    The image still counts as encoded, for all who share it. So that preemption waits for the next step.
+    """
+    encoding: set[str] = set()
+
+    def allocate(original: Callable[..., None], request: Any, *args: Any) -> None:
+        encoding.add(request.request_id)
+        original(request, *args)
+
+    def can_be_preempted(original: Callable[[Any], bool], request: Any) -> bool:
+        return request.request_id not in encoding and original(request)
+
+    def schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        encoding.clear()
+        return output
+
+    wrap(scheduler, "scheduler", "_allocate_encoder_inputs", allocate)
+    wrap(scheduler, "scheduler", "_request_blocks_can_be_freed", can_be_preempted)
+    wrap(scheduler, "scheduler", "schedule", schedule)
+
+
+def _fail_metadata_only_items(scheduler: Any, model_config: Any) -> None:
+    """A consumer accepts an item that is only its size, counting on a load that may never come."""
+    from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
+
+    metadata = PlaceholderMetadataResolver(model_config)
+
+    def can_encode(item: Any) -> bool:
+        return any(
+            value.data is not None
+            and not value.field.keep_on_cpu
+            and key not in metadata.fields_for(item.modality)
+            for key, value in (item.data or {}).items()
+        )
+
+    def schedule_inputs(
+        original: Callable[..., Any], request: Any, computed: int, new: int, budget: int, **options: Any
+    ) -> Any:
+        to_encode, *_ = plan = original(request, computed, new, budget, **options)
+        if all(can_encode(request.mm_features[index]) for index in to_encode):
+            return plan
+        log.warning(
+            "Request %r fails: it has no KV for an item that came without its content. "
+            "Send the media with the decode leg too.",
+            request.request_id,
+        )
+        scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
+        return [], 0, budget, [], []
+
+    wrap(scheduler, "scheduler", "_try_schedule_encoder_inputs", schedule_inputs)
