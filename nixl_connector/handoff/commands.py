@@ -11,6 +11,12 @@ from nixl_connector.handoff.ticket import Ticket
 NULL_BLOCK = 0  # As in vLLM, it stands in a block table where there is no block, and never holds KV.
 
 
+def blocks_at(table: list[int], positions: range) -> tuple[int, ...] | None:
+    """None unless the table has a block at each of the positions."""
+    found = table[positions.start : positions.stop]
+    return tuple(found) if len(found) == len(positions) and NULL_BLOCK not in found else None
+
+
 class Blocks(NamedTuple):
     """A stretch of one cache group's block table."""
 

@@ -46,11 +46,6 @@ class Hold:
             table += [NULL_BLOCK] * (first_position - len(table)) + ids
             self.block_count += len(ids) - ids.count(NULL_BLOCK)
 
-    def blocks(self, group: int, positions: range) -> tuple[int, ...] | None:
-        """None unless the hold has them all."""
-        found = self.tables.get(group, [])[positions.start : positions.stop]
-        return tuple(found) if len(found) == len(positions) and NULL_BLOCK not in found else None
-
 
 class Holds:
     def __init__(self, groups: dict[int, Group], lookahead_tokens: int) -> None:
@@ -58,7 +53,9 @@ class Holds:
         self._lookahead_tokens = lookahead_tokens
         self._by_id: dict[str, Hold] = {}
         self._by_digest: dict[bytes, list[Hold]] = {}
-        self._epitaphs: dict[str, Reason] = {}  # Why recent holds ended, to tell those who ask too late.
+        # Why recent holds ended, to tell those who ask too late. By id, and by name where the operator ended
+        # them: a prompt list has one ticket for all, and a concurrent leg has none.
+        self._epitaphs: dict[str | bytes, Reason] = {}
 
     def __iter__(self) -> Iterator[Hold]:
         return iter(list(self._by_id.values()))
@@ -79,11 +76,18 @@ class Holds:
         if not self._by_digest[hold.name.digest]:
             del self._by_digest[hold.name.digest]
         self._epitaphs[hold.id] = reason
-        if len(self._epitaphs) > MAX_EPITAPHS:
+        if not reason.is_failure:
+            self._epitaphs.pop(hold.name.digest, None)  # So that it counts as the latest.
+            self._epitaphs[hold.name.digest] = reason
+        while len(self._epitaphs) > MAX_EPITAPHS:
             del self._epitaphs[next(iter(self._epitaphs))]
 
     def why_absent(self, hold_id: str) -> Reason:
         return self._epitaphs.get(hold_id, Reason.UNKNOWN)
+
+    def why_withdrawn(self, name: Name) -> Reason | None:
+        """The reset or weight update, if any, that lately ended a hold of this name."""
+        return self._epitaphs.get(name.digest)
 
     def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
         """How many of the first tokens of the prompt called `name` the hold can stand in for."""

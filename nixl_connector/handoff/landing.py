@@ -93,7 +93,7 @@ class Landing:
         return sum((rank.slots - len(free)) * rank.slot_bytes for rank, free in pools)
 
     def cut(self, source: Source, load: Load, ready_tokens: int) -> None:
-        """Queue the parts that have become final on the source."""
+        """Queue the parts that have become final on the source. Raises ValueError if the tables do not fit."""
         order, before = load.order, load.cut_tokens
         load.cut_tokens = ready_tokens
         for index, lane in enumerate(source.lanes):
@@ -135,8 +135,9 @@ class Landing:
         rank = self._ranks[lane.target_rank]
 
         def blocks(part: Part) -> tuple[int, ...]:
-            positions = lane.target_positions(part)
-            return tuple(table[positions.start : positions.stop])
+            if (found := commands.blocks_at(table, lane.target_positions(part))) is None:
+                raise ValueError(f"vLLM has given {lane} no block for token {part.first_token}")
+            return found
 
         def is_scattered() -> bool:
             runs = (

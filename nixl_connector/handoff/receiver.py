@@ -151,7 +151,7 @@ class Receiver:
             return  # Nothing new, or overtaken.
         ask.phase, ask.status = AskPhase.LEASED, status
         if ask.admitted is not None:
-            if known is None:
+            if known is None or known.weights != status.weights:
                 self._context.outlet.emit(commands.Available(ask.id, status.tokens, status.weights))
             if ask.complete_at is None and status.ready_tokens >= status.tokens:
                 ask.complete_at = now
@@ -251,7 +251,11 @@ class Receiver:
         if load.cleared and load.cut_tokens < min(status.ready_tokens, load.order.end):
             if not load.is_moving:
                 load.progress_at = now
-            self.landing.cut(ask.source, load, status.ready_tokens)
+            try:
+                self.landing.cut(ask.source, load, status.ready_tokens)
+            except ValueError as error:  # Or the parts cut so far would pass for the whole load.
+                self._miss(ask, now, Reason.INTERNAL, str(error))
+                return
             self._claim(ask, now)
         if load.is_complete:
             count_load(self._context, ask, load, now)

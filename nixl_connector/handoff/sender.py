@@ -138,6 +138,8 @@ class Sender:
             self._answer(lease, now)
         elif named:
             self._bind(lease, named[0], now)
+        elif (withdrawn := self.holds.why_withdrawn(lease.ask.name)) is not None:
+            self._fail(lease, withdrawn, now)
         elif ticketed is not None:
             self._bind(lease, ticketed, now)
         else:
@@ -315,12 +317,14 @@ class Sender:
 
 def _claimed_blocks(lease: Lease, hold: Hold, claim: wire.Claim) -> tuple[int, ...]:
     """Raises ValueError unless the part is proven to be the asker's, and final."""
-    part = claim.part
+    if claim.lane >= len(lease.target.lanes):
+        raise ValueError("the claim is for a lane that does not exist")
+    part, lane = claim.part, lease.target.lanes[claim.lane]
+    positions = lane.source_positions(part)
     final = hold.ready_tokens == hold.tokens or part.end_token <= hold.ready_tokens
-    if claim.lane >= len(lease.target.lanes) or not final or not 0 <= part.first_token < lease.tokens:
+    if not final or lane.floor(part.end_token - 1) >= lease.tokens:
         raise ValueError("the claim is for KV that is not on offer")
-    lane = lease.target.lanes[claim.lane]
-    if (blocks := hold.blocks(lane.source_group, lane.source_positions(part))) is None:
+    if (blocks := commands.blocks_at(hold.tables.get(lane.source_group, []), positions)) is None:
         raise ValueError(
             f"the receiver needs token {part.first_token}, which has left the sender's attention window: "
             "--block-size or --disable-hybrid-kv-cache-manager differs"
