@@ -5,7 +5,7 @@ here are therefore also the most that a frozen peer can tie up.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -54,6 +54,7 @@ class Load:
     order: commands.Load
     started_at: float
     progress_at: float
+    queued_at: float = 0.0  # When its parts last joined the queue for the source.
     cleared: bool = False  # The workers are done with the blocks' earlier use.
     cut_tokens: int = 0  # Parts have been cut for what the source had ready up to here.
     waiting: dict[int, deque[Flight]] = field(default_factory=dict)  # By target rank.
@@ -73,6 +74,13 @@ class Load:
     @property
     def is_complete(self) -> bool:
         return self.cut_tokens >= self.order.end and not self.is_moving
+
+
+def share_progress(loads: Iterable[Load]) -> None:
+    """One source's loads queue behind each other, so the progress of those ahead is that of the rest too."""
+    progress_at = float("-inf")
+    for load in sorted((load for load in loads if load.is_moving), key=lambda load: load.queued_at):
+        progress_at = load.progress_at = max(progress_at, load.progress_at)
 
 
 class Landing:

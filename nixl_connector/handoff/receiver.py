@@ -4,7 +4,7 @@ from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.asks import Ask, AskPhase, count_load, count_part
 from nixl_connector.handoff.commands import Outcome
 from nixl_connector.handoff.context import RETRY_S, SILENCE_S, Context
-from nixl_connector.handoff.landing import FlightPhase, Landing, Load
+from nixl_connector.handoff.landing import FlightPhase, Landing, Load, share_progress
 from nixl_connector.handoff.names import name_of
 from nixl_connector.handoff.reasons import Reason
 from nixl_connector.handoff.sources import Source, SourcePhase, Sources
@@ -191,13 +191,11 @@ class Receiver:
 
     def _time_out(self, source: Source, now: float) -> None:
         given_up_before = now - self._context.settings.kv_load_timeout
-        progress_at = float("-inf")
+        share_progress(ask.load for ask in self._asks_of(source) if ask.load is not None)
         for ask in self._asks_of(source):
-            if ask.load is not None:  # Parts queue behind those of older loads, whose progress is theirs too.
-                progress_at = ask.load.progress_at = max(progress_at, ask.load.progress_at)
             if ask.phase is AskPhase.ENDED:
                 continue
-            stuck = ask.load is not None and ask.load.is_moving and progress_at <= given_up_before
+            stuck = ask.load is not None and ask.load.progress_at <= given_up_before
             if stuck or ask.heard_at <= given_up_before:
                 if ask.flights or source.heard_at <= given_up_before:
                     source.stalled_at = now
@@ -250,7 +248,7 @@ class Receiver:
             return
         if load.cleared and load.cut_tokens < min(status.ready_tokens, load.order.end):
             if not load.is_moving:
-                load.progress_at = now
+                load.progress_at = load.queued_at = now
             try:
                 self.landing.cut(ask.source, load, status.ready_tokens)
             except ValueError as error:  # Or the parts cut so far would pass for the whole load.
