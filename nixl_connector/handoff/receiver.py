@@ -75,7 +75,7 @@ class Receiver:
             case wire.Refusal() if source.phase is SourcePhase.PAIRING:
                 self._refused(source, message.reason, message.detail, now)
             case wire.Stranger() if source.welcome is not None:
-                self._stranger(source, same_engine=message.engine == source.welcome.card.engine, now=now)
+                self._stranger(source, message, now)
             case wire.Status() | wire.Miss() | wire.Written() | wire.Closed() if source.welcome is not None:
                 if (ask := self._by_source.get(source, {}).get(message.ask)) is not None:
                     self._answer(ask, message, now)
@@ -109,14 +109,15 @@ class Receiver:
         )
         self._miss_all(source, now, reason, detail)
 
-    def _stranger(self, source: Source, *, same_engine: bool, now: float) -> None:
+    def _stranger(self, source: Source, stranger: wire.Stranger, now: float) -> None:
+        same_engine = source.welcome is not None and stranger.engine == source.welcome.card.engine
         source.phase, source.hung_up = SourcePhase.RETIRED, source.hung_up or not same_engine
         for ask in self._asks_of(source):
             if ask.phase is AskPhase.ASKING:  # The engine there now may well have it.
                 self._end(ask, now, Outcome.ASK_AGAIN)
         self._miss_all(source, now, Reason.PEER_LOST)
-        if same_engine:
-            for ask in self._asks_of(source):
+        for ask in self._asks_of(source):
+            if same_engine and ask.status is not None and ask.status.lease < stranger.lease:
                 self._void_claims(ask, now)
 
     def _answer(

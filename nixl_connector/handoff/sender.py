@@ -101,7 +101,8 @@ class Sender:
             if (hold := self.holds.get(message.hold)) is not None and not hold.leases:
                 self._release(hold, Reason.UNKNOWN)
         elif (target := self.targets.get(message.session)) is None:
-            self._context.outlet.to_target(route, wire.Stranger(message.session, self._context.card.engine))
+            stranger = wire.Stranger(message.session, self._context.card.engine, next(self._lease_numbers))
+            self._context.outlet.to_target(route, stranger)
         elif target.phase is TargetPhase.OPEN:
             target.route, target.heard_at = route, now
             match message:

@@ -141,9 +141,10 @@ class Refusal(Message, frozen=True):
 
 
 class Stranger(Message, frozen=True):
-    """The session is not known here. If `engine` is the one that opened it, none of its writes is left."""
+    """The session is not known here. Of what `engine` leased to it before `lease`, no write is left."""
 
     engine: Token
+    lease: Count  # A late greeting can open the session again while this message is on its way.
 
 
 class Alive(Message, frozen=True):
