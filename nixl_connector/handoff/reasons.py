@@ -33,6 +33,11 @@ class Reason(StrEnum):
     OVERLOADED = "overloaded"
     INTERNAL = "internal"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason":
+        """A later release may give a reason that this one lacks. Its message must still be read."""
+        return cls.UNKNOWN
+
     @property
     def advice(self) -> str:
         return _ADVICE[self]

@@ -55,6 +55,8 @@ class AllowedPeers:
         if match := _WITH_PORTS.fullmatch(text):
             text = match["network"]
             ports = range(int(match["first"]), int(match["last"] or match["first"]) + 1)
+        if not 0 < ports.start < ports.stop <= MAX_PORT + 1:
+            raise ValueError(f"ports from 1 to {MAX_PORT}, the lower one first")
         text = text.replace("[", "").replace("]", "").replace("localhost", "127.0.0.1")
         return cls(ipaddress.ip_network(text, strict=False), ports)
 
