@@ -15,7 +15,7 @@ from rich.console import Console
 from nixl_connector.cli.bench import agent, cells, report
 from nixl_connector.cli.bench.channel import Address, RunError
 from nixl_connector.cli.bench.engines import launch
-from nixl_connector.cli.bench.results import Results, load
+from nixl_connector.cli.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.cli.bench.runner import SECTIONS, Plan, run_plan
 from nixl_connector.cli.errors import CommandError
 from nixl_connector.cli.up.host import installed_version, visible_gpus
@@ -42,6 +42,7 @@ SELECTIONS: dict[str, tuple[Collection[Any], Collection[Any]]] = {
     "tokens": ([256, 2048], cells.TOKENS),
     "concurrency": ([1], cells.CONCURRENCY),
 }
+OUTPUT = Path("bench-results")
 COUNT_LIMITS = {"tokens": (32, 2**20), "concurrency": (1, 256)}
 
 
@@ -81,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--show", type=Path, metavar="JSON", help="measure nothing; print and plot earlier results"
     )
     where.add_argument(
-        "--output", type=Path, default=Path("bench-results"), metavar="DIR", help="for JSON, plots and logs"
+        "--output", type=Path, metavar="DIR", help=f"for JSON, plots and logs (default: {OUTPUT})"
     )
     where.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
 
@@ -89,9 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     if args.show:
-        results = load(args.show / "results.json" if args.show.is_dir() else args.show)
-        _make_folder(args.output)
-        return _publish(results, args, console)
+        path = args.show / RESULTS_FILE if args.show.is_dir() else args.show
+        return _publish(load(path), args.output or path.parent, args.markdown, console)
     if (vllm_version := installed_version("vllm")) is None:
         raise CommandError("the benchmark drives vLLM. Install nixl-connector where vLLM is installed.")
     cpu_build = "cpu" in vllm_version.partition("+")[2]
@@ -114,8 +114,8 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"{error}. The log is {plan.output / 'rigs.log'}") from None
     finally:
         if results.matrix or results.scaling or results.figures or results.failures:
-            results.save(plan.output / "results.json")
-    return _publish(results, args, console)
+            results.save(plan.output / RESULTS_FILE)
+    return _publish(results, plan.output, args.markdown, console)
 
 
 def make_plan(args: argparse.Namespace) -> Plan:
@@ -137,17 +137,24 @@ def make_plan(args: argparse.Namespace) -> Plan:
             "are free. Lower --tokens or --wave-mib."
         )
     return Plan(
-        chosen["sections"], chosen["contenders"], matrix, args.repeats, args.device, args.peer, args.output
+        chosen["sections"],
+        chosen["contenders"],
+        matrix,
+        args.repeats,
+        args.device,
+        args.peer,
+        args.output or OUTPUT,
     )
 
 
-def _publish(results: Results, args: argparse.Namespace, console: Console) -> int:
-    print(report.as_markdown(results) if args.markdown else report.as_text(results))
+def _publish(results: Results, folder: Path, markdown: bool, console: Console) -> int:
+    print(report.as_markdown(results) if markdown else report.as_text(results))
     if importlib.util.find_spec("matplotlib"):
-        importlib.import_module("nixl_connector.cli.bench.plots").draw(results, args.output)
+        _make_folder(folder)
+        importlib.import_module("nixl_connector.cli.bench.plots").draw(results, folder)
     else:
         console.print("For plots: pip install 'nixl-connector[plots]'", markup=False)
-    console.print(f"Files are in {args.output}", markup=False)
+    console.print(f"Files are in {folder}", markup=False)
     return 1 if results.failures else 0
 
 

@@ -27,12 +27,12 @@ PLAIN_PROMPT = range(8)
 
 def preload() -> None:
     """Gets vLLM's lazy imports over with, without starting a thread or UCX."""
-    for geometry in ("llama", "mla"):
+    for connector, geometry in (("pull", "llama"), ("ours", "mla")):
         with tempfile.TemporaryDirectory() as folder:
-            options = RigOptions("kv_producer", "pull", model=GEOMETRIES[geometry].model)
+            options = RigOptions("kv_producer", connector, model=GEOMETRIES[geometry].model)
             config = build_config(options, RigExecutor, Path(folder))
-    KVConnectorFactory.get_connector_class(config.kv_transfer_config)
-    config.scheduler_config.get_scheduler_cls()
+        KVConnectorFactory.get_connector_class(config.kv_transfer_config)
+        config.scheduler_config.get_scheduler_cls()
 
 
 class EngineSide:

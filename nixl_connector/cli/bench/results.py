@@ -10,6 +10,7 @@ from nixl_connector.cli.bench.cells import OURS, Cell
 from nixl_connector.cli.errors import CommandError
 
 FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
 
 # Assumed, not measured: what posting one descriptor costs on an RDMA fabric.
 FABRIC_DESCRIPTOR_S = 1e-6

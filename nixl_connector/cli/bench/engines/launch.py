@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from nixl_connector.cli.bench.channel import RunError
-from nixl_connector.cli.bench.results import Results, load
+from nixl_connector.cli.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.cli.errors import CommandError
 from nixl_connector.cli.up.process import Server
 
@@ -39,6 +39,6 @@ def measure(contender: str, link: str, device: str, output: Path, results: Resul
                     server.raise_if_dead()
             except (CommandError, subprocess.TimeoutExpired) as error:
                 raise RunError(str(error)) from None
-        found = load(Path(folder) / "results.json")
+        found = load(Path(folder) / RESULTS_FILE)
     results.figures += found.figures
     results.timelines += found.timelines

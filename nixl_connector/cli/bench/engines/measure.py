@@ -24,7 +24,7 @@ from nixl_connector.cli.bench.engines.deployment import (
     metrics_page,
     post,
 )
-from nixl_connector.cli.bench.results import Figure, Results, Timeline
+from nixl_connector.cli.bench.results import RESULTS_FILE, Figure, Results, Timeline
 from nixl_connector.handoff.settings import SECRET_VARIABLE
 
 WIRE_SHARE_OF_PREFILL = 0.6
@@ -196,7 +196,7 @@ def main(contender: str, link_name: str, device: str, folder: str, logs: str) ->
             figures |= shaped_figures
             results.timelines.append(timeline)
     results.figures = [Figure(name, contender, value) for name, value in figures.items()]
-    results.save(Path(folder) / "results.json")
+    results.save(Path(folder) / RESULTS_FILE)
 
 
 if __name__ == "__main__":
