@@ -16,6 +16,7 @@ from nixl_connector.engine.scheduler import SchedulerSide
 from nixl_connector.engine.setup import read_setup
 from nixl_connector.engine.step import Answer, Introduction, Step
 from nixl_connector.engine.worker import WorkerSide
+from nixl_connector.handoff.reasons import Reason
 
 
 class NixlConnector(KVConnectorBase_V1, SupportsHMA):
@@ -58,6 +59,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         labelnames: list[str],
         per_engine_labelvalues: dict[int, list[object]],
     ) -> PrometheusMetrics:
+        versions.claim_stats(cls)
         return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # The scheduler side.
@@ -106,6 +108,10 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         return self.scheduler.has_work()
+
+    def reset_cache(self) -> bool:
+        self.scheduler.saves.revoke_saved(Reason.RESET)
+        return True
 
     def get_kv_connector_stats(self) -> Stats | None:
         samples = self.scheduler.take_samples() if self.role == KVConnectorRole.SCHEDULER else None

@@ -13,6 +13,7 @@ from nixl_connector.engine import describe, identity, versions
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.step import Recv, Save, Step
+from nixl_connector.engine.upkeep import Upkeep
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.errors import BadInput
 from nixl_connector.handoff.names import Prompt
@@ -50,11 +51,24 @@ class SchedulerSide:
             self._scheduling, self._groups, self._lookahead_tokens, partial(secrets.token_hex, 12)
         )
         self.recvs = RecvSet(self._scheduling)
+        self._upkeep = Upkeep(
+            engine, self.saves, self.recvs, lambda: self.hub.node, allow_stale=setup.settings.allow_stale_kv
+        )
+        self._freshness = self._upkeep.freshness
+        self._workers: list[bytes] = []  # By their keys.
         self._step = Step()
         self._unplaced: tuple[Any, int] | None = None  # Looked up in this step but given no blocks; its hit.
 
     def connect(self, workers: Sequence[Port]) -> None:
-        self.stop()
+        """Called again on waking, when the workers may or may not have registered anew."""
+        keys = [port.key for port in workers]
+        if keys == self._workers or len(keys) < len(self._workers):
+            return
+        if self._workers:
+            self._upkeep.start_afresh()
+            self.stop()
+            self._scheduling.tally.merge(self.hub.take_samples())
+        self._workers = keys
         self.hub = Hub(
             workers,
             facts=self._facts,
@@ -64,6 +78,7 @@ class SchedulerSide:
             lookahead_tokens=self._lookahead_tokens,
             on_news=self._engine.wake,
         )
+        self.saves.offer_again()
         guard = "with a secret" if self._setup.trust.secrets else "without a secret"
         log.info(
             "Side channel at %s, %s; transfer path %s.", self.hub.address, guard, self._settings.transfer_path
@@ -99,6 +114,7 @@ class SchedulerSide:
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         self._unplaced = None
+        self._upkeep.allocated(request, for_load=bool(external_tokens))
         receiving = self.recvs.requests.get(request.request_id)
         if receiving is None:
             return
@@ -111,6 +127,7 @@ class SchedulerSide:
 
     def build_step(self, output: Any) -> Step:
         self._take_events()
+        self._freshness.end_step()
         if self.saves.pinned:
             self._restart(output.preempted_req_ids or ())
             self._save_scheduled(output)
@@ -153,7 +170,8 @@ class SchedulerSide:
         if self.hub.events or (has_news and not self._engine.is_paused):
             return True
         # The hub serves a hold without any step, and wakes the engine to free it.
-        return bool(self.saves.pinned) and (self._engine.is_shutting_down or not self._engine.can_be_woken)
+        must_poll = not (self._engine.can_be_woken or self._engine.is_paused)
+        return bool(self.saves.pinned) and (self._engine.is_shutting_down or must_poll)
 
     def free_for_running(self) -> bool:
         """A running request lacks a block. Returns whether some have just been freed."""
@@ -218,9 +236,8 @@ class SchedulerSide:
     def _save(
         self, request_id: str, computed: int, block_ids: Sequence[Sequence[int]], *, cached: bool
     ) -> None:
-        mark = self.saves.save(
-            request_id, computed, partial(self._tables, block_ids), self._engine.weight_version
-        )
+        weights = self._freshness.of(self._engine.request(request_id))
+        mark = self.saves.save(request_id, computed, partial(self._tables, block_ids), weights)
         if mark is not None:
             self._step.saves.append(Save(mark, cached))
 
@@ -266,9 +283,10 @@ class SchedulerSide:
     def _ask(self, request: Any, prompt: Prompt, *, required: bool) -> None:
         wish = Wish(
             tokens=request.num_prompt_tokens - self._kept_back_tokens,
-            required=required and self._setup.misses_fail,
+            required=required and self._setup.misses_fail and not self._engine.recomputes_failures,
             least_tokens=1 if required else max(1, self._settings.kv_recompute_threshold),
-            weights=None if self._settings.allow_stale_kv else self._engine.weight_version,
+            weights=None if self._settings.allow_stale_kv else self._freshness.wanted_by(request),
+            is_earlier_turn=not required,
         )
         miss = partial(self.recvs.add_missed, request.request_id, wish, now=time.monotonic())
         try:
@@ -290,6 +308,8 @@ class SchedulerSide:
             miss(Reason.WRONG_ROLE, "")
         elif request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
             self.hub.post(commands.Reject(ticket))
+        elif self._engine.is_asleep:
+            miss(Reason.RESET, "the engine is asleep")
         elif wish.tokens > 0:
             self.recvs.add(request.request_id, wish, ticket, prompt)
 

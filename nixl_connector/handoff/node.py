@@ -9,6 +9,7 @@ from nixl_connector.handoff.context import Context
 from nixl_connector.handoff.receiver import Receiver
 from nixl_connector.handoff.sender import Sender
 from nixl_connector.handoff.tally import Metric
+from nixl_connector.handoff.trust import Address
 
 TICK_S = 0.1  # Deadlines are checked this often.
 
@@ -84,6 +85,15 @@ class Node:
         for (metric, label), value in gauges.items() - self._gauges.items():
             self.context.tally.add(metric, value, label)
         self._gauges = gauges
+
+    # These two may be called from any thread: each copies what it reads in one step.
+
+    def writers(self) -> list[Address]:
+        """The peers that may still write to this engine's memory."""
+        return [ask.source.address for ask in list(self.receiver.asks.values()) if ask.flights]
+
+    def is_writing(self) -> bool:
+        return any(lease.writes for lease in list(self.sender.leases.values()))
 
     def _await_mark(self, mark: int, passed: Callable[[float], None]) -> None:
         self._marks[mark] = _Mark(len(self.context.card.ranks), passed)

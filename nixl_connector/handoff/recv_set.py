@@ -3,6 +3,7 @@
 Every load that vLLM has allocated for ends in exactly one report, whatever else happens to its request.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -15,6 +16,7 @@ from nixl_connector.handoff.tally import Metric
 from nixl_connector.handoff.ticket import Ticket
 
 MAX_ATTEMPTS = 16
+_USUAL_BETWEEN_TURNS = (Reason.MISMATCH, Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN)
 
 
 class Report(Enum):
@@ -39,6 +41,7 @@ class Wish:
     required: bool  # A miss is an error, under `kv_load_failure_policy: fail`.
     least_tokens: int = 1  # Fewer are not worth a load.
     weights: str | None = None
+    is_earlier_turn: bool = False  # A conversation's KV, which the peer may well have let go.
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +53,7 @@ class _Receiving:
     ask: int = -1
     attempts: int = 0
     tokens: int = 0  # The source's word, or until then the ticket's.
-    weights: str | None = None  # Of the KV on offer.
+    weights: str = ""  # Of the KV on offer.
     local_tokens: int = 0
     blocks: list[int] = field(default_factory=list)  # Those being loaded.
 
@@ -61,6 +64,8 @@ class RecvSet:
     requests: dict[str, _Receiving] = field(default_factory=dict)
     reports: dict[str, Report] = field(default_factory=dict)  # Not yet given to vLLM.
     quarantine: dict[int, tuple[int, ...]] = field(default_factory=dict)  # Pinned blocks, by ask.
+    # Told of each load that lands, with its weight version. Returns whether that is not the engine's own.
+    accept: Callable[[str, str], bool] = lambda request_id, weights: False
     _asks: dict[int, _Receiving] = field(default_factory=dict)  # Those whose `Ended` still matters.
     _warnings: Warnings = field(default_factory=Warnings)
 
@@ -120,6 +125,12 @@ class RecvSet:
         for request_id, report in self.reports.items():
             if report is Report.LOADED:
                 self.reports[request_id] = Report.RECOMPUTE
+                self.scheduling.tally.add(Metric.FALLBACKS, label=reason.value)
+
+    def end_quarantine(self) -> None:
+        """No peer can reach the cache any more."""
+        for ask in list(self.quarantine):
+            self._set_quarantine(ask, ())
 
     def take(self, event: commands.Available | commands.Ended | commands.Settled, now: float) -> None:
         if isinstance(event, commands.Settled):
@@ -158,6 +169,8 @@ class RecvSet:
             self.reports[request_id] = Report.RECOMPUTE  # It was aborted, and vLLM waits to free its blocks.
         elif ended.outcome is Outcome.LOADED:
             self.reports[request_id] = Report.LOADED
+            if self.accept(request_id, receiving.weights):
+                self.scheduling.tally.add(Metric.STALE)
             del self.requests[request_id]
         elif ended.outcome is Outcome.ASK_AGAIN and receiving.attempts < MAX_ATTEMPTS:
             if was_loading:
@@ -173,6 +186,8 @@ class RecvSet:
         receiving.phase = Phase.DOOMED if doomed else Phase.MISSED
         receiving.tokens = receiving.wish.tokens if doomed else 0
         self.scheduling.tally.add(Metric.FALLBACKS, label=reason.value)
+        if receiving.wish.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
+            return
         if reason.is_failure:
             self.scheduling.tally.add(Metric.FAILED)
         if reason is Reason.EXPIRED:

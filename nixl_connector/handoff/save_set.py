@@ -102,6 +102,12 @@ class SaveSet:
         """Have holds that no peer has asked about give way, until this many more blocks are unpinned."""
         self.scheduling.post(commands.Yield(self._pinned_blocks - blocks))
 
+    def offer_again(self) -> None:
+        """To a new hub, once all that had been saved is revoked."""
+        for saving in self.requests.values():
+            if saving.hold in self.pinned:
+                self.scheduling.post(commands.Offer(saving.hold, saving.prompt, saving.tokens))
+
     def release(self, hold: str) -> None:
         if blocks := self.pinned.pop(hold, None):
             # Last block first, as vLLM frees them: its prefix cache then evicts tails before heads.

@@ -4,6 +4,7 @@ Each difference is detected by the feature itself, since forks and nightly build
 docs/features.md lists every wrapper and private attribute.
 """
 
+from nixl_connector.engine.versions.blocks import Blocks
 from nixl_connector.engine.versions.boundaries import report_hash_boundaries
 from nixl_connector.engine.versions.caches import (
     CacheGroup,
@@ -12,17 +13,23 @@ from nixl_connector.engine.versions.caches import (
     is_known_spec,
     state_alignment_bytes,
 )
+from nixl_connector.engine.versions.commands import listen_to_commands
 from nixl_connector.engine.versions.core import Engine, shorten_prompt
 from nixl_connector.engine.versions.encoder import drop_position_delta, guard_encoder
+from nixl_connector.engine.versions.neighbours import claim_stats, mute_while
 
 __all__ = [
+    "Blocks",
     "CacheGroup",
     "Engine",
     "cache_group",
+    "claim_stats",
     "dcp_interleave_tokens",
     "drop_position_delta",
     "guard_encoder",
     "is_known_spec",
+    "listen_to_commands",
+    "mute_while",
     "report_hash_boundaries",
     "shorten_prompt",
     "state_alignment_bytes",

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
 
+from nixl_connector.engine.versions.neighbours import connectors_in, is_ours
 from nixl_connector.engine.versions.reach import caller, require
 
 
@@ -15,13 +16,13 @@ class Engine:
     def __init__(self, kv_cache_manager: Any) -> None:
         """To be called while the scheduler is being built."""
         self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
-        self._scheduler = caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
-        require(self._scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
-        require(self._scheduler, "scheduler", "encoder_cache_mismatch_reqs")
+        self.scheduler = caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
+        require(self.scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
+        require(self.scheduler, "scheduler", "encoder_cache_mismatch_reqs", "recompute_kv_load_failures")
         require(self._pool, "block pool", "kv_event_queue")
-        self._core = caller(lambda owner: hasattr(owner, "model_executor"))
+        self.core = caller(lambda owner: hasattr(owner, "model_executor"))
         # Only a core with a process of its own sleeps on this queue. Any other is stepped by its caller.
-        self._inbox = getattr(self._core, "input_queue", None)
+        self._inbox = getattr(self.core, "input_queue", None)
 
     @property
     def can_be_woken(self) -> bool:
@@ -34,15 +35,30 @@ class Engine:
 
     @property
     def is_shutting_down(self) -> bool:
-        return self._inbox is not None and not self._core.is_running()
+        return self._inbox is not None and not self.core.is_running()
 
     @property
     def is_paused(self) -> bool:
-        return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+        return bool(self.scheduler.pause_state != PauseState.UNPAUSED)
 
     @property
     def weight_version(self) -> str:
-        return str(getattr(self._core, "_weight_version", ""))
+        return "" if self.core is None else str(self.core.get_weight_version())
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the cache's memory has been given up."""
+        return self.core is not None and "kv_cache" in self.core.model_executor.sleeping_tags
+
+    @property
+    def neighbours(self) -> list[Any]:
+        """The other connectors of a MultiConnector."""
+        return [found for found in connectors_in(self.scheduler.connector) if not is_ours(found)]
+
+    @property
+    def recomputes_failures(self) -> bool:
+        """Inside a MultiConnector vLLM goes by the outer policy, which our own configuration lacks."""
+        return bool(self.scheduler.recompute_kv_load_failures)
 
     @property
     def has_unpublished_events(self) -> bool:
@@ -54,22 +70,22 @@ class Engine:
         return int(self._pool.get_num_free_blocks())
 
     def request(self, request_id: str) -> Any:
-        return self._scheduler.requests[request_id]
+        return self.scheduler.requests[request_id]
 
     def recompute(self, request_id: str) -> None:
         """What `kv_load_failure_policy: recompute` does to a failed load, whatever the policy."""
         request = self.request(request_id)
         if not request.is_finished():
             request.num_computed_tokens = 0
-            self._scheduler.failed_recving_kv_req_ids.add(request_id)
+            self.scheduler.failed_recving_kv_req_ids.add(request_id)
 
     def fail(self, request: Any) -> None:
         """Answer a waiting request with an error, whatever the policy. Its look-ups must be put off."""
-        self._scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
+        self.scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
         request.skip_reading_prefix_cache = False  # Else vLLM overrules the connector, and runs it.
 
     def is_failing(self, request_id: str) -> bool:
-        return request_id in self._scheduler.encoder_cache_mismatch_reqs
+        return request_id in self.scheduler.encoder_cache_mismatch_reqs
 
     def pin(self, blocks: Sequence[int]) -> None:
         self._pool.touch(list(map(self._pool.blocks.__getitem__, blocks)))
@@ -91,6 +107,10 @@ def shorten_prompt(request: Any, tokens: int) -> None:
             setattr(request, per_token, whole[:tokens])
     del request._all_token_ids[tokens:]
     request.num_prompt_tokens, request.max_tokens = tokens, 1
-    del request.block_hashes[:]
     request._prompt_embeds_per_block_hashes.clear()
+    rehash(request)
+
+
+def rehash(request: Any) -> None:
+    del request.block_hashes[:]
     request.update_block_hashes()

@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from vllm.v1.executor.abstract import Executor
+from vllm.v1.serial_utils import run_method
 
 from nixl_connector.cli.bench.rig.options import RigOptions
 from nixl_connector.cli.bench.rig.worker import Controls, Worker
@@ -36,7 +38,7 @@ class RigExecutor(Executor):  # type: ignore[misc]
 
     def collective_rpc(
         self,
-        method: str,
+        method: str | Callable[..., Any],
         timeout: float | None = None,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
@@ -44,7 +46,7 @@ class RigExecutor(Executor):  # type: ignore[misc]
         results = []
         for worker in self.workers:
             with worker.as_current():
-                results.append(self._carry(getattr(worker, method)(*self._carry(args), **(kwargs or {}))))
+                results.append(self._carry(run_method(worker, method, self._carry(args), kwargs or {})))
         return results
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:

@@ -1,0 +1,39 @@
+"""Life inside MultiConnector, which hides from each connector that there are others."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+from nixl_connector.engine.versions.reach import wrap
+
+
+def connectors_in(outermost: Any) -> list[Any]:
+    if not hasattr(outermost, "sub_connectors"):
+        return [outermost]
+    return [connector for child in outermost.sub_connectors for connector in connectors_in(child)]
+
+
+def is_ours(connector: Any) -> bool:
+    return any(cls.__module__.startswith("nixl_connector.") for cls in type(connector).__mro__)
+
+
+def mute_while(neighbour: Any, is_muted: Callable[[], bool]) -> None:
+    """Pass over a connector's hits. To it, that looks as if another connector had won."""
+
+    def match(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tokens, is_async = original(*args, **kwargs)
+        return (0, False) if tokens and is_muted() else (tokens, is_async)
+
+    wrap(neighbour, type(neighbour).__name__, "get_num_new_matched_tokens", match)
+
+
+@cache
+def claim_stats(ours: type) -> None:
+    """MultiConnector alone finds a class by its name, to read its stats, and would get the built-in one."""
+
+    def by_name(original: Callable[[str], type], connector_name: str) -> type:
+        return ours if connector_name == ours.__name__ else original(connector_name)
+
+    wrap(KVConnectorFactory, "connector factory", "get_connector_class_by_name", by_name)
