@@ -120,6 +120,8 @@ class Channel:
         try:
             if bind.ip is None:  # ZeroMQ would take a name for that of an interface.
                 bind = Address(os_socket.gethostbyname(bind.host), bind.port)
+            if not bind.port:
+                return Address(where.advertised.host, self._bind_any_port(bind))
             self._server.bind(f"tcp://{bind}")
         except (zmq.ZMQError, OSError) as error:
             if error.errno == errno.EADDRINUSE and where.port_is_default:

@@ -30,6 +30,12 @@ def test_the_install_is_whole_and_stands_alone(installed):
     assert installed.run("nixl-connector", "--version").startswith("nixl-connector ")
 
 
+def test_conformance_runs_from_the_install(installed):
+    printed = installed.run("nixl-connector", "conformance", "--sections", "sharing", "--paths", "staged")
+    assert "PASS: 4 of 4 cases passed" in printed
+    assert (installed.home / "conformance.json").exists()
+
+
 @pytest.mark.engines
 def test_the_demo_from_a_wheel(from_wheel, tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"

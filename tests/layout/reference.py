@@ -1,4 +1,4 @@
-"""A slow, obvious reading of a geometry that shares no code with the planner, and random engines to try."""
+"""Caches of labelled bytes, by the reference reading of a geometry, and random engines to try."""
 
 import random
 from itertools import product
@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from nixl_connector.layout.extents import Extents, Tile
-from nixl_connector.layout.geometry import Kind
+from nixl_connector.layout.reference import places
 from nixl_connector.layout.shapes import LAYOUTS, Attention, Deployment, Recurrent
 
 UNUSED = -1
@@ -19,39 +19,13 @@ def label_bytes(geometry, tables, tokens, labels):
     """
     regions = [np.full(size, UNUSED) for size in geometry.region_bytes]
     for field in geometry.fields:
-        for token, cell in _cells(geometry, field, tables[field.group], tokens[field.group]):
-            for head, row in product(range(field.heads), range(field.rows)):
-                label = labels.setdefault((field.name, token, field.first_head + head, row), len(labels))
-                start = cell + head * field.head_stride + row * field.row_stride
-                run = regions[field.region][start : start + field.row_bytes]
-                assert run.max() == UNUSED
-                run[:] = range(label << 16, (label << 16) + field.row_bytes)
+        found = places(geometry, field, tables[field.group], tokens[field.group])
+        for token, head, row, start in zip(*(column.tolist() for column in found), strict=True):
+            label = labels.setdefault((field.name, token, head, row), len(labels))
+            run = regions[field.region][start : start + field.row_bytes]
+            assert run.max() == UNUSED
+            run[:] = range(label << 16, (label << 16) + field.row_bytes)
     return regions
-
-
-def _cells(geometry, field, table, tokens):
-    """(first token, offset) of each cell of the field that starts with one of `tokens`."""
-    group = geometry.groups[field.group]
-    if group.kind is Kind.STATE:
-        yield from (("state", field.offset + block * field.block_stride) for block in table)
-        return
-    for position, block in enumerate(table):
-        in_block = range(position * group.block_tokens, (position + 1) * group.block_tokens)
-        kept = [
-            t
-            for t in in_block
-            if t // group.interleave_tokens % group.shards == geometry.shard % group.shards
-        ]
-        firsts = kept[:: len(kept) // (field.pages * field.cells)]
-        for token, (page, cell) in zip(firsts, product(range(field.pages), range(field.cells)), strict=True):
-            if token in tokens:
-                yield (
-                    token,
-                    field.offset
-                    + block * field.block_stride
-                    + page * field.page_stride
-                    + cell * field.cell_stride,
-                )
 
 
 def addresses(runs):
@@ -108,7 +82,7 @@ def random_extents(rng: random.Random, region_bytes: int):
     word = rng.choice([1, 2, 4, 8, 16])
     spare = list(product(range(2), range(0, region_bytes - 4095, 4096)))
     rng.shuffle(spare)
-    tiles, places = [], []
+    tiles, where = [], []
     for _ in range(rng.randint(1, 3)):
         run_bytes = word * rng.randint(1, 3)
         axes = rng.sample([(3 * word, 2), (7 * word, 3), (32 * word, 4)], rng.randint(0, 3))
@@ -118,5 +92,5 @@ def random_extents(rng: random.Random, region_bytes: int):
         ]
         tiles.append(Tile(*np.array(boxes).T, tuple(axes), run_bytes))
         steps = [range(0, stride * length, stride) for stride, length in (*axes, (1, run_bytes))]
-        places += [(region, offset + sum(step)) for region, offset in boxes for step in product(*steps)]
-    return Extents(tuple(tiles)), places
+        where += [(region, offset + sum(step)) for region, offset in boxes for step in product(*steps)]
+    return Extents(tuple(tiles)), where

@@ -1,0 +1,148 @@
+"""Bare engines in another process, perhaps on another host: the calls, and the caller's end."""
+
+import importlib.metadata
+import sys
+import time
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from nixl_connector.cli.bare.records import Params, Request, Spec, State
+from nixl_connector.cli.errors import CommandError
+from nixl_connector.cli.line import Line, NoAnswer
+from nixl_connector.cli.up.process import POLL_S, Server
+from nixl_connector.handoff.trust import Address
+
+READY = "Ready for `nixl-connector conformance --peer`"
+START_TIMEOUT_S = 300
+GREETING_TIMEOUT_S = 10
+CALL_TIMEOUT_S = 120
+
+
+class _Call(Struct, frozen=True, tag=True):
+    pass
+
+
+class Begin(_Call, frozen=True):
+    """Takes the host over from any earlier caller, and stops all its engines."""
+
+    release: str
+
+
+class Start(_Call, frozen=True):
+    spec: Spec
+
+
+class Stop(_Call, frozen=True):
+    engine: int
+
+
+class Prefill(_Call, frozen=True):
+    engine: int
+    request: Request
+    computed: int
+
+
+class Load(_Call, frozen=True):
+    engine: int
+    request: Request
+    params: Params
+
+
+class Abort(_Call, frozen=True):
+    engine: int
+    request_id: str
+
+
+class Look(_Call, frozen=True):
+    engine: int
+    audit: bool
+
+
+Call = Begin | Start | Stop | Prefill | Load | Abort | Look
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    error: str = ""
+    device: str = ""
+    engine: int = 0
+    params: Params | None = None
+    state: State | None = None
+
+
+class RemoteError(Exception):
+    """The other process could not do what it was asked."""
+
+
+def release() -> str:
+    return importlib.metadata.version("nixl-connector")
+
+
+class Remote:
+    """Raises NoAnswer or RemoteError."""
+
+    def __init__(self, line: Line, address: Address) -> None:
+        self._line, self.address = line, address
+        self.device = self.call(Begin(release()), GREETING_TIMEOUT_S).device
+
+    def start(self, spec: Spec) -> "RemoteEngine":
+        spec = msgspec.structs.replace(spec, host=self.address.host)
+        return RemoteEngine(self, self.call(Start(spec)).engine)
+
+    def call(self, call: Call, timeout_s: float = CALL_TIMEOUT_S) -> Reply:
+        self._line.send(self.address, msgspec.msgpack.encode(call))
+        try:
+            reply = msgspec.msgpack.decode(self._line.receive(self.address, timeout_s), type=Reply)
+        except msgspec.DecodeError:
+            raise NoAnswer("it speaks another protocol") from None
+        if reply.error:
+            raise RemoteError(reply.error)
+        return reply
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteEngine:
+    """See `BareEngine`."""
+
+    remote: Remote
+    number: int
+
+    def prefill(self, request: Request, computed: int) -> Params | None:
+        return self.remote.call(Prefill(self.number, request, computed)).params
+
+    def load(self, request: Request, params: Params) -> None:
+        self.remote.call(Load(self.number, request, params))
+
+    def abort(self, request_id: str) -> None:
+        self.remote.call(Abort(self.number, request_id))
+
+    def state(self, *, audit: bool = False) -> State:
+        state = self.remote.call(Look(self.number, audit)).state
+        assert state is not None
+        return state
+
+    def stop(self) -> None:
+        self.remote.call(Stop(self.number))
+
+
+def host_command(listen: Address, device: str = "cpu") -> list[str]:
+    return [
+        sys.executable,
+        "-m",
+        "nixl_connector",
+        "conformance",
+        "--device",
+        device,
+        "--listen",
+        str(listen),
+    ]
+
+
+def wait_ready(host: Server) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not any(line.startswith(READY) for line in host.log_tail()):
+        host.raise_if_dead()
+        if time.monotonic() > deadline:
+            raise CommandError(f"{host.name} did not start in {START_TIMEOUT_S} s. Its log is {host.log}")
+        time.sleep(POLL_S / 4)

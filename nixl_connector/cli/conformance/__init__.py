@@ -1,0 +1,1 @@
+"""`nixl-connector conformance`: any cache shape to any other, byte for byte, over real NIXL."""
