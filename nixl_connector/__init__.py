@@ -6,13 +6,15 @@ The public surface is the `NixlConnector` class that vLLM loads, its configurati
 
 from typing import Any
 
-__all__ = ["NixlConnector"]  # noqa: F822 - resolved by __getattr__
+__all__ = ["NixlConnector"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on demand, so that the commands work where vLLM is not installed.
     if name == "NixlConnector":
         from nixl_connector.engine.connector import NixlConnector
+        from nixl_connector.engine.setup import check_while_configuring
 
+        check_while_configuring()
         return NixlConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,10 +1,12 @@
 """From vLLM's configuration to ours. Whatever cannot work is refused here, before the engine serves."""
 
 import dataclasses
+import importlib.util
 import os
 from dataclasses import dataclass
 from typing import Any
 
+from nixl_connector.engine.versions.reach import caller
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.settings import (
     Path,
@@ -15,6 +17,7 @@ from nixl_connector.handoff.settings import (
     read_trust,
 )
 from nixl_connector.handoff.trust import Trust
+from nixl_connector.transport.agent import INSTALL_NIXL
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,16 @@ def read_setup(vllm_config: Any) -> Setup:
     return Setup(
         settings, trust, side_channel, transfer.is_kv_consumer, transfer.kv_load_failure_policy == "fail"
     )
+
+
+def check_while_configuring() -> None:
+    """vLLM builds a connector only after loading the weights, but looks its class up within seconds."""
+    vllm_config = caller(lambda owner: type(owner).__name__ == "VllmConfig")
+    if vllm_config is None or vllm_config.kv_transfer_config.kv_connector_module_path != "nixl_connector":
+        return
+    read_setup(vllm_config)
+    if importlib.util.find_spec("nixl") is None:
+        raise SetupError(f"NIXL is not installed. {INSTALL_NIXL}")
 
 
 def _path(vllm_config: Any, path: Path) -> Path:

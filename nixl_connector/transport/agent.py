@@ -17,6 +17,7 @@ from nixl_connector.handoff.settings import Settings
 from nixl_connector.handoff.wire import Area
 from nixl_connector.layout.extents import Runs, align
 
+INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
 PROGRESS_TIMEOUT_US = 100_000
 _ENVIRONMENT = {
@@ -50,9 +51,7 @@ def load_nixl() -> Any:
     try:
         from nixl import _bindings
     except ImportError as error:
-        raise SetupError(
-            f"NIXL cannot be loaded: {error}. Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
-        ) from None
+        raise SetupError(f"NIXL cannot be loaded: {error}. {INSTALL_NIXL}") from None
     finally:
         logging.raiseExceptions = raise_exceptions  # Importing NIXL clears it for the whole process.
     return _bindings
