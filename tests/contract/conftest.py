@@ -51,6 +51,8 @@ def policy(request):
 @pytest.fixture
 def caplog_vllm(caplog):
     """vLLM's logger passes nothing up to the root, where caplog listens."""
+    import vllm  # noqa: F401 - its first import sets up logging, and would remove the handler.
+
     log.addHandler(caplog.handler)
     yield caplog
     log.removeHandler(caplog.handler)

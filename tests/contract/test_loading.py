@@ -1,5 +1,6 @@
 """The recv set, under vLLM's scheduler."""
 
+import re
 import time
 
 import pytest
@@ -192,3 +193,32 @@ def test_another_model_is_refused_by_name(start, policy, caplog_vllm):
     assert outcome(hand_off(p, d, range(100))) == MISSED[policy]
     assert "model is 'tuned' on the sender but 'rig' on the receiver" in caplog_vllm.text
     assert fallbacks(d) == {"incompatible": 1}
+
+
+def test_a_slow_link_is_warned_of_and_each_load_has_a_debug_line(start, caplog_vllm):
+    caplog_vllm.set_level("DEBUG", "vllm.nixl_connector")
+    p, d = start("kv_producer"), start("kv_consumer", {"min_bandwidth_gbps": 100_000})
+    hand_off(p, d, range(100), name="first\nforged line")
+    assert re.search(
+        rf"Slow link to 127.0.0.1:{p.port}: .* Gbit/s .* below min_bandwidth_gbps", caplog_vllm.text
+    )
+    times = r"queue [\d.]+ ms, wire [\d.]+ ms, exposed [\d.]+ ms"
+    assert re.search(
+        rf"Loaded 'first\\nforged line-\w+' from .*: 99 tokens, .* path, {times}", caplog_vllm.text
+    )
+
+
+@pytest.mark.parametrize("path", ["direct", "staged", "host"])
+def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monkeypatch):
+    p = start("kv_producer", {"transfer_path": path})
+    d = start("kv_consumer", {"transfer_path": path, "verify": True}, load_failure_policy=policy)
+    assert outcome(hand_off(p, d, range(100))) == ("length", 99)
+    agent = p.workers[0].connector.worker._mover._agent
+    write = agent.write
+
+    def write_askew(peer, local, source, remote, target):
+        return write(peer, local._replace(addresses=local.addresses + 2), source, remote, target)
+
+    monkeypatch.setattr(agent, "write", write_askew)
+    assert outcome(hand_off(p, d, range(200, 300))) == MISSED[policy]
+    assert fallbacks(d) == {"checksum": 1}

@@ -1,8 +1,10 @@
 """Hand-offs between real engines on each path, against an engine that has no connector."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -196,3 +198,25 @@ def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
     assert max(used_s) < 0.02 * 4
     with rises(decode.loaded_tokens, 99):
         decode.complete(prompt, ticket)
+
+
+def test_every_series_in_the_dashboard_the_alerts_and_the_manual_exists(engines):
+    root, decode = Path(__file__).parents[2], engines["decode"]
+    hand_off(engines["prefill"], decode, random_prompt(10))
+    with decode.open("/metrics") as response:
+        served = response.read().decode()
+    names = set(re.findall(r"^(?:# TYPE )?(vllm:\w+)", served, re.MULTILINE))
+    files = ("launch/monitoring/dashboard.json", "launch/monitoring/alerts.yaml", "docs/metrics.md")
+    named = {file: set(re.findall(r"vllm:\w+", (root / file).read_text())) for file in files}
+    for file in files:
+        assert named[file] and named[file] <= names, file
+    ours = set(re.findall(r"^# TYPE (vllm:nixl_\w+)(?<!_created) ", served, re.MULTILINE))
+    assert ours <= named["docs/metrics.md"]
+
+
+def test_the_first_load_from_a_peer_is_logged_once_with_its_path_and_rate(engines):
+    prefill, decode = engines["prefill"], engines["decode"]
+    for _ in range(2):
+        hand_off(prefill, decode, random_prompt(10))
+    line = rf"Paired with 127.0.0.1:{prefill.side_port}: direct path, [\d.]+ Gbit/s"
+    assert len(re.findall(line, decode.log.read_text())) == 1
