@@ -18,6 +18,7 @@ from nixl_connector.cli.up import host, process
 from tests import models
 
 MODEL_DIRECTORY = Path(__file__).parents[2] / ".cache" / "models"
+FORKING_VLLM = str(Path(__file__).with_name("forking_vllm.py"))
 START_TIMEOUT_S = 480
 PREFILL_LEG = {"do_remote_decode": True}
 FLAGS = {
@@ -53,6 +54,7 @@ class Spec:
     model: Path | str | None = None  # The tiny Llama by default.
     # A third quicker to start without. TP and DP engines have worker processes regardless.
     worker_process: bool = False
+    as_shipped: bool = False  # Spawns its processes, as `vllm serve` does, which takes twice as long.
     prefix: tuple = ()  # Put before the command, such as ("ip", "netns", "exec", name).
 
 
@@ -80,7 +82,8 @@ class Engine:
         """Again after a stop, on the same ports. Follow it with `wait_healthy`."""
         if "--uds" in self.flags:
             self.flags["--uds"].unlink(missing_ok=True)
-        command = [*self.spec.prefix, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+        vllm = ["-m", "vllm.entrypoints.cli.main"] if self.spec.as_shipped else [FORKING_VLLM]
+        command = [*self.spec.prefix, sys.executable, *vllm, "serve"]
         command.append(str(self.spec.model or model()))
         for flag, value in self.flags.items():
             text = json.dumps(value) if isinstance(value, dict) else str(value)

@@ -48,7 +48,7 @@ def engines():
     specs = {
         "lone": Spec(None, flags={"--block-size": BLOCK}),
         "prefill": spec("kv_producer", "direct", worker_process=True),
-        "decode": spec("kv_consumer", "direct", worker_process=True),
+        "decode": spec("kv_consumer", "direct", worker_process=True, as_shipped=True),
         "staged": spec("kv_both", "staged"),
         "host": spec("kv_both", "host"),
     }
