@@ -2,13 +2,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 SHELL_SCRIPTS := .ci/run scripts/setup $(wildcard launch/*.sh launch/*.sbatch)
 
-.PHONY: help demo test quick lint setup
+.PHONY: help demo test quick simulate lint setup
 
 help:
 	@echo 'make demo         start two engines and a router, and show a hand-off'
 	@echo 'make demo ONCE=1  the same, then exit (MODEL= picks the model, ARGS= goes to `up`)'
 	@echo 'make test         every test, real engines included (ARGS= goes to pytest)'
 	@echo 'make quick        the tests that start no process, in under a minute'
+	@echo 'make simulate     100,000 schedules of the protocol under faults (ARGS=--help)'
 	@echo 'make lint         ruff, mypy, the import rules and shellcheck'
 
 demo:
@@ -20,6 +21,9 @@ test: setup
 
 quick: setup
 	$(BIN)/pytest -q -m 'not slow and not engines' $(ARGS)
+
+simulate: setup
+	$(BIN)/python -m tests.simulator $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""Runs the real protocol code among imaginary engines. One seed decides everything that happens."""

@@ -1,0 +1,63 @@
+"""One life of one engine, with a shape, settings and a clock of its own."""
+
+from nixl_connector.handoff import wire
+from nixl_connector.handoff.settings import Path, Settings
+from tests.simulator import kv
+from tests.simulator.hub import Hub
+from tests.simulator.loop import NEVER, Gate, Queue
+from tests.simulator.scheduler import Scheduler
+from tests.simulator.worker import Worker
+
+PATIENCE_S = 4.0  # Both the lease and the load timeout.
+MAX_PROMPT_TOKENS = 160
+_AREA = wire.Area(0, 0, None)
+
+
+class Engine:
+    def __init__(self, world, name, address):
+        pick = world.loop.pick
+        self._loop, self.name, self.address = world.loop, name, address
+        self.gate = Gate()
+        self._clock_offset_s = pick((0, 17.5, 86_400, 3e7))
+        self.tp, self.chunk_tokens = pick((1, 1, 1, 2)), pick((40, 64, 256, 256))
+        self.misses_fail = pick((False, True))
+        self.settings = Settings(
+            transfer_path=pick((Path.AUTO, *Path)),
+            verify=world.loop.random() < 0.15,
+            kv_lease_duration=PATIENCE_S,
+            kv_load_timeout=PATIENCE_S,
+            engine_ttl=5 * PATIENCE_S,
+        )
+        self.card = self._draw_card(world)
+        self.cache = kv.Cache(self.card.ranks[0].geometry)
+        self.workers = [Worker(world, self, rank) for rank in range(self.tp)]
+        self.hub = Hub(world, self)
+        self.scheduler = Scheduler(world, self)
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def now(self):
+        return self._loop.now + self._clock_offset_s
+
+    @property
+    def is_dead(self):
+        return self.gate.closed_until == NEVER
+
+    def queue(self, name, handle, *gates):
+        return Queue(self._loop, f"{self.name} {name}", handle, self.gate, *gates)
+
+    def lanes_from(self, source):
+        return self.hub.node.context.lanes(source.card, self.card)
+
+    def _draw_card(self, world):
+        pick = world.loop.pick
+        block_tokens, prompts_that_fit = pick((16, 32, 32)), pick((1, 1, 2, 6))
+        num_blocks = 1 + prompts_that_fit * len(kv.MODELS[world.model]) * MAX_PROMPT_TOKENS // block_tokens
+        cache, slots = () if self.settings.transfer_path is Path.HOST else (_AREA,), pick((1, 2, 6, 24))
+        ranks = tuple(
+            wire.RankCard(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10)
+            for geometry in kv.geometries(world.model, self.tp, block_tokens, num_blocks)
+        )
+        return wire.Card(f"{world.loop.rng.getrandbits(48):012x}", {}, ranks, self.settings.verify)

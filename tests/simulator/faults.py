@@ -1,0 +1,84 @@
+"""What can go wrong. Each schedule draws a few kinds, so that rare combinations are not drowned out."""
+
+from collections import Counter
+
+from tests.simulator.loop import NEVER
+
+OF_MESSAGES = ("drop", "delay", "repeat")
+OF_WRITES = ("write late", "break link", "corrupt")
+OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject")
+OF_ENGINES = ("abort", "preempt", "reset", "freeze", "stall", "partition", "disconnect", "crash", "lag")
+KINDS = OF_MESSAGES + OF_WRITES + OF_TICKETS + OF_ENGINES
+DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
+
+
+class Faults:
+    def __init__(self, world, kinds):
+        self._world, self._loop, self._kinds = world, world.loop, kinds
+        self._of_messages = [kind for kind in kinds if kind in OF_MESSAGES]
+        self._of_engines = [kind for kind in kinds if kind in OF_ENGINES]
+        self._rate = self._loop.pick((0.05, 0.15, 0.3))
+        self.left = self._loop.pick((2, 4, 8, 12))
+        self.struck = Counter()
+
+    def strikes(self, kind):
+        return kind in self._kinds and self._draw([kind], self._rate) is not None
+
+    def of_message(self):
+        return self._draw(self._of_messages, self._rate)
+
+    def meddle(self):
+        """Between two steps."""
+        if (kind := self._draw(self._of_engines, self._rate / 6)) is not None:
+            engine = self._loop.pick(self._world.engines)
+            self._loop.note(engine.name, kind.upper())
+            if not engine.is_dead:
+                getattr(self, f"_{kind}")(engine)
+
+    def _draw(self, kinds, rate):
+        if not (self.left and kinds and self._loop.random() < rate):
+            return None
+        kind = self._loop.pick(kinds)
+        self.left -= 1
+        self.struck[kind] += 1
+        return kind
+
+    def _close(self, gate):
+        gate.closed_until = self._loop.now + self._loop.pick(DURATIONS_S)
+
+    def _abort(self, engine):
+        if requests := list(engine.scheduler.requests.values()):
+            engine.scheduler.call(engine.scheduler.abort, self._loop.pick(requests))
+
+    def _preempt(self, engine):
+        for request in engine.scheduler.requests.values():
+            engine.scheduler.call(engine.scheduler.preempt, request)
+
+    def _reset(self, engine):
+        engine.scheduler.call(engine.scheduler.reset, self._loop.pick((0, 0, 1)))
+
+    def _freeze(self, engine):
+        self._close(engine.gate)
+
+    def _stall(self, engine):
+        self._close(self._loop.pick(engine.workers).gate)
+
+    def _partition(self, engine):
+        self._close(self._world.link(engine, self._loop.pick(self._world.engines)))
+
+    def _disconnect(self, _):
+        for connection in self._loop.pick(self._world.decoders).hub.dials.values():
+            connection.reset()
+
+    def _lag(self, _):
+        self._world.advance(self._loop.pick((0.2, 0.7, 1.2)))
+
+    def _crash(self, engine):
+        engine.gate.closed_until = NEVER
+        for worker in engine.workers:
+            for write in worker.writes:
+                write.sever()
+        for other in self._world.engines:
+            if (connection := other.hub.dials.get(engine.address)) is not None:
+                connection.reset()
+        self._world.restart(engine, after_s=self._loop.pick((0, 0, 1.5, 6)))

@@ -1,0 +1,113 @@
+"""Imaginary models and their caches. A token's KV is one number for each of two heads."""
+
+from functools import cache
+from itertools import accumulate
+
+from nixl_connector.handoff.commands import NULL_BLOCK
+from nixl_connector.handoff.context import Context
+from nixl_connector.layout import shapes
+from nixl_connector.layout.geometry import Kind
+from tests.simulator.invariants import require
+
+HEADS = (0, 1)
+SLOT_BYTES = 64 * 1024  # 32 tokens of a layer, so that every load has several parts.
+_FULL = shapes.Attention(heads=2, head_bytes=1024)
+_WINDOW = shapes.Attention(heads=2, head_bytes=1024, window_tokens=24)
+_STATE = shapes.Recurrent(heads=2, groups=2)
+MODELS = {"full": (_FULL,), "window": (_FULL, _WINDOW), "state": (_STATE, _FULL)}
+
+
+@cache
+def geometries(model, tp, block_tokens, num_blocks):
+    return shapes.build(
+        MODELS[model], shapes.Deployment(tp=tp, block_tokens=block_tokens, num_blocks=num_blocks)
+    )
+
+
+@cache
+def right_kv(token_ids, group, weights):
+    """By position. Each value depends on every token up to its own."""
+    return list(accumulate(token_ids, lambda kv, token: hash((kv, token)), initial=group + 8 * weights))[1:]
+
+
+class RememberingContext(Context):
+    """Plans each pair of shapes once for all schedules."""
+
+    def lanes(self, source, target):
+        key = id(source.ranks[0].geometry), id(target.ranks[0].geometry)
+        if key not in _LANES:
+            _LANES[key] = Context.lanes(self, source, target)
+        return _LANES[key]
+
+
+_LANES = {}
+
+
+def heads_of(tp, rank):
+    return HEADS if tp == 1 else (rank,)
+
+
+class Cache:
+    """vLLM's block pool, and what the blocks hold."""
+
+    def __init__(self, geometry):
+        self.groups, self.block_tokens = geometry.groups, geometry.groups[0].block_tokens
+        self.free = list(range(geometry.num_blocks - 1, NULL_BLOCK, -1))
+        self.users = [0] * geometry.num_blocks
+        self.pins = [0] * geometry.num_blocks
+        self.lives = [0] * geometry.num_blocks  # How often each block has been freed.
+        self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in HEADS]
+
+    def allocate(self):
+        block = self.free.pop()  # The one freed last, which is the worst case for a late write.
+        self.users[block] = 1
+        return block
+
+    def release(self, blocks):
+        for block in blocks:
+            if block != NULL_BLOCK:
+                self.users[block] -= 1
+                if not self.users[block]:
+                    self.lives[block] += 1
+                    self.free.append(block)
+
+    def pin(self, blocks):
+        for block in blocks:
+            require(self.users[block], "pins conserved", "a free block was pinned")
+            self.users[block] += 1
+            self.pins[block] += 1
+
+    def unpin(self, blocks):
+        for block in blocks:
+            require(self.pins[block], "pins conserved", "a block was unpinned twice")
+            self.pins[block] -= 1
+        self.release(blocks)
+
+    def read(self, head, group, blocks, first, end):
+        """`blocks` begins with the one that holds token `first`."""
+        cells, values = self._cells[head], []
+        for start, stop in self._runs(group, blocks, first, end):
+            values += cells[start:stop]
+        return values
+
+    def write(self, head, group, blocks, first, values):
+        cells, at = self._cells[head], 0
+        for start, stop in self._runs(group, blocks, first, first + len(values)):
+            cells[start:stop] = values[at : at + stop - start]
+            at += stop - start
+
+    def wipe(self, head, block):
+        size = self.block_tokens
+        self._cells[head][block * size : (block + 1) * size] = [None] * size
+
+    def _runs(self, group, blocks, first, end):
+        size = self.block_tokens
+        if self.groups[group].kind is Kind.STATE:
+            yield blocks[0] * size, blocks[0] * size + 1
+            return
+        for block in blocks:
+            if first >= end:
+                return
+            tokens = min(size - first % size, end - first)
+            yield block * size + first % size, block * size + first % size + tokens
+            first += tokens

@@ -1,0 +1,94 @@
+"""In place of a router and its clients."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from nixl_connector.handoff.names import STRIDE_TOKENS
+from nixl_connector.handoff.ticket import Ticket
+from tests.simulator.loop import Queue
+from tests.simulator.scheduler import Request
+
+PROMPT_TOKENS = (3, 17, 33, 50, 65, 70, 97, 140)
+
+
+@dataclass(eq=False, repr=False)
+class Job:
+    """One client's request."""
+
+    name: str
+    prompt: tuple
+    decode_prompt: tuple
+    due_tokens: int | None  # Where a load should end if nothing goes wrong. None: either will do.
+    decoded: Request | None = None
+
+
+class Router:
+    def __init__(self, world):
+        self._world, self._loop = world, world.loop
+        self._is_concurrent = self._loop.pick((False, True))
+        self._tickets = []
+        self.jobs = []
+        self.legs = []  # (engine, request)
+
+    @property
+    def open_legs(self):
+        return [request for engine, request in self.legs if not (request.outcome or engine.is_dead)]
+
+    def submit(self, *, plain=False):
+        pick, name = self._loop.pick, f"job{len(self.jobs)}"
+        if self.jobs and not plain and self._loop.random() < 0.3:
+            prompt = pick(self.jobs).prompt
+        else:
+            prompt = (len(self.jobs),) * pick(PROMPT_TOKENS)
+        job = Job(name, prompt, prompt, len(prompt) - self._world.kept_back_tokens)
+        self.jobs.append(job)
+        if not (plain or self._is_concurrent) and self._loop.random() < 0.2:
+            self._edit(job)
+        self._later(self._prefill, job)
+        return job
+
+    def _edit(self, job):
+        """The decode leg keeps only so many tokens of the prompt, and may have others after them."""
+        kept = self._loop.pick((len(job.prompt), len(job.prompt) - 1, len(job.prompt) // 2 + 1))
+        job.decode_prompt = job.prompt[:kept] + (99,) * self._loop.pick((1, 20))
+        proven = kept if kept == len(job.prompt) else kept // STRIDE_TOKENS * STRIDE_TOKENS
+        job.due_tokens = min(job.due_tokens, proven - self._world.lookahead_tokens)
+        if kept < len(job.prompt) and (self._world.model != "full" or not proven):
+            job.due_tokens = None
+
+    def _later(self, action, *arguments):
+        Queue(self._loop, "router", lambda work: work()).put(partial(action, *arguments))
+
+    def _prefill(self, job):
+        engine, request = self._loop.pick(self._world.prefillers), Request(f"{job.name}-p", job.prompt)
+        if self._is_concurrent:
+            self._later(self._decode, job, Ticket(engine.address))
+        else:
+            request.on_finish = partial(self._prefilled, job)
+        self._later(self._send, engine, engine.scheduler.arrive, request)
+
+    def _prefilled(self, job, ticket):
+        faults = self._world.faults
+        if ticket is None or faults.strikes("lose ticket"):
+            return
+        self._tickets.append(ticket)
+        if faults.strikes("reuse ticket"):
+            self._later(self._decode, Job(f"{job.name}-again", job.prompt, job.prompt, None), ticket)
+        self._later(
+            self._decode, job, self._loop.pick(self._tickets) if faults.strikes("swap ticket") else ticket
+        )
+
+    def _decode(self, job, ticket):
+        engine = self._loop.pick(self._world.decoders)
+        job.decoded = request = Request(f"{job.name}-d", job.decode_prompt, ticket)
+        if self._world.model != "state" and self._loop.random() < 0.25:
+            blocks = (len(job.decode_prompt) - 1) // engine.cache.block_tokens
+            request.local_tokens = self._loop.pick(range(blocks + 1)) * engine.cache.block_tokens
+        scheduler = engine.scheduler
+        self._send(
+            engine, scheduler.reject if self._world.faults.strikes("reject") else scheduler.arrive, request
+        )
+
+    def _send(self, engine, method, request):
+        self.legs.append((engine, request))
+        engine.scheduler.call(method, request)

@@ -1,0 +1,147 @@
+"""A quick set of schedules, and the proof that the simulator can tell when the protocol is wrong."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from msgspec.structs import replace as replace_field
+
+from nixl_connector.handoff.landing import Flight
+from nixl_connector.handoff.names import Name
+from nixl_connector.handoff.reasons import log
+from nixl_connector.handoff.receiver import Receiver
+from nixl_connector.handoff.recv_set import RecvSet
+from nixl_connector.handoff.save_set import SaveSet
+from nixl_connector.handoff.sender import Sender
+from nixl_connector.handoff.sources import Source
+from tests.simulator import faults
+from tests.simulator.invariants import Violation
+from tests.simulator.world import World
+
+pytestmark = pytest.mark.slow
+
+SCHEDULES = 1500
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, log.name)
+
+
+def test_the_invariants_hold():
+    seen = Counter()
+    for seed in range(SCHEDULES):
+        try:
+            world = World(seed)
+            world.run()
+        except Exception as error:
+            error.add_note(f"Replay it with: python -m tests.simulator --replay {seed}")
+            raise
+        seen += world.summary()
+    reasons = "checksum expired mismatch peer_lost peer_stalled reset timeout transport unknown unreachable"
+    assert set(seen) >= {
+        *(f"fault: {kind}" for kind in faults.KINDS),
+        *(f"fallback: {reason}" for reason in reasons.split()),
+        *(f"path: {path}" for path in ("direct", "staged", "host")),
+    }
+    assert seen["request: loaded"] > SCHEDULES
+
+
+def test_a_seed_replays_exactly():
+    def trace(seed):
+        lines = []
+        World(seed, lines.append).run()
+        return lines
+
+    for seed in range(5):
+        assert trace(seed) == trace(seed) != trace(seed + 1)
+
+
+# Each of these takes the real attribute, and returns one with a bug in it.
+
+
+def blocks_are_not_quarantined(_):
+    return False
+
+
+def silence_proves_death(_):
+    return lambda source, rank, now: True
+
+
+def repeated_claims_are_written(real):
+    def claim(sender, target, claim, now):
+        if claim.lease in sender.leases:
+            sender.leases[claim.lease].last_claim = -1
+        real(sender, target, claim, now)
+
+    return claim
+
+
+def blocks_are_offered_before_they_are_computed(real):
+    return lambda sender, save, now: (real(sender, save, now), sender.saved(save, now))
+
+
+def blocks_are_loaded_while_still_in_use(real):
+    return lambda receiver, load, now: (real(receiver, load, now), receiver.cleared(load, now))
+
+
+def blocks_are_reused_without_telling_the_hub(_):
+    return lambda saves, hold, reason: saves.release(hold)
+
+
+def the_ticket_is_believed(_):
+    return lambda name, other: min(name.tokens, other.tokens)
+
+
+def checksums_are_ignored(real):
+    return lambda receiver, report, now: real(receiver, replace_field(report, intact=True), now)
+
+
+def aborted_loads_are_not_reported(real):
+    def remove(recvs, request_id):
+        if request_id in recvs.requests:
+            recvs.requests[request_id].phase = None
+        real(recvs, request_id)
+
+    return remove
+
+
+def holds_never_expire(real):
+    return lambda sender, keep, now: real(sender, replace(keep, lease_s=1e9), now)
+
+
+def loads_never_time_out(_):
+    return lambda receiver, source, now: None
+
+
+def everything_is_recomputed(_):
+    return lambda recvs, request_id, local_tokens: 0
+
+
+PLANTED = [
+    (Flight, "exposes_blocks", blocks_are_not_quarantined, "one writer"),
+    (Source, "is_dead_to", silence_proves_death, "one writer"),
+    (Sender, "_claim", repeated_claims_are_written, "one writer"),
+    (Sender, "save", blocks_are_offered_before_they_are_computed, "never wrong"),
+    (Receiver, "load", blocks_are_loaded_while_still_in_use, "never wrong"),
+    (SaveSet, "_revoke", blocks_are_reused_without_telling_the_hub, "never wrong"),
+    (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
+    (Receiver, "landed", checksums_are_ignored, "never wrong"),
+    (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
+    (Sender, "keep", holds_never_expire, "never stranded"),
+    (Receiver, "_time_out", loads_never_time_out, "never stuck"),
+    (RecvSet, "match", everything_is_recomputed, "really moves"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name", "bug", "invariant"), PLANTED, ids=[r[2].__name__ for r in PLANTED])
+def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, invariant):
+    monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
+    for seed in range(SCHEDULES):
+        try:
+            World(seed).run()
+        except Violation as violation:
+            if str(violation).startswith(invariant):
+                return
+    pytest.fail(f"No schedule broke the invariant {invariant!r}.")

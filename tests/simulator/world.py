@@ -1,0 +1,138 @@
+"""One schedule: a fleet and its requests, faults for a while, then healing, and a look at what is left."""
+
+import random
+from collections import Counter, defaultdict
+from functools import partial
+
+from nixl_connector.handoff import wire
+from nixl_connector.handoff.tally import Metric
+from nixl_connector.handoff.trust import Address
+from tests.simulator import faults, invariants, kv
+from tests.simulator.engine import PATIENCE_S, Engine
+from tests.simulator.invariants import require
+from tests.simulator.loop import Gate, Loop, Queue
+from tests.simulator.router import Router
+
+CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption happens.
+MAX_STEPS = 50_000
+MAX_WAIT_S = 300
+
+
+class World:
+    def __init__(self, seed, trace=None):
+        self.loop = loop = Loop(random.Random(seed), trace)
+        self.is_calm = loop.random() < CALM_SHARE
+        kinds = ["preempt"] if self.is_calm else loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
+        self.faults = faults.Faults(self, kinds)
+        self.model = loop.pick(list(kv.MODELS))
+        self.lookahead_tokens = loop.pick((0, 0, 0, 2))
+        self.kept_back_tokens = max(1, self.lookahead_tokens)
+        self.link_cost = wire.LinkCost(loop.pick((1e5, 1e9)), loop.pick((0, 5e-6, 1e-3)))
+        self.engines_by_id = {}  # The dead too.
+        self._links = defaultdict(Gate)
+        self.prefillers = [self._start(f"P{n}", Address("p", n)) for n in range(loop.pick((1, 1, 2)))]
+        self.decoders = [self._start(f"D{n}", Address("d", n)) for n in range(loop.pick((1, 1, 2)))]
+        self.router = Router(self)
+
+    @property
+    def engines(self):
+        return self.prefillers + self.decoders
+
+    def engine_at(self, address):
+        return self.prefillers[address.port]
+
+    def link(self, one, other):
+        return self._links[frozenset((one.address, other.address))]
+
+    def restart(self, engine, after_s):
+        def start(_):
+            role = self.prefillers if engine in self.prefillers else self.decoders
+            role[engine.address.port] = self._start(engine.name + "'", engine.address)
+
+        Queue(self.loop, engine.name, start, Gate(self.loop.now + after_s)).put("RESTART")
+
+    def advance(self, seconds):
+        self.loop.advance(seconds)
+        for engine in self.engines:
+            engine.hub.timer.ring("tick")
+            if engine.scheduler.requests:
+                engine.scheduler.wake()
+
+    def run(self):
+        """Raises Violation, or whatever the code under test raises."""
+        for _ in range(self.loop.pick((1, 2, 2, 3, 5))):
+            self.router.submit()
+        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        self.faults.left = 0
+        if self.is_calm:
+            self._require_transfers(self.router.jobs)
+        self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
+        if not self.is_calm and self.loop.random() < 0.25:
+            self._require_recovery()
+        self._run_until_none(partial(self._leftovers, invariants.peer_leftovers), "bounded", pace_s=21)
+
+    def _require_recovery(self):
+        gates = [*self._links.values()]
+        for engine in self.engines_by_id.values():
+            gates += [] if engine.is_dead else [engine.gate, *(worker.gate for worker in engine.workers)]
+        for gate in gates:
+            gate.closed_until = 0
+        self._run_until_none(lambda: self.loop.is_held_up, "never stuck")
+        for _ in range(2):  # For a heartbeat to be answered, and then to be noticed.
+            self.advance(PATIENCE_S / 4)
+            self._settle()
+        for engine in self.engines:
+            engine.scheduler.weights = 0
+        job = self.router.submit(plain=True)
+        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        self._require_transfers([job])
+        self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
+
+    def _require_transfers(self, jobs):
+        for job in jobs:
+            request = job.decoded
+            if job.due_tokens is not None:
+                due = max(job.due_tokens - request.local_tokens, 0)
+                detail = (
+                    f"{request.id} loaded {request.loaded_tokens} of {due} tokens and is {request.outcome}"
+                )
+                require((request.loaded_tokens, request.outcome) == (due, "done"), "really moves", detail)
+
+    def _leftovers(self, of_engine):
+        return [name for engine in self.engines if not engine.is_dead for name in of_engine(engine)]
+
+    def _run_until_none(self, pending, invariant, pace_s=PATIENCE_S / 3):
+        """At the usual pace, a heartbeat is always in time: no wait ends merely because the clock jumped."""
+        deadline = self.loop.now + MAX_WAIT_S
+        self._settle()
+        while found := pending():
+            require(self.loop.now < deadline, invariant, found)
+            self.advance(pace_s * (0.5 + self.loop.random() / 2))
+            self._settle()
+
+    def _settle(self):
+        loop, faults = self.loop, self.faults
+        while loop.step():
+            if loop.steps > MAX_STEPS:
+                require(False, "never stuck", "the engines are busy for ever")
+            if faults.left:
+                faults.meddle()
+
+    def _start(self, name, address):
+        engine = Engine(self, name, address)
+        self.engines_by_id[engine.card.engine] = engine
+        return engine
+
+    def summary(self):
+        """What this schedule exercised."""
+        seen = Counter({f"fault: {kind}": count for kind, count in self.faults.struck.items()})
+        seen["steps"] = self.loop.steps
+        for _, request in self.router.legs:
+            if request.ticket is not None:
+                seen[f"request: {'loaded' if request.loaded_tokens else request.outcome or 'crashed'}"] += 1
+        for engine in self.engines_by_id.values():
+            fallbacks = engine.scheduler.scheduling.tally.samples.get(Metric.FALLBACKS.name, {})
+            seen.update(f"fallback: {reason}" for reason in fallbacks)
+            received = engine.hub.node.context.tally.samples.get(Metric.RECEIVED.name, {})
+            seen.update(f"path: {path}" for path in received)
+        return seen
