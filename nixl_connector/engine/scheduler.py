@@ -13,6 +13,7 @@ from nixl_connector.engine import describe, identity, versions
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.step import Recv, Save, Step
+from nixl_connector.engine.unsafe import Feature
 from nixl_connector.engine.upkeep import Upkeep
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.errors import BadInput
@@ -36,6 +37,8 @@ class SchedulerSide:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: versions.Engine) -> None:
         self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
         self._setup, self._settings, self._engine = setup, setup.settings, engine
+        for why in setup.switched_off.values():
+            log.warning(why)
         self._facts = identity.model_facts(vllm_config, setup.settings.model_id)
         self._lookahead_tokens = identity.lookahead_tokens(vllm_config)
         # The decoder computes the last token itself, to sample from it. A drafter's KV needs what follows.
@@ -174,13 +177,15 @@ class SchedulerSide:
         return bool(self.saves.pinned) and (self._engine.is_shutting_down or must_poll)
 
     def free_for_running(self) -> bool:
-        """A running request lacks a block. Returns whether some have just been freed."""
+        """A running request lacks a block. Returns whether to wait for one, rather than preempt."""
         if not self.saves.pinned:
             return False
         self.saves.make_room(1)
         # A request that was just preempted has freed nothing yet, and others would be preempted in vain.
         preempted = RequestStatus.PREEMPTED
-        return self._restart([r for r in self.saves.requests if self._engine.request(r).status == preempted])
+        if self._restart([r for r in self.saves.requests if self._engine.request(r).status == preempted]):
+            return True
+        return self.saves.may_make_room(time.monotonic())
 
     def take_samples(self) -> Samples:
         if self.hub.has_samples:
@@ -206,7 +211,7 @@ class SchedulerSide:
             return
         if self._is_recurrent:
             # Stopping early would drop a prompt logprob, or cut a picture in two.
-            if request.skip_reading_prefix_cache or any(
+            if versions.wants_all_computed(request) or any(
                 m.first_token + m.tokens > tokens for m in prompt.media
             ):
                 return
@@ -260,9 +265,10 @@ class SchedulerSide:
     def _keep_conversation(self, request: Any, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         computed = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = min(computed, request.num_tokens - self._kept_back_tokens)
-        speculates = self._vllm_config.speculative_config is not None
-        state_moved_on = self._is_recurrent and (speculates or request.num_computed_tokens != tokens)
+        state_moved_on = self._is_recurrent and request.num_computed_tokens != tokens
         if tokens <= 0 or state_moved_on or request.prompt_embeds is not None or request.resumable:
+            return None
+        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off or self._freshness.is_useless(request):
             return None
         self.saves.add(request.request_id, prompt_of(request, with_output=True), tokens, tokens)
         self._save(request.request_id, tokens, block_ids, cached=True)

@@ -14,9 +14,9 @@ from nixl_connector.engine.versions.caches import (
     state_alignment_bytes,
 )
 from nixl_connector.engine.versions.commands import listen_to_commands
-from nixl_connector.engine.versions.core import Engine, shorten_prompt
+from nixl_connector.engine.versions.core import Engine, shorten_prompt, wants_all_computed
 from nixl_connector.engine.versions.encoder import drop_position_delta, guard_encoder
-from nixl_connector.engine.versions.neighbours import claim_stats, mute_while
+from nixl_connector.engine.versions.neighbours import claim_stats, mute_while, sibling_names
 
 __all__ = [
     "Blocks",
@@ -32,5 +32,7 @@ __all__ = [
     "mute_while",
     "report_hash_boundaries",
     "shorten_prompt",
+    "sibling_names",
     "state_alignment_bytes",
+    "wants_all_computed",
 ]

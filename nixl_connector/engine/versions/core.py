@@ -82,7 +82,8 @@ class Engine:
     def fail(self, request: Any) -> None:
         """Answer a waiting request with an error, whatever the policy. Its look-ups must be put off."""
         self.scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
-        request.skip_reading_prefix_cache = False  # Else vLLM overrules the connector, and runs it.
+        # Else vLLM overrules the connector and runs it: see `wants_all_computed`.
+        request.skip_reading_prefix_cache, request.prefix_cache_hit_limit = False, None
 
     def is_failing(self, request_id: str) -> bool:
         return request_id in self.scheduler.encoder_cache_mismatch_reqs
@@ -97,6 +98,13 @@ class Engine:
         return all(
             self._pool.blocks[block].ref_cnt == 1 or self._pool.blocks[block].is_null for block in blocks
         )
+
+
+def wants_all_computed(request: Any) -> bool:
+    """Whether vLLM takes no KV from a connector for the request, as when it asks for prompt logprobs."""
+    if hasattr(request, "skip_reading_external_kv"):  # From 0.34 on.
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
 
 
 def shorten_prompt(request: Any, tokens: int) -> None:
