@@ -133,7 +133,8 @@ def read_side_channel(
 ) -> SideChannel:
     host = _read(HOST_VARIABLE, environ.get(HOST_VARIABLE) or "localhost", lambda text: parse_host(str(text)))
     given_port = environ.get(PORT_VARIABLE)
-    port = _read(PORT_VARIABLE, given_port or DEFAULT_PORT, values.count(1, MAX_PORT - dp_rank))
+    read_port = values.count(1, MAX_PORT - dp_rank)
+    port = _read(PORT_VARIABLE, given_port or DEFAULT_PORT, read_port)
     advertised = Address(host, port + dp_rank)
     if advertised.ip is not None and advertised.ip.is_unspecified:
         raise SetupError(
@@ -141,7 +142,9 @@ def read_side_channel(
             f'To listen on every interface, add "side_channel_bind": "{host}" to kv_connector_extra_config.'
         )
     wanted = settings.side_channel_bind or Address(host, 0)
-    bind = Address(wanted.host, (wanted.port or port) + dp_rank)
+    bind = Address(
+        wanted.host, _read("The port of side_channel_bind", wanted.port or port, read_port) + dp_rank
+    )
     for address in (advertised, bind):
         if not address.is_loopback:
             _require_secret(trust, f"The side channel is at {address}")

@@ -8,8 +8,8 @@ from typing import TypeVar
 T = TypeVar("T")
 _MAX_ITEMS = 1024
 _MAX_TEXT_CHARS = 1024
-_QUANTITY = re.compile(r"(?P<number>[-+]?[\d_]*\.?\d+(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)")
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"(?P<number>[-+]?(\d[\d_]*(\.\d*)?|\.\d+)(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)")
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
 _BYTES = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmg", start=1)
