@@ -131,6 +131,9 @@ class Landing:
             source.slots[flight.rank] -= 1
             self._free_slots[flight.rank].append(flight.slot)
 
+    def verifies(self, source: Source) -> bool:
+        return self._context.card.verify or (source.welcome is not None and source.welcome.card.verify)
+
     def _boundary(self, lane: Lane, tokens: int) -> int:
         group = self._ranks[lane.target_rank].geometry.groups[lane.target_group]
         return 0 if group.kind is Kind.STATE else lane.floor(tokens)
@@ -159,7 +162,7 @@ class Landing:
             self._max_direct_bytes[lane.target_rank] // 2, welcome.cost.bytes_per_s * MAX_PART_S
         )
         limit_bytes = max(int(limit_bytes), MIN_PART_BYTES)
-        if self._verifies(source):  # Each side checks a part in one slot.
+        if self.verifies(source):  # Each side checks a part in one slot.
             limit_bytes = min(limit_bytes, rank.slot_bytes, welcome.card.ranks[lane.source_rank].slot_bytes)
         elif not direct or not self._may_expose_blocks():
             limit_bytes = min(limit_bytes, rank.slot_bytes)
@@ -168,7 +171,7 @@ class Landing:
 
     def _make_room(self, source: Source, flight: Flight) -> bool:
         rank, free, nbytes = flight.rank, self._free_slots[flight.rank], flight.part.nbytes
-        direct, verify = flight.direct, self._verifies(source)
+        direct, verify = flight.direct, self.verifies(source)
         if not self._may_expose_blocks():
             direct = direct and nbytes > self._ranks[rank].slot_bytes
         elif not free and not source.slots[rank] and self._context.settings.transfer_path is Path.AUTO:
@@ -186,9 +189,6 @@ class Landing:
         source.direct_bytes[rank] += nbytes if direct else 0
         source.claims += 1
         return True
-
-    def _verifies(self, source: Source) -> bool:
-        return self._context.card.verify or (source.welcome is not None and source.welcome.card.verify)
 
     def _may_expose_blocks(self) -> bool:
         return self.quarantined_blocks < self._ranks[0].geometry.num_blocks * MAX_QUARANTINED_SHARE

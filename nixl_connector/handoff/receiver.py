@@ -164,6 +164,8 @@ class Receiver:
             return
         load.progress_at = now
         count_part(self._context, ask, load, flight, written.receipt)
+        if checksum is None and self.landing.verifies(ask.source):
+            self._miss(ask, now, Reason.CHECKSUM, "a part came without one")
         if ask.phase is AskPhase.ENDED or not flight.slot:
             self._finish_flight(ask, written.number, now)
             return
