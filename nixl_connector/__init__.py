@@ -17,4 +17,11 @@ def __getattr__(name: str) -> Any:
 
         check_while_configuring()
         return NixlConnector
+    if name in ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector"):
+        from nixl_connector.handoff.errors import SetupError
+
+        raise SetupError(
+            f"--kv-offloading-size replaces kv_connector with {name}, so no KV would be handed off. "
+            "Drop it, and list both connectors in a MultiConnector."
+        )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,7 +27,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._setup = read_setup(vllm_config)
+        self._setup = read_setup(vllm_config, kv_cache_config)
         if role == KVConnectorRole.WORKER:
             self.worker = WorkerSide(vllm_config, kv_cache_config, self._setup)
 

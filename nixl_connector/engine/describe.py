@@ -19,13 +19,6 @@ def describe_groups(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]
     """One group for each of vLLM's, the same in the scheduler and in every worker."""
     if not kv_cache_config.kv_cache_groups:
         raise SetupError("This model keeps no KV cache to hand off. Serve it without --kv-transfer-config.")
-    if vllm_config.parallel_config.prefill_context_parallel_size > 1:
-        raise SetupError(
-            "KV cannot be handed off under prefill context parallelism. "
-            "Drop --prefill-context-parallel-size and use tensor or pipeline parallelism."
-        )
-    if any(group.host_resident and group.enable_kv_transfer for group in kv_cache_config.kv_cache_groups):
-        raise SetupError("KV cannot be handed off from or to HiSparse's host pool. Turn HiSparse off.")
 
     travelling = travelling_groups(kv_cache_config)
     shards = vllm_config.parallel_config.decode_context_parallel_size

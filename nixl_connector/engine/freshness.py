@@ -35,6 +35,10 @@ class Freshness:
     def of(self, request: Any) -> str:
         return self.weights.mixed if request in self._outdated else self.wanted_by(request)
 
+    def is_useless(self, request: Any) -> bool:
+        """Whether no peer would take the request's KV."""
+        return request in self._outdated and not self._allow_stale
+
     def admit(self, request: Any) -> None:
         """The request has been given blocks. How many of them hold KV is known at the end of the step."""
         self._are_neighbours_used = bool(self._neighbours)

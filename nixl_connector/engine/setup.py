@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from nixl_connector.engine import unsafe, versions
 from nixl_connector.engine.versions.reach import caller
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.settings import (
@@ -27,23 +28,22 @@ class Setup:
     side_channel: SideChannel
     receives: bool
     misses_fail: bool
+    switched_off: dict[unsafe.Feature, str]  # With the reason.
 
 
-def read_setup(vllm_config: Any) -> Setup:
+def read_setup(vllm_config: Any, kv_cache_config: Any = None) -> Setup:
+    """Without the cache, which vLLM plans only after loading the model, some checks are left for later."""
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
-    if settings.bidirectional_kv_xfer and not transfer.is_kv_consumer:
-        raise SetupError(
-            'With bidirectional_kv_xfer a prefill engine loads KV too. Set kv_role to "kv_both".'
-        )
+    groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
+    switched_off = unsafe.check(unsafe.Configuration(vllm_config, groups, settings, versions.sibling_names()))
     settings = dataclasses.replace(settings, transfer_path=_path(vllm_config, settings.transfer_path))
     trust = read_trust(settings, os.environ)
     side_channel = read_side_channel(
         settings, trust, os.environ, vllm_config.parallel_config.data_parallel_index
     )
-    return Setup(
-        settings, trust, side_channel, transfer.is_kv_consumer, transfer.kv_load_failure_policy == "fail"
-    )
+    misses_fail = transfer.kv_load_failure_policy == "fail"
+    return Setup(settings, trust, side_channel, transfer.is_kv_consumer, misses_fail, switched_off)
 
 
 def check_while_configuring() -> None:

@@ -18,6 +18,7 @@ from nixl_connector.layout.geometry import Group, Kind
 
 # A target with larger blocks fills the first block of its window from that block's start.
 WINDOW_SLACK_TOKENS = 256
+GIVE_WAY_S = 0.05  # How long the hub gets to release a hold, before a running request is preempted instead.
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class SaveSet:
     requests: dict[str, _Saving] = field(default_factory=dict)
     pinned: dict[str, list[int]] = field(default_factory=dict)  # By hold, from its offer to its release.
     _pinned_blocks: int = 0
+    _short_since: float | None = None  # Since when room has been lacking, with no hold released.
 
     def add(self, request_id: str, prompt: Prompt, tokens: int, prefill_tokens: int) -> None:
         """Offer the first `tokens` tokens of a prompt of which this engine computes `prefill_tokens`."""
@@ -108,8 +110,17 @@ class SaveSet:
             if saving.hold in self.pinned:
                 self.scheduling.post(commands.Offer(saving.hold, saving.prompt, saving.tokens))
 
+    def may_make_room(self, now: float) -> bool:
+        """Whether `make_room` may yet have an effect. Kept conversations fill a cache in normal use."""
+        if self.pinned.keys() <= {saving.hold for saving in self.requests.values()}:
+            return False
+        if self._short_since is None:
+            self._short_since = now
+        return now < self._short_since + GIVE_WAY_S
+
     def release(self, hold: str) -> None:
         if blocks := self.pinned.pop(hold, None):
+            self._short_since = None
             # Last block first, as vLLM frees them: its prefix cache then evicts tails before heads.
             self.scheduling.pins.unpin(blocks[::-1])
             self._count(-len(blocks))

@@ -3,7 +3,6 @@
 import dataclasses
 from functools import partial
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 
@@ -351,15 +350,3 @@ def test_a_view_of_another_shape_stops_start_up(engine):
     worker.views = {name: view.flatten(2) for name, view in worker.views.items()}
     with pytest.raises(SetupError, match=r"layers\.0\.self_attn\.attn has shape"):
         worker.describe()
-
-
-def test_host_pools_and_prefill_context_parallelism_stop_start_up(engine):
-    llama = engine("llama")
-    with (
-        mock.patch.object(llama.config.parallel_config, "prefill_context_parallel_size", 2),
-        pytest.raises(SetupError, match="--prefill-context-parallel-size"),
-    ):
-        describe.describe_groups(llama.config, llama.cache_config)
-    llama.cache_config.kv_cache_groups[0].host_resident = True
-    with pytest.raises(SetupError, match="HiSparse"):
-        describe.describe_groups(llama.config, llama.cache_config)

@@ -6,7 +6,14 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from nixl_connector.engine.versions.reach import wrap
+from nixl_connector.engine.versions.reach import caller, wrap
+
+
+def sibling_names() -> list[str]:
+    """To be called while a connector is being built: the names in the MultiConnector that builds it."""
+    parent = caller(lambda owner: hasattr(type(owner), "sub_connectors"))
+    children = [] if parent is None else parent._kv_transfer_config.kv_connector_extra_config["connectors"]
+    return [child.get("kv_connector") for child in children]
 
 
 def connectors_in(outermost: Any) -> list[Any]:
