@@ -8,6 +8,8 @@ TESTS = [
     "tests/contract",
     "tests/engine/test_describe.py",
     "tests/engine/test_identity.py",
+    "tests/events",
+    "tests/media",
 ]
 
 

@@ -1,0 +1,188 @@
+"""SmolVLM on real engines. The decoder has room for two requests and no prefix cache to hide behind."""
+
+import base64
+import io
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engines.fleet import PREFILL_LEG, HttpError, Spec, assert_clean, eventually, fleet, rises
+
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FLAGS = {
+    "--max-model-len": 192,
+    "--block-size": 32,
+    "--mm-processor-kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
+    "--limit-mm-per-prompt": {"image": 1},
+    "--mm-processor-cache-gb": 0,
+    "--skip-mm-profiling": True,
+    "--enable-scale-out": True,
+    "--enable-logging-iteration-details": True,
+}
+CRAMPED = {"--num-gpu-blocks-override": 8, "--no-enable-prefix-caching": True}
+
+
+@pytest.fixture(scope="module")
+def engines():
+    recompute = {"kv_load_failure_policy": "recompute"}
+    with fleet(
+        Spec("kv_producer", model=MODEL, flags=FLAGS),
+        Spec("kv_consumer", model=MODEL, flags=FLAGS | CRAMPED, transfer=recompute),
+    ) as started:
+        yield started
+
+
+@pytest.fixture
+def pair(engines):
+    yield engines
+    assert_clean(*engines)
+    assert "Encoder cache miss" not in engines[1].log.read_text()
+
+
+def messages(colour):
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64), colour).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What colour is this?"},
+    ]
+    return [{"role": "user", "content": parts}]
+
+
+def body(colour, params=None, max_tokens=3, **fields):
+    greedy = {"temperature": 0, "logprobs": True, "ignore_eos": True, "return_token_ids": True}
+    return {
+        "messages": messages(colour),
+        "kv_transfer_params": params,
+        "max_tokens": max_tokens,
+        **greedy,
+    } | fields
+
+
+def chat(engine, *arguments, **fields):
+    return engine.post("/v1/chat/completions", body(*arguments, **fields))
+
+
+def prefill(p, colour):
+    """The ticket, and the prompt's tokens."""
+    answer = chat(p, colour, PREFILL_LEG, max_tokens=1)
+    return answer["kv_transfer_params"], answer["prompt_token_ids"]
+
+
+def said(answer):
+    choice = answer["choices"][0]
+    return choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]]
+
+
+def alone(engine, colour, **fields):
+    tokens, logprobs = said(chat(engine, colour, cache_salt=str(random.random()), **fields))
+    return tokens, pytest.approx(logprobs, abs=5e-3)
+
+
+def encoded(engine):
+    return sum(map(int, re.findall(r"encoder inputs: (\d+)", engine.log.read_text())))
+
+
+@pytest.fixture(scope="module")
+def references(engines):
+    return {colour: alone(engines[0], colour) for colour in ("red", "blue")}
+
+
+def test_each_image_gets_its_own_kv_and_the_decoder_encodes_neither(pair, references):
+    p, d = pair
+    prompts = []
+    with rises(lambda: encoded(d), 0):
+        for colour in references:
+            ticket, prompt = prefill(p, colour)
+            with rises(d.loaded_tokens, len(prompt) - 1):
+                answer = chat(d, colour, ticket)
+            assert said(answer) == references[colour]
+            prompts.append(prompt)
+    assert encoded(p) == 2
+    assert prompts[0] == prompts[1]
+    assert said(answer) != references["red"]
+
+
+def test_swapped_tickets_still_find_their_own_image(pair, references):
+    p, d = pair
+    (red, prompt), (blue, _) = prefill(p, "red"), prefill(p, "blue")
+    with rises(d.loaded_tokens, 2 * (len(prompt) - 1)):
+        assert said(chat(d, "red", blue)) == references["red"]
+        assert said(chat(d, "blue", red)) == references["blue"]
+
+
+def test_the_kv_of_another_image_is_not_taken(pair, references):
+    p, d = pair
+    ticket, _ = prefill(p, "red")
+    with rises(d.loaded_tokens, 0), rises(lambda: d.fallbacks(reason="mismatch"), 1):
+        assert said(chat(d, "blue", ticket)) == references["blue"]
+
+
+def test_placeholders_without_their_image_fail_instead_of_being_read_as_text(pair):
+    p, d = pair
+    ticket, prompt = prefill(p, "red")
+    with pytest.raises(HttpError, match="HTTP 500"):
+        d.complete(prompt, ticket)
+    assert d.complete(prompt[:4])["choices"]
+
+
+def test_an_image_that_is_only_metadata_is_served_from_kv_or_fails_alone(pair, references):
+    p, d = pair
+    rendered = p.post("/v1/chat/completions/render", body("red"))
+    rendered["features"]["kwargs_data"] = None
+    ticket, prompt = prefill(p, "red")
+    # vLLM takes such items only beside some `ec_transfer_params`.
+    leg = rendered | {"kv_transfer_params": ticket, "ec_transfer_params": {"unused": True}}
+    d.post("/reset_encoder_cache", {})
+    with rises(d.loaded_tokens, len(prompt) - 1):
+        assert d.post("/inference/v1/generate", leg)["choices"][0]["token_ids"] == references["red"][0]
+
+    with pytest.raises(HttpError, match="HTTP 500"):
+        d.post("/inference/v1/generate", leg)  # The ticket is spent.
+    assert d.complete(prompt[:4])["choices"]
+
+
+def test_a_loaded_request_that_is_preempted_encodes_its_image_after_all(pair):
+    p, d = pair
+    expected = alone(p, "red", max_tokens=28)
+    d.post("/reset_encoder_cache", {})
+    tickets = [prefill(p, "red")[0] for _ in range(2)]
+    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 0), ThreadPoolExecutor() as clients:
+        answers = list(clients.map(lambda ticket: chat(d, "red", ticket, max_tokens=28), tickets))
+    assert [said(answer) for answer in answers] == [expected, expected]
+    assert d.metric("vllm:num_preemptions_total") > 0
+
+
+def test_one_image_is_shared_by_requests_of_every_fate(pair):
+    p, d = pair
+    expected = {length: alone(p, "red", max_tokens=length) for length in (2, 28)}
+    d.post("/reset_encoder_cache", {})
+    preempted = d.metric("vllm:num_preemptions_total")
+    tickets = [prefill(p, "red")[0] for _ in range(5)]
+
+    def finish(ticket, length):
+        assert said(chat(d, "red", ticket, max_tokens=length)) == expected[length]
+
+    def abort(ticket):
+        with d.open("/v1/chat/completions", body("red", ticket, max_tokens=90, stream=True)) as stream:
+            assert stream.readline().startswith(b"data:")
+
+    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 2), ThreadPoolExecutor(8) as clients:
+        spoilt = tickets[0] | {"remote_port": 0}
+        calls = [
+            (finish, tickets[0], 28),
+            (finish, tickets[1], 28),
+            (abort, tickets[2]),
+            (finish, spoilt, 28),
+        ]
+        calls += [(finish, tickets[3], 2), (abort, tickets[4]), (finish, spoilt, 2)]
+        for client in [clients.submit(*call) for call in calls]:
+            client.result()
+    eventually(lambda: d.metric("vllm:num_preemptions_total") > preempted, True)
