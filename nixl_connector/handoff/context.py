@@ -46,12 +46,16 @@ class Context:
             self.outlet.order(rank, order)
 
     def lanes(self, source: Card, target: Card) -> tuple[Lane, ...]:
-        """Raises Incompatible unless the target can use the source's KV."""
-        if self.settings.enforce_handshake_compat:
-            for fact in sorted(source.facts.keys() | target.facts.keys()):
-                if source.facts.get(fact) != target.facts.get(fact):
-                    raise Incompatible(fact, source.facts.get(fact), target.facts.get(fact))
-        return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
+        return lanes_between(source, target, self.settings)
+
+
+def lanes_between(source: Card, target: Card, settings: Settings) -> tuple[Lane, ...]:
+    """Raises Incompatible unless the target can use the source's KV."""
+    if settings.enforce_handshake_compat:
+        for fact in sorted(source.facts.keys() | target.facts.keys()):
+            if source.facts.get(fact) != target.facts.get(fact):
+                raise Incompatible(fact, source.facts.get(fact), target.facts.get(fact))
+    return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
 
 
 def travelling_groups(card: Card) -> dict[int, Group]:

@@ -97,6 +97,8 @@ class Sender:
     def receive(self, route: bytes, message: wire.FromTarget, now: float) -> None:
         if isinstance(message, wire.Hello):
             self.targets.greet(route, message, now)
+        elif isinstance(message, wire.Inquiry):
+            self.targets.describe(route, message, now)
         elif isinstance(message, wire.Decline):
             if (hold := self.holds.get(message.hold)) is not None and not hold.leases:
                 self._release(hold, Reason.UNKNOWN)

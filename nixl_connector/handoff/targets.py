@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from nixl_connector.handoff import orders, wire
 from nixl_connector.handoff.context import SETTLE_S, Context
 from nixl_connector.handoff.reasons import Reason
@@ -14,6 +16,7 @@ from nixl_connector.layout.planner import Lane
 # Pairing costs milliseconds on the hub's thread, so a flood of greetings must not be able to fill it.
 HELLOS_PER_S = 50
 HELLO_BURST = wire.MAX_PEERS
+INQUIRIES_PER_S = 5
 
 
 class TargetPhase(Enum):
@@ -43,7 +46,7 @@ class Targets:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._by_session: dict[str, Target] = {}
-        self._hellos_paid_until = float("-inf")
+        self._hellos_paid_until = self._described_at = float("-inf")
 
     def __iter__(self) -> Iterator[Target]:
         return iter(list(self._by_session.values()))
@@ -69,6 +72,15 @@ class Targets:
         else:
             self._hellos_paid_until = max(self._hellos_paid_until, now) + 1 / HELLOS_PER_S
             self._meet(route, hello, now)
+
+    def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
+        if now < self._described_at + 1 / INQUIRIES_PER_S:
+            self._context.tally.add(Metric.DROPPED, label="flood")
+            return
+        self._described_at, card = now, self._context.card
+        ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in card.ranks)
+        profile = wire.Profile(inquiry.session, wire.VERSIONS, replace(card, ranks=tuple(ranks)))
+        self._context.outlet.to_target(route, profile)
 
     def met(self, rank: int, report: orders.Met) -> None:
         target = self.get(report.session)

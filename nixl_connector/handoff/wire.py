@@ -125,6 +125,10 @@ class Bye(Message, frozen=True):
     pass
 
 
+class Inquiry(Message, frozen=True):
+    """For diagnosis. Needs no pairing, and is answered with `Profile`."""
+
+
 # From the source.
 
 
@@ -149,6 +153,11 @@ class Stranger(Message, frozen=True):
 
 class Alive(Message, frozen=True):
     pass
+
+
+class Profile(Message, frozen=True):
+    versions: Annotated[tuple[int, ...], Meta(max_length=64)]
+    card: Card  # Without NIXL's metadata or any address: those are for paired peers.
 
 
 class Stage(StrEnum):
@@ -196,8 +205,8 @@ class Closed(Message, frozen=True):
     lease: Count | None = None
 
 
-FromTarget = Hello | Announce | Renew | Claim | Close | Decline | Bye
-FromSource = Welcome | Refusal | Stranger | Alive | Status | Miss | Written | Closed
+FromTarget = Hello | Announce | Renew | Claim | Close | Decline | Bye | Inquiry
+FromSource = Welcome | Refusal | Stranger | Alive | Status | Miss | Written | Closed | Profile
 
 encode = msgspec.msgpack.encode
 _from_target: msgspec.msgpack.Decoder[FromTarget] = msgspec.msgpack.Decoder(FromTarget)

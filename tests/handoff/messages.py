@@ -21,6 +21,7 @@ FROM_TARGET = [
     wire.Close("s", 1, keep=True),
     wire.Decline("s", "hold"),
     wire.Bye("s"),
+    wire.Inquiry("s"),
 ]
 FROM_SOURCE = [
     wire.Welcome("s", 1, _CARD, wire.LinkCost(1e9, 0.5), 30.0),
@@ -31,4 +32,5 @@ FROM_SOURCE = [
     wire.Miss("s", 1, Reason.EXPIRED, "why"),
     wire.Written("s", 1, 3, wire.Receipt(True, 9, 0.5, -10)),
     wire.Closed("s", 1, 2),
+    wire.Profile("s", (1,), _CARD),
 ]

@@ -103,3 +103,17 @@ def test_with_no_common_version_both_sides_name_the_cause():
     (ended,) = Target(version=7).take(commands.Ended)
     assert ended.detail == "the wire version is 7 on the sender but (1,) on the receiver"
     assert ended.reason is refusal.reason is Reason.INCOMPATIBLE
+
+
+def test_a_profile_gives_no_way_into_memory_and_cannot_be_flooded():
+    source = Source()
+    for _ in range(100):
+        source.hear(wire.Inquiry("unpaired"))
+    (profile,) = source.take(wire.Profile)
+    own = source.node.context.card
+    assert (profile.versions, profile.card.facts) == (wire.VERSIONS, own.facts)
+    assert [rank.geometry for rank in profile.card.ranks] == [rank.geometry for rank in own.ranks]
+    assert not any(rank.agent or rank.cache or rank.staging.address for rank in profile.card.ranks)
+    source.now += 1
+    source.hear(wire.Inquiry("unpaired"))
+    assert source.take(wire.Profile)
