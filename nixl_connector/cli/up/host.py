@@ -62,4 +62,6 @@ def cpu_environment(threads: int = 1) -> dict[str, str]:
         # Left alone, every engine would pin its threads to the same cores.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(threads),
+        # Even in eager mode, the first request for logprobs would wait half a minute for a C++ compiler.
+        "TORCH_COMPILE_DISABLE": "1",
     }
