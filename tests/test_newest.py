@@ -8,6 +8,7 @@ TESTS = [
     "tests/contract",
     "tests/engine/test_describe.py",
     "tests/engine/test_identity.py",
+    "tests/features",
     "tests/events",
     "tests/media",
 ]
