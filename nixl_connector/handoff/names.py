@@ -5,8 +5,7 @@ stride, so that two names prove how long a prefix their prompts share, and at th
 """
 
 import hashlib
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -56,37 +55,34 @@ class Name(msgspec.Struct, frozen=True):
 
 def name_of(prompt: Prompt, also_at: Iterable[int] = ()) -> Name:
     """Name `prompt`. `also_at` gives the lengths of shorter prompts that it may continue."""
-    total = len(prompt.token_ids)
-    tail_ends = {total, *(n for n in also_at if 0 < n < total)}
-    strides = _Strides(prompt)
+    total, content = len(prompt.token_ids), _content_of(prompt)
     state = hashlib.sha256(msgspec.msgpack.encode(("nixl-connector name 1", prompt.scope)))
     links: list[bytes] = []
     tails: dict[int, bytes] = {}
-    for first in range(0, total + 1, STRIDE_TOKENS):
-        end = first + STRIDE_TOKENS
-        for tail_end in tail_ends:
-            if first <= tail_end < end:
-                tail = state.copy()
-                tail.update(strides.content(first, tail_end))
-                tails[tail_end] = tail.digest()[:DIGEST_BYTES]
-        if end <= total:
-            state.update(strides.content(first, end))
+    for tail_end in sorted({total, *(n for n in also_at if 0 < n < total)}):
+        # This loop holds the GIL, which the engine's thread shares, so it does nothing that it need not.
+        for first in range(len(links) * STRIDE_TOKENS, tail_end - STRIDE_TOKENS + 1, STRIDE_TOKENS):
+            state.update(content(first, first + STRIDE_TOKENS))
             links.append(state.digest()[:DIGEST_BYTES])
+        tail = state.copy()
+        tail.update(content(len(links) * STRIDE_TOKENS, tail_end))
+        tails[tail_end] = tail.digest()[:DIGEST_BYTES]
     return Name(total, b"".join(links)[:MAX_CHAIN_BYTES], tails)
 
 
-class _Strides:
-    def __init__(self, prompt: Prompt) -> None:
-        self._token_ids = memoryview(array("q", prompt.token_ids))
-        self._embeddings = prompt.embeddings or memoryview(b"")
-        self._row_bytes = len(self._embeddings) // max(1, len(prompt.token_ids))
-        self._media: dict[int, list[Media]] = {}
-        for item in prompt.media:
-            self._media.setdefault(item.first_token // STRIDE_TOKENS, []).append(item)
+def _content_of(prompt: Prompt) -> Callable[[int, int], bytes]:
+    """What tokens [first, end) of one stride add. MessagePack keeps the pieces from running together."""
+    token_ids = prompt.token_ids if isinstance(prompt.token_ids, list) else list(prompt.token_ids)
+    embeddings = prompt.embeddings or b""
+    row_bytes = len(embeddings) // max(1, len(prompt.token_ids))
+    by_stride: dict[int, list[Media]] = {}
+    for item in prompt.media:
+        by_stride.setdefault(item.first_token - item.first_token % STRIDE_TOKENS, []).append(item)
+    encode = msgspec.msgpack.Encoder().encode
 
-    def content(self, first: int, end: int) -> bytes:
-        """What tokens [first, end) of one stride add. MessagePack keeps the pieces from running together."""
+    def content(first: int, end: int) -> bytes:
         # An item counts from its first token on, because attention inside it can look ahead.
-        media = [item for item in self._media.get(first // STRIDE_TOKENS, ()) if item.first_token < end]
-        rows = self._embeddings[first * self._row_bytes : end * self._row_bytes]
-        return msgspec.msgpack.encode((self._token_ids[first:end].cast("B"), media, rows))
+        media = [item for item in by_stride[first] if item.first_token < end] if first in by_stride else ()
+        return encode((token_ids[first:end], media, embeddings[first * row_bytes : end * row_bytes]))
+
+    return content

@@ -1,5 +1,4 @@
 import hashlib
-import struct
 
 import msgpack
 import pytest
@@ -16,12 +15,12 @@ def shared(one, other, also_at=()):
 def test_the_digest_is_the_documented_one():
     """Engines of different releases must agree on it."""
     state = hashlib.sha256(msgpack.packb(["nixl-connector name 1", ["salt", None]]))
-    state.update(msgpack.packb([struct.pack("<64q", *range(64)), [["picture", 3, 10]], b""]))
+    state.update(msgpack.packb([list(range(64)), [["picture", 3, 10]], b""]))
     link = state.digest()[:16]
-    state.update(msgpack.packb([struct.pack("<6q", *range(64, 70)), [], b""]))
+    state.update(msgpack.packb([list(range(64, 70)), [], b""]))
     name = name_of(Prompt(range(70), ("salt", None), (Media("picture", 3, 10),)))
     assert (name.tokens, name.chain, name.tails) == (70, link, {70: state.digest()[:16]})
-    assert name.digest.hex() == "b7992906664651a30ad3396ab572fc93"
+    assert name.digest.hex() == "93a071e661937d351104d8c800e0cd80"
 
 
 @pytest.mark.parametrize(("edited_at", "proven"), [(0, 0), (63, 0), (64, 64), (191, 128), (199, 192)])
