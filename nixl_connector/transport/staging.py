@@ -44,11 +44,8 @@ class Staging:
         receive_slots = slots - send_slots if receives else 0
         self.free_send_slots = list(range(receive_slots + send_slots, receive_slots, -1))
 
-        # Zeroed, so that the first hand-off does not pay for the page faults.
-        shape, place = (1 + receive_slots + send_slots, self.slot_bytes), self.device.torch
-        self._slots = torch.zeros(
-            shape, dtype=torch.uint8, device="cpu" if through_host else place, pin_memory=through_host
-        )
+        place = self.device.torch
+        self._slots = _allocate((1 + receive_slots + send_slots, self.slot_bytes), place, pinned=through_host)
         # Kernels gather and scatter on the device. One buffer serves all, as they run in stream order.
         self._bounce = torch.empty(self.slot_bytes, dtype=torch.uint8, device=place) if through_host else None
         try:
@@ -122,3 +119,10 @@ class Staging:
             self.device.synchronize()
             best_s = min(best_s, time.perf_counter() - started_at)
         return nbytes / best_s
+
+
+def _allocate(shape: tuple[int, int], place: torch.device, *, pinned: bool) -> torch.Tensor:
+    """Zeroed, so that the first hand-off does not pay for the page faults."""
+    if place.type == "cpu":  # NumPy asks for huge pages, which are quicker to register, pin and copy.
+        return torch.from_numpy(np.empty(shape, np.uint8)).zero_()
+    return torch.zeros(shape, dtype=torch.uint8, device="cpu" if pinned else place, pin_memory=pinned)
