@@ -1,10 +1,12 @@
 """P or D in a process of its own: a rig, and what the benchmark asks of it."""
 
 import gc
+import queue
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,11 @@ class EngineSide:
         if self._filler is not None and self._filler.finished:
             self._filler = self.rig.add(PLAIN_PROMPT)
         if not self.rig.has_work:
-            return False
+            if not self.rig.used_blocks:
+                return False
+            with suppress(queue.Empty):  # Asleep, as a served engine is, until its connector wakes it.
+                self.rig.core.input_queue.get(timeout=ROUTER_HOP_S)
+            return True
         if not self.rig.step() and self.rig.has_work:
             time.sleep(IDLE_STEP_SLEEP_S)
         if self._hooks is not None:

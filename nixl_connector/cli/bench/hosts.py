@@ -92,6 +92,7 @@ class Hosts:
             device=self.device,
             block_size=BLOCK_SIZE,
             num_blocks=max(cache_blocks, cell.wave_blocks + SPARE_BLOCKS),
+            wakeable=True,
             **changes,
         )
         with self.processes("engine", cell.link) as pair:

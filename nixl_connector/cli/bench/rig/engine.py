@@ -2,6 +2,7 @@
 
 import copy
 import os
+import queue
 import random
 import socket
 import tempfile
@@ -45,6 +46,17 @@ class Job:
         return self.finish_reason is not None
 
 
+class WakeableCore(core.EngineCore):  # type: ignore[misc]
+    """Has the queue on which a served engine sleeps."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.input_queue: queue.Queue[object] = queue.Queue()
+        super().__init__(*arguments)
+
+    def is_running(self) -> bool:
+        return True
+
+
 class Rig:
     """One engine. Any number of them can be stepped from one thread."""
 
@@ -69,7 +81,7 @@ class Rig:
             tempfile.TemporaryDirectory() as folder,
         ):
             self.config = build_config(options, RigExecutor, Path(folder))
-            self.core = core.EngineCore(
+            self.core = (WakeableCore if options.wakeable else core.EngineCore)(
                 self.config, lambda config: RigExecutor(config, options, self.controls), True
             )
         self.scheduler = self.core.scheduler

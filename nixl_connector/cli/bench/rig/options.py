@@ -71,6 +71,8 @@ class RigOptions(msgspec.Struct, frozen=True):
     # Behave as the multiprocess executor even with one rank: pickle each step both ways and
     # aggregate the outputs. Several ranks always do.
     aggregated: bool = False
+    # Behave as an engine core with a process of its own, whose loop a connector can wake.
+    wakeable: bool = False
 
     @property
     def world_size(self) -> int:
