@@ -272,7 +272,7 @@ class SchedulerSide:
             return None
         self.saves.add(request.request_id, prompt_of(request, with_output=True), tokens, tokens)
         self._save(request.request_id, tokens, block_ids, cached=True)
-        hold = self.saves.finish(request.request_id, self._settings.decoder_kv_blocks_ttl)
+        hold = self.saves.finish(request.request_id, self._settings.decoder_kv_blocks_ttl, is_optional=True)
         return None if hold is None else self._ticket(request, *hold, for_decode=False)
 
     def _ticket(self, request: Any, hold: str, prompt_tokens: int, *, for_decode: bool) -> dict[str, Any]:

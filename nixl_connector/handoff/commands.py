@@ -54,6 +54,7 @@ class Keep:
 
     hold: str
     lease_s: float
+    is_optional: bool = False  # Its taker can do without, so it gives way even while it is renewed.
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,7 @@ class Hold:
     ready_tokens: int = 0
     weights: str = ""
     leases: set[int] = field(default_factory=set)
+    is_optional: bool = False
     presented: bool = False  # Its ticket has come back, with another prompt.
     # Both count only while the hold is kept and has no lease.
     unclaimed_since: float = 0.0

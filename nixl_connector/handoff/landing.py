@@ -101,7 +101,7 @@ class Landing:
         return sum((rank.slots - len(free)) * rank.slot_bytes for rank, free in pools)
 
     def cut(self, source: Source, load: Load, ready_tokens: int) -> None:
-        """Queue the parts that have become final on the source. Raises ValueError if the tables do not fit."""
+        """Queue the parts that have become final on the source. Raises ValueError if a table does not fit."""
         order, before = load.order, load.cut_tokens
         load.cut_tokens = ready_tokens
         for index, lane in enumerate(source.lanes):

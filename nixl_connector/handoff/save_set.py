@@ -83,13 +83,15 @@ class SaveSet:
         self.add(request_id, saving.prompt, saving.tokens, saving.final_at)
         return True
 
-    def finish(self, request_id: str, lease_s: float | None) -> tuple[str, int] | None:
+    def finish(
+        self, request_id: str, lease_s: float | None, *, is_optional: bool = False
+    ) -> tuple[str, int] | None:
         """Take the request out. With a lease, returns its hold's id and prompt length; else revokes it."""
         saving = self.requests.pop(request_id, None)
         if saving is None:
             return None
         if lease_s is not None and saving.saved_tokens == saving.tokens:
-            self.scheduling.post(commands.Keep(saving.hold, lease_s))
+            self.scheduling.post(commands.Keep(saving.hold, lease_s, is_optional))
         else:
             self._revoke(saving.hold, Reason.ABORTED)
         return (saving.hold, len(saving.prompt.token_ids)) if lease_s is not None else None

@@ -76,6 +76,7 @@ class Sender:
     def keep(self, keep: commands.Keep, now: float) -> None:
         if (hold := self.holds.get(keep.hold)) is not None:
             hold.phase, hold.unclaimed_since, hold.expires_at = HoldPhase.KEPT, now, now + keep.lease_s
+            hold.is_optional = keep.is_optional
 
     def revoke(self, revoke: commands.Revoke) -> None:
         if (hold := self.holds.get(revoke.hold)) is not None:
@@ -84,13 +85,18 @@ class Sender:
     def give_way(self, down_to_blocks: int, now: float) -> None:
         excess_blocks = sum(hold.block_count for hold in self.holds) - down_to_blocks
         asked_by = now - self._context.settings.kv_grace_period
-        spare = [hold for hold in self.holds if hold.is_unclaimed and hold.unclaimed_since <= asked_by]
-        for hold in sorted(spare, key=lambda hold: hold.unclaimed_since):
+        spare = [hold for hold in self.holds if self._may_yield(hold) and hold.unclaimed_since <= asked_by]
+        for hold in sorted(spare, key=lambda hold: (bool(hold.leases), hold.unclaimed_since)):
             if excess_blocks <= 0:
                 break
             excess_blocks -= hold.block_count
             self._context.tally.add(Metric.EVICTED)
             self._release(hold, Reason.EVICTED)
+
+    def _may_yield(self, hold: Hold) -> bool:
+        # KV that goes both ways could fill each of two engines with holds for the other's queue.
+        is_unread = all(self.leases[number].last_claim < 0 for number in hold.leases)
+        return hold.is_unclaimed or (hold.is_optional and is_unread)
 
     # A target's messages.
 

@@ -73,11 +73,11 @@ class Source(Probe):
     def hear(self, message):
         self.node.sender.receive(b"route", message, self.now)
 
-    def hold(self, hold, prompt):
+    def hold(self, hold, prompt, is_optional=False):
         self.command(commands.Offer(hold, prompt, 128))
         self.command(commands.Save(hold, 0, 128, (commands.Blocks(0, 0, list(range(1, 9))),), ""))
         self.report(orders.Passed((0,)))
-        self.command(commands.Keep(hold, 30))
+        self.command(commands.Keep(hold, 30, is_optional))
 
     def lease(self, ask=0, prompt=PROMPT, hold="h"):
         self.hear(wire.Announce("s", ask, name_of(prompt), 128, hold))

@@ -6,7 +6,7 @@ from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.names import Prompt, name_of
 from nixl_connector.handoff.reasons import Reason
 from nixl_connector.layout.planner import Part
-from tests.handoff.nodes import PROMPT, RECEIPT, TOKEN_BYTES, Source
+from tests.handoff.nodes import PROMPT, RECEIPT, TOKEN_BYTES, Source, card
 
 EDITED = Prompt([*range(100), *[7] * 29])
 
@@ -68,6 +68,20 @@ def test_a_renewed_hold_neither_expires_nor_yields():
     assert source.take(commands.Released) == [commands.Released("h")]
 
 
+@pytest.mark.parametrize(("is_being_read", "released"), [(False, ["h", "turn"]), (True, ["h"])])
+def test_a_kept_conversation_yields_even_if_renewed_but_last(is_being_read, released):
+    source = Source()
+    source.hold("turn", EDITED, is_optional=True)
+    status = source.lease(prompt=EDITED, hold="turn")
+    if is_being_read:
+        source.hear(claim(status, 0, 32))
+    source.tick(1)
+    source.command(commands.Keep("h", 30))
+    source.tick(5)
+    source.command(commands.Yield(down_to_blocks=0))
+    assert [event.hold for event in source.take(commands.Released)] == released
+
+
 def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_told_so():
     source = Source()
     for now, released in ((1.9, []), (2.0, [commands.Released("h")])):
@@ -76,6 +90,28 @@ def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_tol
         assert source.take(commands.Released) == released
     source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, "h"))
     assert reasons(source) == [Reason.EVICTED]
+
+
+def test_asks_and_claims_beyond_the_limits_are_refused(monkeypatch):
+    monkeypatch.setattr(wire, "MAX_ASKS", 1)
+    monkeypatch.setattr(wire, "MAX_CLAIMS", 1)
+    source = Source()
+    status = source.lease()
+    source.hear(wire.Announce("s", 1, name_of(PROMPT), 128, "h"))
+    for number in range(2):
+        source.hear(claim(status, 0, 32, number))
+    assert (reasons(source), len(source.take(orders.Write))) == ([Reason.OVERLOADED] * 2, 1)
+
+
+def test_greetings_beyond_the_limits_are_refused_or_dropped(monkeypatch):
+    monkeypatch.setattr(wire, "MAX_PEERS", 1)
+    source = Source()
+    source.hear(wire.Hello("t", (1,), card("c")))
+    assert [refusal.reason for refusal in source.take(wire.Refusal)] == [Reason.OVERLOADED]
+    monkeypatch.setattr(wire, "MAX_PEERS", 2)
+    for number in range(600):
+        source.hear(wire.Hello(f"flood-{number}", (7,), card("c")))
+    assert 510 <= len(source.take(wire.Refusal)) <= 513
 
 
 def test_an_ask_without_a_hold_waits_for_the_grace_period():
