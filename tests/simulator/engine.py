@@ -20,6 +20,7 @@ class Engine:
         self.gate = Gate()
         self._clock_offset_s = pick((0, 17.5, 86_400, 3e7))
         self.tp, self.chunk_tokens = pick((1, 1, 1, 2)), pick((40, 64, 256, 256))
+        self.checkpoint = int(world.faults.strikes("other model"))
         self.misses_fail = pick((False, True))
         self.settings = Settings(
             transfer_path=pick((Path.AUTO, *Path)),
@@ -60,4 +61,5 @@ class Engine:
             wire.RankCard(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10)
             for geometry in kv.geometries(world.model, self.tp, block_tokens, num_blocks)
         )
-        return wire.Card(f"{world.loop.rng.getrandbits(48):012x}", {}, ranks, self.settings.verify)
+        facts = {"checkpoint": str(self.checkpoint)}
+        return wire.Card(f"{world.loop.rng.getrandbits(48):012x}", facts, ranks, self.settings.verify)

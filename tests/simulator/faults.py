@@ -5,10 +5,10 @@ from collections import Counter
 from tests.simulator.loop import NEVER
 
 OF_MESSAGES = ("drop", "delay", "repeat")
-OF_WRITES = ("write late", "break link", "corrupt")
+OF_WRITES = ("write late", "break link", "corrupt", "fail write")
 OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject")
 OF_ENGINES = ("abort", "preempt", "reset", "freeze", "stall", "partition", "disconnect", "crash", "lag")
-KINDS = OF_MESSAGES + OF_WRITES + OF_TICKETS + OF_ENGINES
+KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model")
 DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
 
 

@@ -5,7 +5,7 @@ The fakes check the rest where it happens: "never wrong" in the forward pass, "o
 """
 
 from nixl_connector.handoff.asks import AskPhase
-from nixl_connector.handoff.landing import MAX_SLOTS
+from nixl_connector.handoff.landing import MAX_CACHE_SHARE, MAX_SLOTS
 
 
 class Violation(AssertionError):
@@ -28,7 +28,7 @@ def check_node(node):
     if len(node.sender.targets):
         _check_sender(node.sender)
     if len(node.receiver.sources):
-        _check_receiver(node.receiver, node.context.card.ranks[0].slot_bytes)
+        _check_receiver(node.receiver, node.context.card.ranks[0])
 
 
 def _check_sender(sender):
@@ -48,7 +48,8 @@ def _check_sender(sender):
     )
 
 
-def _check_receiver(receiver, slot_bytes):
+def _check_receiver(receiver, card):
+    most_bytes = max(sum(card.geometry.region_bytes) * MAX_CACHE_SHARE, card.slot_bytes)
     claims = exposed = direct_bytes = 0
     slots = []
     for ask in receiver.asks.values():
@@ -61,15 +62,18 @@ def _check_receiver(receiver, slot_bytes):
                 slots.append((flight.rank, flight.slot))
     for source in receiver.sources:
         claims -= source.claims
-        direct_bytes -= sum(source.direct_bytes.values())
-        require(max(source.slots.values(), default=0) <= MAX_SLOTS, "bounded", "a peer has too many slots")
+        for rank, nbytes in source.direct_bytes.items():
+            direct_bytes -= nbytes
+            require(
+                nbytes <= most_bytes and source.slots[rank] <= MAX_SLOTS, "bounded", "a peer has too much"
+            )
     landing = receiver.landing
     require(len(set(slots)) == len(slots), "one writer", "a slot is granted twice")
     require(
         not claims
         and not direct_bytes
         and exposed == landing.quarantined_blocks
-        and len(slots) * slot_bytes == landing.granted_slot_bytes,
+        and len(slots) * card.slot_bytes == landing.granted_slot_bytes,
         "conserved",
         "the grants do not add up",
     )

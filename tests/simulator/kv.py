@@ -25,16 +25,17 @@ def geometries(model, tp, block_tokens, num_blocks):
 
 
 @cache
-def right_kv(token_ids, group, weights):
+def right_kv(token_ids, group, checkpoint, weights):
     """By position. Each value depends on every token up to its own."""
-    return list(accumulate(token_ids, lambda kv, token: hash((kv, token)), initial=group + 8 * weights))[1:]
+    before = hash((group, checkpoint, weights))
+    return list(accumulate(token_ids, lambda kv, token: hash((kv, token)), initial=before))[1:]
 
 
 class RememberingContext(Context):
     """Plans each pair of shapes once for all schedules."""
 
     def lanes(self, source, target):
-        key = id(source.ranks[0].geometry), id(target.ranks[0].geometry)
+        key = id(source.ranks[0].geometry), id(target.ranks[0].geometry), source.facts == target.facts
         if key not in _LANES:
             _LANES[key] = Context.lanes(self, source, target)
         return _LANES[key]

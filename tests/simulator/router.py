@@ -25,7 +25,7 @@ class Job:
 class Router:
     def __init__(self, world):
         self._world, self._loop = world, world.loop
-        self._is_concurrent = self._loop.pick((False, True))
+        self.is_concurrent = self._loop.pick((False, True))
         self._tickets = []
         self.jobs = []
         self.legs = []  # (engine, request)
@@ -42,7 +42,7 @@ class Router:
             prompt = (len(self.jobs),) * pick(PROMPT_TOKENS)
         job = Job(name, prompt, prompt, len(prompt) - self._world.kept_back_tokens)
         self.jobs.append(job)
-        if not (plain or self._is_concurrent) and self._loop.random() < 0.2:
+        if not (plain or self.is_concurrent) and self._loop.random() < 0.2:
             self._edit(job)
         self._later(self._prefill, job)
         return job
@@ -61,7 +61,7 @@ class Router:
 
     def _prefill(self, job):
         engine, request = self._loop.pick(self._world.prefillers), Request(f"{job.name}-p", job.prompt)
-        if self._is_concurrent:
+        if self.is_concurrent:
             self._later(self._decode, job, Ticket(engine.address))
         else:
             request.on_finish = partial(self._prefilled, job)

@@ -110,16 +110,15 @@ class Scheduler:
 
     def _step(self):
         """Returns whether the next step may have something to do."""
+        reports = self.recvs.take_reports(*Report)
+        for request_id, report in reports.items():
+            self._hear(self.requests.get(request_id), report)
         self._take_events()
         running = [request for request in self.requests.values() if request.state is State.RUNNING]
         for request in running:
             self._compute(request)
         admitted = self._admit()
-        self._take_events()
-        reports = self.recvs.take_reports(*Report)
-        for request_id, report in reports.items():
-            self._hear(self.requests.get(request_id), report)
-        return bool(running or admitted or reports)
+        return bool(running or admitted or self.recvs.reports)
 
     def _take_events(self):
         events = self._engine.hub.events
@@ -227,9 +226,8 @@ class Scheduler:
             if group.kind is not Kind.STATE:
                 first = start if whole else first
                 table = table[first // self.cache.block_tokens :]
-            found.append(
-                (index, table[:], first, right_kv(request.token_ids, index, self.weights)[first:end])
-            )
+            right = right_kv(request.token_ids, index, self._engine.checkpoint, self.weights)
+            found.append((index, table[:], first, right[first:end]))
         return found
 
     def _on_workers(self, work, argument):

@@ -86,6 +86,7 @@ class Write:
     def _post(self):
         source, world, lane = self.worker.engine, self.worker.world, self._lane
         require(lane.source_rank == self.worker.rank, "never wrong", "a claim went to the wrong worker")
+        self.is_abandoned |= world.faults.strikes("fail write")
         if self.is_abandoned:
             self._report()
             return

@@ -67,7 +67,9 @@ class World:
         if self.is_calm:
             self._require_transfers(self.router.jobs)
         self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
-        if not self.is_calm and self.loop.random() < 0.25:
+        if self.is_calm:
+            self._require_no_expiry()
+        elif not self.faults.struck["other model"] and self.loop.random() < 0.25:
             self._require_recovery()
         self._run_until_none(partial(self._leftovers, invariants.peer_leftovers), "bounded", pace_s=21)
 
@@ -97,6 +99,16 @@ class World:
                     f"{request.id} loaded {request.loaded_tokens} of {due} tokens and is {request.outcome}"
                 )
                 require((request.loaded_tokens, request.outcome) == (due, "done"), "really moves", detail)
+
+    def _require_no_expiry(self):
+        # A concurrent leg can end before its hold is offered: it needed no KV, or had it before a preemption.
+        all_loaded = all(job.decoded.loaded_tokens for job in self.router.jobs)
+        if self.router.is_concurrent and (self.faults.struck or not all_loaded):
+            return
+        for engine in self.prefillers:
+            counted = engine.hub.node.context.tally.samples
+            is_left = Metric.EXPIRED.name in counted or Metric.EVICTED.name in counted
+            require(not is_left, "never stranded", f"a hold on {engine.name} was left to run out")
 
     def _leftovers(self, of_engine):
         return [name for engine in self.engines if not engine.is_dead for name in of_engine(engine)]
