@@ -136,7 +136,9 @@ class Receiver:
         elif isinstance(answer, wire.Status):
             self._status(ask, answer, now)
         elif isinstance(answer, wire.Miss):
-            if answer.reason is Reason.PREEMPTED:
+            # A client that hangs up and resends: with no ticket, the ask may have met the earlier request.
+            may_be_anothers = not ask.announce.hold and ask.admitted is None
+            if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
                 self._end(ask, now, Outcome.ASK_AGAIN)
             else:
                 self._miss(ask, now, answer.reason, answer.detail)

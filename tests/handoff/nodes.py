@@ -98,8 +98,8 @@ class Target(Probe):
     def hear(self, message):
         self.node.receiver.receive(ADDRESS, message, self.now)
 
-    def ask(self, ask):
-        self.command(commands.Ask(ask, f"request {ask}", Ticket(ADDRESS, "", "h", 129), PROMPT, 128, None))
+    def ask(self, ask, hold="h"):
+        self.command(commands.Ask(ask, f"request {ask}", Ticket(ADDRESS, "", hold, 129), PROMPT, 128, None))
 
     def status(self, ask=0, ready_tokens=128):
         self.hear(wire.Status(self.session, ask, 7 + ask, wire.Stage.ADMITTED, 128, ready_tokens))

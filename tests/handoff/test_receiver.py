@@ -85,6 +85,22 @@ def test_a_load_ends_if_the_source_answers_but_computes_nothing():
     assert endings(target) == [(0, Reason.TIMEOUT)]
 
 
+@pytest.mark.parametrize(
+    ("hold", "stage", "outcome"),
+    [
+        ("", wire.Stage.QUEUED, Outcome.ASK_AGAIN),
+        ("", wire.Stage.ADMITTED, Outcome.MISSED),
+        ("h", wire.Stage.QUEUED, Outcome.MISSED),
+    ],
+)
+def test_a_concurrent_ask_outlives_an_identical_request_that_is_aborted_in_the_queue(hold, stage, outcome):
+    target = Target()
+    target.ask(1, hold)
+    target.hear(wire.Status(target.session, 1, 8, stage))
+    target.hear(wire.Miss(target.session, 1, Reason.ABORTED))
+    assert [ended.outcome for ended in target.take(Ended)] == [outcome]
+
+
 def test_under_verify_a_part_without_a_checksum_is_refused():
     target, claims = loading(verify=True)
     target.written(claims[0])
