@@ -1,0 +1,87 @@
+"""The target's half of the scheduler side: what each request asks of a peer, and where that is to land."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from nixl_connector.engine import versions
+from nixl_connector.engine.cache import Cache
+from nixl_connector.engine.freshness import Freshness
+from nixl_connector.engine.setup import Setup
+from nixl_connector.engine.step import Recv
+from nixl_connector.handoff import commands
+from nixl_connector.handoff.errors import BadInput
+from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.reasons import Reason
+from nixl_connector.handoff.recv_set import RecvSet, Wish
+from nixl_connector.handoff.scheduling import Tables
+from nixl_connector.handoff.ticket import read_ticket
+from nixl_connector.layout.geometry import Kind
+
+
+class Loader:
+    def __init__(
+        self, recvs: RecvSet, cache: Cache, setup: Setup, engine: versions.Engine, freshness: Freshness
+    ) -> None:
+        self._recvs, self._post = recvs, recvs.scheduling.post
+        self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness
+        self._marks: list[Recv] = []  # For the next step.
+
+    def ask(self, request: Any, prompt: Prompt, *, required: bool) -> None:
+        wish = Wish(
+            tokens=request.num_prompt_tokens - self._cache.kept_back_tokens,
+            required=required and self._setup.misses_fail and not self._engine.recomputes_failures,
+            least_tokens=1 if required else max(1, self._setup.settings.kv_recompute_threshold),
+            weights=None if self._setup.settings.allow_stale_kv else self._freshness.wanted_by(request),
+            is_earlier_turn=not required,
+        )
+        miss = partial(self._recvs.add_missed, request.request_id, wish, now=time.monotonic())
+        try:
+            ticket = read_ticket(request.kv_transfer_params)
+        except BadInput as problem:
+            miss(Reason.BAD_TICKET, str(problem))
+            return
+        may_dial = self._setup.trust.may_dial(ticket.address, ticket.signature)
+        if required and not request.abort_immediately and ticket.finds_media_missing(prompt):
+            # Computing it here would read the placeholders as text, and answer wrongly.
+            self._engine.fail(request)
+            doomed, detail = replace(wish, required=True), "it came without its media"
+            self._recvs.add_missed(request.request_id, doomed, Reason.MISMATCH, detail, time.monotonic())
+            if may_dial:
+                self._post(commands.Reject(ticket))
+        elif not may_dial:
+            miss(Reason.UNTRUSTED, f"the ticket names {ticket.address}")
+        elif not self._setup.receives:
+            miss(Reason.WRONG_ROLE, "")
+        elif request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
+            self._post(commands.Reject(ticket))
+        elif self._engine.is_asleep:
+            miss(Reason.RESET, "the engine is asleep")
+        elif wish.tokens > 0:
+            self._recvs.add(request.request_id, wish, ticket, prompt)
+
+    def load(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        receiving = self._recvs.requests.get(request.request_id)
+        if receiving is None:
+            return
+        if not external_tokens:
+            self._recvs.remove(request.request_id)
+            return
+        tables = self._cache.tables(blocks.get_block_ids(), receiving.local_tokens + external_tokens)
+        if (mark := self._recvs.load(request.request_id, external_tokens, tables)) is not None:
+            self._marks.append(Recv(mark, self._pages_to_zero(tables)))
+
+    def build_step(self) -> list[Recv]:
+        marks, self._marks = self._marks, []
+        return marks
+
+    def _pages_to_zero(self, tables: Tables) -> tuple[tuple[int, int], ...]:
+        """vLLM leaves loaded blocks unzeroed, and what another group left in a tail could read as NaN."""
+        if not self._cache.config.needs_kv_cache_zeroing:
+            return ()
+        return tuple(
+            (index, tables[index][-1])
+            for index, group in self._cache.groups.items()
+            if group.kind is not Kind.STATE
+        )

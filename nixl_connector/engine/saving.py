@@ -1,0 +1,121 @@
+"""The source's half of the scheduler side: what each request offers, and what each step makes final."""
+
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from nixl_connector.engine import versions
+from nixl_connector.engine.cache import Cache
+from nixl_connector.engine.freshness import Freshness
+from nixl_connector.engine.prompts import prompt_of
+from nixl_connector.engine.setup import Setup
+from nixl_connector.engine.step import Save
+from nixl_connector.engine.unsafe import Feature
+from nixl_connector.handoff import commands
+from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.reasons import Reason
+from nixl_connector.handoff.save_set import SaveSet
+from nixl_connector.layout.geometry import Kind
+
+
+class Saver:
+    def __init__(
+        self, saves: SaveSet, cache: Cache, setup: Setup, engine: versions.Engine, freshness: Freshness
+    ) -> None:
+        self._saves, self._post = saves, saves.scheduling.post
+        self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness
+        self._marks: list[Save] = []  # For the next step.
+
+    def build_step(self, output: Any, unplaced: tuple[Any, int] | None) -> list[Save]:
+        """`unplaced` is a request that the step had no blocks for, with its local hit."""
+        if self._saves.pinned:
+            self._restart(output.preempted_req_ids or ())
+            self._save_scheduled(output)
+            self._relieve_pressure(output, unplaced)
+        marks, self._marks = self._marks, []
+        return marks
+
+    def offer(self, request: Any, prompt: Prompt) -> None:
+        tokens = request.num_prompt_tokens - self._cache.kept_back_tokens
+        if tokens <= 0:
+            return
+        if self._cache.is_recurrent:
+            # Stopping early would drop a prompt logprob, or cut a picture in two.
+            if versions.wants_all_computed(request) or any(
+                m.first_token + m.tokens > tokens for m in prompt.media
+            ):
+                return
+            versions.shorten_prompt(request, tokens)
+        self._saves.add(request.request_id, prompt, tokens, request.num_prompt_tokens)
+
+    def _save_scheduled(self, output: Any) -> None:
+        for request_id, new_tokens in output.num_scheduled_tokens.items():
+            if not self._saves.is_saving(request_id):
+                continue
+            computed = self._engine.request(request_id).num_computed_tokens
+            block_ids = self._engine.manager.get_block_ids(request_id)
+            if (
+                computed
+                and not self._saves.requests[request_id].saved_tokens
+                and self._is_hit_final(output, block_ids)
+            ):
+                self._save(request_id, computed, block_ids, cached=True)
+            self._save(request_id, computed + new_tokens, block_ids, cached=False)
+
+    def _is_hit_final(self, output: Any, block_ids: Sequence[Sequence[int]]) -> bool:
+        """vLLM also hits on blocks that another request, or another connector, fills in this same step."""
+        if output.has_sync_kv_loads or self._cache.is_recurrent:
+            return False
+        return len(output.num_scheduled_tokens) == 1 or all(map(self._engine.has_one_user, block_ids))
+
+    def _save(
+        self, request_id: str, computed: int, block_ids: Sequence[Sequence[int]], *, cached: bool
+    ) -> None:
+        weights = self._freshness.of(self._engine.request(request_id))
+        mark = self._saves.save(request_id, computed, partial(self._cache.tables, block_ids), weights)
+        if mark is not None:
+            self._marks.append(Save(mark, cached))
+
+    def _restart(self, preempted: Iterable[str]) -> bool:
+        return sum(self._saves.restart(request_id, Reason.PREEMPTED) for request_id in preempted) > 0
+
+    def _relieve_pressure(self, output: Any, unplaced: tuple[Any, int] | None) -> None:
+        if self._engine.is_shutting_down:
+            self._post(commands.Yield(down_to_blocks=0))
+        elif unplaced is not None:
+            request, local_tokens = unplaced
+            # An estimate, which may err low as the next step asks again.
+            growing = [group.block_tokens for group in self._cache.groups.values() if group.kind is Kind.FULL]
+            needed = sum((request.num_tokens - local_tokens) // block_tokens for block_tokens in growing)
+            lacking = needed + len(self._cache.groups) - self._engine.free_blocks
+            # With room to spare it may have met a budget instead, but not in a step that runs nothing.
+            if lacking > 0 or not output.num_scheduled_tokens:
+                self._saves.make_room(max(lacking, 1))
+
+    def keep_conversation(self, request: Any, block_ids: Sequence[Sequence[int]]) -> tuple[str, int] | None:
+        computed = request.num_computed_tokens - request.num_in_flight_tokens
+        tokens = min(computed, request.num_tokens - self._cache.kept_back_tokens)
+        state_moved_on = self._cache.is_recurrent and request.num_computed_tokens != tokens
+        if tokens <= 0 or state_moved_on or request.prompt_embeds is not None or request.resumable:
+            return None
+        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off or self._freshness.is_useless(request):
+            return None
+        self._saves.add(request.request_id, prompt_of(request, with_output=True), tokens, tokens)
+        self._save(request.request_id, tokens, block_ids, cached=True)
+        return self._saves.finish(
+            request.request_id, self._setup.settings.decoder_kv_blocks_ttl, is_optional=True
+        )
+
+    def free_for_running(self) -> bool:
+        """A running request lacks a block. Returns whether to wait for one, rather than preempt."""
+        if not self._saves.pinned:
+            return False
+        self._saves.make_room(1)
+        # A request that was just preempted has freed nothing yet, and others would be preempted in vain.
+        preempted = RequestStatus.PREEMPTED
+        if self._restart([r for r in self._saves.requests if self._engine.request(r).status == preempted]):
+            return True
+        return self._saves.may_make_room(time.monotonic())
