@@ -3,6 +3,7 @@
 The weights change unseen before each reset, so the forward pass raises if any KV outlives it.
 """
 
+import threading
 import time
 from contextlib import contextmanager
 
@@ -34,13 +35,18 @@ COMPUTED, LOADED = ("length", 0), ("length", len(PROMPT) - 1)
 def frozen_in_mid_load(p, d):
     """The source has taken the claims, and hears nothing more until it has at last written them."""
     ticket, node = prefill(p, PROMPT), p.connector.scheduler.hub.node
-    with held_writes(p) as claims:
-        job = d.add(PROMPT, ticket, max_tokens=3)
-        run_until(claims, d)
-        node.sender.receive = lambda *_: None
-        yield job
-    run_until(lambda: not node.is_writing(), p)
-    del node.sender.receive
+    frozen, thawed = threading.Event(), threading.Event()
+    try:
+        with held_writes(p) as claims:
+            job = d.add(PROMPT, ticket, max_tokens=3)
+            run_until(claims, d)
+            node.tick = lambda _: frozen.set() or thawed.wait(30)
+            assert frozen.wait(5)
+            yield job
+        run_until(lambda: not claims())
+    finally:
+        vars(node).pop("tick", None)
+        thawed.set()
 
 
 def renew(*engines):
