@@ -75,7 +75,7 @@ TABLE = (
 
 def check(configuration: Configuration) -> dict[Feature, str]:
     """Raises SetupError, or returns what must stay off and why."""
-    switched_off = {}
+    switched_off: dict[Feature, str] = {}
     for combination in TABLE:
         if combination.applies(configuration):
             if combination.switches_off is None:

@@ -1,7 +1,7 @@
 """Life inside MultiConnector, which hides from each connector that there are others."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -36,11 +36,11 @@ def mute_while(neighbour: Any, is_muted: Callable[[], bool]) -> None:
     wrap(neighbour, type(neighbour).__name__, "get_num_new_matched_tokens", match)
 
 
-@cache
 def claim_stats(ours: type) -> None:
     """MultiConnector alone finds a class by its name, to read its stats, and would get the built-in one."""
 
-    def by_name(original: Callable[[str], type], connector_name: str) -> type:
+    def by_name(original: Callable[[str], Any], connector_name: str) -> Any:
         return ours if connector_name == ours.__name__ else original(connector_name)
 
-    wrap(KVConnectorFactory, "connector factory", "get_connector_class_by_name", by_name)
+    if not isinstance(vars(KVConnectorFactory).get("get_connector_class_by_name"), partial):  # Only once.
+        wrap(KVConnectorFactory, "connector factory", "get_connector_class_by_name", by_name)
