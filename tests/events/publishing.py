@@ -24,7 +24,7 @@ def publishing_rig(role, unit=None, hash_lookahead=0, **options):
     def configure(*arguments):
         config = build_config(*arguments)
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint)
-        if hasattr(config, "num_hash_lookahead_tokens"):
+        if "num_hash_lookahead_tokens" in vars(config):
             config.num_hash_lookahead_tokens = hash_lookahead
         if unit:
             config.model_config.max_model_len = 128

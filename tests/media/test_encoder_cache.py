@@ -122,9 +122,10 @@ def test_requests_of_every_fate_share_images_without_a_miss(seeing, start, sched
     for _ in range(60):
         parts = []
         for name in chance.choices(["cat", "dog", "owl"], [4, 1, 1], k=chance.randint(1, 2)):
-            # Some end on an image, which is where a rejected draft can reach back to.
+            # Some end on an image, which is where a rejected draft can reach back to. Two tokens
+            # lie between images, as with fewer vLLM 0.32 can stall: see docs/images.md.
             parts += [
-                chance.choices(range(100), k=chance.choice([1, 20])),
+                chance.choices(range(100), k=chance.choice([2, 20])),
                 name,
                 [1] * chance.choice([0, 1, 3]),
             ]

@@ -23,6 +23,7 @@ FLAGS = {
     "--enable-scale-out": True,
     "--enable-logging-iteration-details": True,
 }
+LONG = 56  # Tokens of an answer that outgrows the room which another request leaves.
 CRAMPED = {"--num-gpu-blocks-override": 8, "--no-enable-prefix-caching": True}
 
 
@@ -95,6 +96,11 @@ def references(engines):
     return {colour: alone(engines[0], colour) for colour in ("red", "blue")}
 
 
+@pytest.fixture(scope="module")
+def expected(engines):
+    return {length: alone(engines[0], "red", max_tokens=length) for length in (2, LONG)}
+
+
 def test_each_image_gets_its_own_kv_and_the_decoder_encodes_neither(pair, references):
     p, d = pair
     prompts = []
@@ -149,40 +155,37 @@ def test_an_image_that_is_only_metadata_is_served_from_kv_or_fails_alone(pair, r
     assert d.complete(prompt[:4])["choices"]
 
 
-def test_a_loaded_request_that_is_preempted_encodes_its_image_after_all(pair):
+def test_a_loaded_request_that_is_preempted_encodes_its_image_after_all(pair, expected):
     p, d = pair
-    expected = alone(p, "red", max_tokens=28)
     d.post("/reset_encoder_cache", {})
     tickets = [prefill(p, "red")[0] for _ in range(2)]
     with rises(lambda: encoded(d), 1), rises(d.fallbacks, 0), ThreadPoolExecutor() as clients:
-        answers = list(clients.map(lambda ticket: chat(d, "red", ticket, max_tokens=28), tickets))
-    assert [said(answer) for answer in answers] == [expected, expected]
+        answers = list(clients.map(lambda ticket: chat(d, "red", ticket, max_tokens=LONG), tickets))
+    assert [said(answer) for answer in answers] == [expected[LONG]] * 2
     assert d.metric("vllm:num_preemptions_total") > 0
 
 
-def test_one_image_is_shared_by_requests_of_every_fate(pair):
+def test_one_image_is_shared_by_requests_of_every_fate(pair, expected):
     p, d = pair
-    expected = {length: alone(p, "red", max_tokens=length) for length in (2, 28)}
+    spent = prefill(p, "red")[0]
+    chat(d, "red", spent)
     d.post("/reset_encoder_cache", {})
     preempted = d.metric("vllm:num_preemptions_total")
     tickets = [prefill(p, "red")[0] for _ in range(5)]
 
-    def finish(ticket, length):
-        assert said(chat(d, "red", ticket, max_tokens=length)) == expected[length]
+    def finish(length):
+        assert said(chat(d, "red", tickets.pop(), max_tokens=length)) == expected[length]
 
-    def abort(ticket):
-        with d.open("/v1/chat/completions", body("red", ticket, max_tokens=90, stream=True)) as stream:
+    def fail_to_load(length):  # The salt keeps it from the others' holds, but not from their image.
+        assert said(chat(d, "red", spent, max_tokens=length, cache_salt="other")) == expected[length]
+
+    def abort(length):
+        with d.open("/v1/chat/completions", body("red", tickets.pop(), length, stream=True)) as stream:
             assert stream.readline().startswith(b"data:")
 
-    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 2), ThreadPoolExecutor(8) as clients:
-        spoilt = tickets[0] | {"remote_port": 0}
-        calls = [
-            (finish, tickets[0], 28),
-            (finish, tickets[1], 28),
-            (abort, tickets[2]),
-            (finish, spoilt, 28),
-        ]
-        calls += [(finish, tickets[3], 2), (abort, tickets[4]), (finish, spoilt, 2)]
+    calls = [(finish, LONG), (fail_to_load, LONG), (abort, LONG), (finish, LONG)]
+    calls += [(finish, 2), (abort, LONG), (fail_to_load, 2)]
+    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 2), ThreadPoolExecutor(len(calls)) as clients:
         for client in [clients.submit(*call) for call in calls]:
             client.result()
     eventually(lambda: d.metric("vllm:num_preemptions_total") > preempted, True)
