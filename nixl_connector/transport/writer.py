@@ -16,6 +16,8 @@ from nixl_connector.transport.staging import Staging
 
 # Enough to gather one while others are on the wire. More would only delay the first one's landing.
 MAX_PIECES_PER_PEER = 3
+# A piece that has been on the wire this long gives up its slot to a peer that has none, and is sent again.
+STALLED_S = 2.0
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +25,7 @@ class Job:
     order: orders.Write
     abandoned: bool = False
     pieces_left: int = 1
-    slots: set[int] = field(default_factory=set)  # Those that are on the wire.
+    resends: int = 0
     gathered: bool = False
     descriptors: int = 0
     post_s: float = 0.0
@@ -47,12 +49,22 @@ class Link:
     pieces: int = 0
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Loan:
+    """A slot whose piece is on the wire."""
+
+    job: Job
+    slot: int
+    stalled_at: float
+
+
 class Writer:
     def __init__(
         self, agent: Agent, staging: Staging, path: Path, report: Callable[[orders.Wrote], None]
     ) -> None:
         self._agent, self._staging, self._path, self._report = agent, staging, path, report
         self._busy: dict[Link, None] = {}
+        self._loans: dict[_Loan, None] = {}
 
     def add(self, link: Link, order: orders.Write) -> None:
         job = Job(order)
@@ -64,9 +76,9 @@ class Writer:
         for job in link.jobs:
             if job.order.claim.lease == lease:
                 job.abandoned = True
-                # Nobody will use what these carry, and a frozen peer would keep them for ever.
-                self._staging.free_send_slots += job.slots
-                job.slots.clear()
+        # Nobody will use what these carry, and a frozen peer would keep them for ever.
+        for loan in [loan for loan in self._loans if loan.job.abandoned]:
+            self._recall(loan)
         queue, link.queue = link.queue, deque(entry for entry in link.queue if not entry[0].abandoned)
         for job, _ in queue:
             if job.abandoned:
@@ -123,6 +135,8 @@ class Writer:
         if piece is None:
             return None
         if job.gathered or link.verify:
+            if not free and not link.pieces:
+                self._recall_a_stalled_slot()
             if link.pieces >= len(free):  # No peer takes more slots than it leaves.
                 return None
             slot = free.pop()
@@ -131,23 +145,42 @@ class Writer:
         return self._send(link, job, *piece, slot)
 
     def _send(self, link: Link, job: Job, source: Extents, target: Runs, slot: int | None) -> Task:
+        loan = None
         try:
             if slot is not None:
                 try:
                     yield from self._gather(link, job, source, slot)
                 finally:
-                    job.slots.add(slot)
+                    # Ever more patience, so that slow peers cannot undo each other's work for good.
+                    loan = _Loan(job, slot, time.monotonic() + STALLED_S * 2**job.resends)
+                    self._loans[loan] = None
             if not job.abandoned and job.error is None:
                 transfer = self._post(link, job, source, target, slot)
                 while not self._agent.is_done(transfer):
                     yield
         except Exception as error:
             job.error = job.error if isinstance(job.error, TransportError) else error
-        if slot in job.slots:
-            job.slots.remove(slot)
-            self._staging.free_send_slots.append(slot)
         link.pieces -= 1
-        self._finish_piece(link, job)
+        spoiled = loan is not None and not self._recall(loan) and job.gathered
+        if spoiled and not job.abandoned and job.error is None:
+            job.resends += 1
+            link.queue.appendleft((job, (source, target)))
+            self._busy[link] = None
+        else:
+            self._finish_piece(link, job)
+
+    def _recall(self, loan: _Loan) -> bool:
+        """False if the slot had been recalled already, so that other bytes may have been sent from it."""
+        if loan not in self._loans:
+            return False
+        del self._loans[loan]
+        self._staging.free_send_slots.append(loan.slot)
+        return True
+
+    def _recall_a_stalled_slot(self) -> None:
+        now = time.monotonic()
+        if (loan := next((loan for loan in self._loans if loan.stalled_at <= now), None)) is not None:
+            self._recall(loan)
 
     def _gather(self, link: Link, job: Job, source: Extents, slot: int) -> Task:
         packed = self._staging.gather(source, slot)
