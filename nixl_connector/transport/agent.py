@@ -20,6 +20,7 @@ from nixl_connector.layout.extents import Runs, align
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
 PROGRESS_TIMEOUT_US = 100_000
+MAX_FORMER_PEERS = 4096
 _ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
@@ -67,6 +68,8 @@ class Agent:
         self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
         self._users: Counter[str] = Counter()
         self._broken: set[str] = set()
+        self._former: dict[str, None] = {}  # Disconnected once already.
+        self._parked: set[str] = set()  # Connected, with no user.
         self._transfers: dict[int, str] = {}
         for backend in settings.backends:
             self._create_backend(backend, settings)
@@ -91,13 +94,25 @@ class Agent:
             self._remove(peer)
             self._call(self._agent.loadRemoteMD, metadata)
         self._users[peer] += 1
+        self._parked.discard(peer)
         return peer
 
     def disconnect(self, peer: str) -> None:
+        """UCX keeps a connection's socket for as long as both agents live, and never uses it again.
+
+        So a peer that has come back once stays connected until it is lost, or each return would leak one.
+        """
         self._users[peer] -= 1
-        if not self._users[peer]:
-            del self._users[peer]
-            self._remove(peer)
+        if self._users[peer]:
+            return
+        del self._users[peer]
+        if peer in self._former and peer not in self._broken:
+            self._parked.add(peer)
+            return
+        self._remove(peer)
+        self._former[peer] = None
+        if len(self._former) > MAX_FORMER_PEERS:
+            del self._former[next(iter(self._former))]
 
     def write(self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs) -> tuple[int, int]:
         """Returns the transfer and its number of descriptors. On one host, the copy happens in this call."""
@@ -129,14 +144,16 @@ class Agent:
             self._broken.add(peer)
         return peer in self._broken
 
-    def discard_notifications(self) -> None:
-        """Those of peers that check on this one. NIXL would queue them without bound."""
-        self._agent.getNotifs({}, [])
+    def tidy(self) -> None:
+        self._agent.getNotifs({}, [])  # From peers that check on this one. NIXL queues them without bound.
+        for peer in [peer for peer in self._parked if self.has_lost(peer)]:
+            self._parked.remove(peer)
+            self._remove(peer)
 
     def close(self) -> None:
         for transfer in list(self._transfers):
             self.release(transfer)
-        for peer in self._users:
+        for peer in (*self._users, *self._parked):
             self._remove(peer)
         for descriptors, _ in self._registered:
             with suppress(TransportError):

@@ -102,7 +102,7 @@ class Mover:
                     active_at = time.monotonic()
                 if now >= tidied_at + IDLE_S:
                     tidied_at = now
-                    self._agent.discard_notifications()
+                    self._agent.tidy()
             except Exception:
                 # A bug must not end the thread. Whatever it leaves half done has a deadline.
                 log.exception("The mover failed to carry out an order. %s", Reason.INTERNAL.advice)
