@@ -33,13 +33,13 @@ def address(text: str) -> Address:
     raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 10.0.0.1:5600 or [fd00::1]:5600")
 
 
-def trust_for(where: Address) -> Trust:
+def trust_for(where: Address, *, insecure: bool = False) -> Trust:
     """From the environment. As for an engine, anything beyond loopback takes a secret."""
     try:
         trust = read_trust(Settings(), os.environ)
     except SetupError as error:
         raise CommandError(str(error)) from None
-    if not (trust.secrets or where.is_loopback):
+    if not (trust.secrets or where.is_loopback or insecure):
         raise CommandError(
             f"{where} is beyond loopback, but {SECRET_VARIABLE} is not set. "
             "Give both hosts the same value (`openssl rand -hex 32` makes one)."
@@ -65,6 +65,8 @@ class Line:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for peer in self._received:
+            self._channel.hang_up(peer)  # Unlike closing, this gives the last frames time to leave.
         self._channel.close()
 
     def send(self, peer: Address, frame: bytes) -> None:
@@ -72,13 +74,17 @@ class Line:
         if not self._channel.to_source(peer, frame):
             self.lost(peer, "it cannot be dialled")
 
-    def receive(self, peer: Address, timeout_s: float) -> bytes:
+    def wait(self, peer: Address, timeout_s: float) -> bool:
+        """Whether there is something to receive."""
         deadline = time.monotonic() + timeout_s
-        while not self._received[peer]:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                self._channel.hang_up(peer)  # Or a late answer would pass for that of the next question.
-                raise NoAnswer(f"it did not answer within {timeout_s:g} s")
+        while not self._received[peer] and (left_s := deadline - time.monotonic()) > 0:
             self.reactor.run_once(left_s)
+        return bool(self._received[peer])
+
+    def receive(self, peer: Address, timeout_s: float) -> bytes:
+        if not self.wait(peer, timeout_s):
+            self._channel.hang_up(peer)  # Or a late answer would pass for that of the next question.
+            raise NoAnswer(f"it did not answer within {timeout_s:g} s")
         if isinstance(found := self._received[peer].popleft(), NoAnswer):
             raise found
         return found

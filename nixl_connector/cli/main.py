@@ -20,6 +20,7 @@ from nixl_connector.cli.errors import CommandError
 COMMANDS = {
     "up": ("up.command", "start prefill and decode engines with a router in front"),
     "route": ("route.command", "serve the OpenAI API in front of prefill and decode engines"),
+    "doctor": ("doctor.command", "find out why a link is slow or broken"),
     "conformance": ("conformance.command", "check every cache shape byte for byte over real NIXL"),
     "bench": ("bench.command", "measure this connector beside the ones built into vLLM"),
 }

@@ -175,7 +175,8 @@ class BareEngine:
         results, self._results = self._results, []
         quarantined = sum(map(len, self._recvs.quarantine.values()))
         counts = (self._pool.used_blocks, quarantined, self._stray_bytes)
-        return State(self.hub.address.port, *counts, results, totals.samples)
+        is_moving = self.hub.node.is_writing() or bool(self.hub.node.writers())
+        return State(self.hub.address.port, *counts, is_moving, results, totals.samples)
 
     def _finish_prefill(self, request_id: str, lease_s: float | None) -> tuple[str, int] | None:
         hold = self._saves.finish(request_id, lease_s)

@@ -57,7 +57,7 @@ class Host:
     def _do(self, route: bytes, call: remote.Call) -> Reply:
         if isinstance(call, remote.Begin):
             if call.release != remote.release():
-                return Reply(error=f"it runs nixl-connector {remote.release()}, not {call.release}")
+                return Reply(error=f"it runs nixl-connector {remote.release()}, and both hosts need the same")
             self._caller = route
             self._stop_all()
             return Reply(device=self._device)

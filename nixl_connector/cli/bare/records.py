@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.reasons import Reason
-from nixl_connector.handoff.tally import Samples
+from nixl_connector.handoff.tally import Metric, Samples
 from nixl_connector.handoff.wire import MAX_RANKS
 from nixl_connector.layout.geometry import RankGeometry
 
@@ -53,5 +53,10 @@ class State(Struct, frozen=True):
     used_blocks: int
     quarantined_blocks: int
     stray_bytes: int  # Since the start: found changed where nothing was to be written.
+    is_moving: bool  # Some part has been claimed and not yet answered for.
     results: list[Result]  # Since the last state.
     samples: Samples  # Since the start, without the histograms.
+
+    def metric(self, metric: Metric) -> dict[str, int]:
+        """By label."""
+        return {label: int(value) for label, (value,) in self.samples.get(metric.name, {}).items()}

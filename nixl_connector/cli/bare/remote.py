@@ -87,7 +87,6 @@ class Remote:
         self.device = self.call(Begin(release()), GREETING_TIMEOUT_S).device
 
     def start(self, spec: Spec) -> "RemoteEngine":
-        spec = msgspec.structs.replace(spec, host=self.address.host)
         return RemoteEngine(self, self.call(Start(spec)).engine)
 
     def call(self, call: Call, timeout_s: float = CALL_TIMEOUT_S) -> Reply:

@@ -1,0 +1,60 @@
+"""What the checks say."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+import msgspec
+from rich.table import Table
+from rich.text import Text
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    OK = "ok"
+    NOTE = "note"  # As designed, but it may not be what was wanted.
+    WARN = "warn"  # Hand-offs work, but slowly or at risk.
+    FAIL = "fail"
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    status: Status
+    message: str
+    remedy: str = ""
+    data: dict[str, str | float] = {}
+
+    def __post_init__(self) -> None:
+        assert self.remedy or self.status is Status.OK, "a finding comes with its remedy"
+
+
+def from_error(check: str, error: object, remedy: str) -> Finding:
+    """Errors at start-up give their own remedy, after the first sentence."""
+    message, _, own_remedy = str(error).partition(". ")
+    return Finding(check, Status.FAIL, message.removesuffix(".") + ".", own_remedy or remedy)
+
+
+def is_healthy(findings: Sequence[Finding]) -> bool:
+    return all(finding.status is not Status.FAIL for finding in findings)
+
+
+def as_json(findings: Sequence[Finding]) -> str:
+    report = {"format_version": FORMAT_VERSION, "healthy": is_healthy(findings), "findings": findings}
+    return msgspec.json.format(msgspec.json.encode(report), indent=1).decode()
+
+
+def as_row(finding: Finding) -> Table:
+    colour = {Status.OK: "green", Status.NOTE: "cyan", Status.WARN: "yellow", Status.FAIL: "bold red"}
+    row = Table.grid(padding=(0, 2, 0, 0))
+    row.add_column(overflow="fold")
+    row.add_column(overflow="fold")
+    label = Text.assemble((f"{finding.status:<6}", colour[finding.status]), f"{finding.check:<13}")
+    row.add_row(label, _plain(finding.message))
+    if finding.remedy:
+        row.add_row("", _plain(f"-> {finding.remedy}"))
+    return row
+
+
+def _plain(text: str) -> Text:
+    """Some of it is a peer's, which must not be able to steer the terminal."""
+    return Text("".join(char if char.isprintable() else " " for char in text))
