@@ -6,11 +6,21 @@ from pathlib import Path
 
 import pytest
 
+from nixl_connector.cli.conformance import command as conformance
+from nixl_connector.cli.doctor import command as doctor
 from nixl_connector.cli.route import command as route
 from nixl_connector.cli.up import command as up
 
 
-@pytest.mark.parametrize(("command", "page"), [(route, "router.md"), (up, "deployment.md")])
+@pytest.mark.parametrize(
+    ("command", "page"),
+    [
+        (route, "router.md"),
+        (up, "deployment.md"),
+        (conformance, "conformance.md"),
+        (doctor, "troubleshooting.md"),
+    ],
+)
 def test_the_table_lists_exactly_the_options(command, page):
     parser = argparse.ArgumentParser(add_help=False)
     command.add_arguments(parser)

@@ -160,7 +160,7 @@ def _sending_host(peer: Address | None, device: str) -> Iterator[tuple[Remote, T
             remedy = "Start `nixl-connector conformance --listen HOST:PORT` there, with the same secret."
             raise CommandError(f"found no listener at {peer}: {error}. {remedy}") from None
         except RemoteError as error:
-            raise CommandError(f"{peer} refuses: {error}. Install the same release on both hosts.") from None
+            raise CommandError(f"{peer} refuses: {error}.") from None
         yield remote, trust
 
 

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from math import lcm
 
+from msgspec.structs import replace
+
 from nixl_connector.cli.bare.engine import BareEngine
 from nixl_connector.cli.bare.records import Params, Request, Result, State
 from nixl_connector.cli.bare.remote import Remote, RemoteEngine, RemoteError
@@ -96,6 +98,9 @@ class Runner:
                 return bool(target.results) or target.engine.has_landed(decode.id, tokens)
 
             self._wait(has_landed, f"the first {computed} tokens did not arrive while the prefill went on")
+            if target.results:
+                _check_result(case, target.results[0])
+                raise Failure("the load ended before the prefill")
         _ticket(source, prefill)
 
     def _judge(self, case: Case, path: Path, target: _Target) -> int:
@@ -110,7 +115,7 @@ class Runner:
         state = target.look(audit=True)
         if stray_bytes := state.stray_bytes - target.before.stray_bytes:
             raise Failure(f"{stray_bytes} bytes changed that were not to be written")
-        received = _received_bytes(state) - _received_bytes(target.before)
+        received = Counter(state.metric(Metric.RECEIVED)) - Counter(target.before.metric(Metric.RECEIVED))
         if path is not Path.AUTO and set(received) - {path.value}:
             raise Failure(f"it took another path: bytes by path were {dict(received)}")
         if received.total() != (needed := sum(result.right_bytes for result in target.results)):
@@ -130,7 +135,8 @@ class Runner:
 
     def _source(self, side: Side, path: Path, replica: int) -> RemoteEngine:
         if (side, replica) not in self._sources:
-            self._sources[side, replica] = self._remote.start(side.spec(path, receives=False))
+            spec = replace(side.spec(path, receives=False), host=self._remote.address.host)
+            self._sources[side, replica] = self._remote.start(spec)
         return self._sources[side, replica]
 
     def _target(self, side: Side, path: Path, replica: int) -> BareEngine:
@@ -166,9 +172,3 @@ def _check_result(case: Case, result: Result) -> None:
         raise Failure(f"{result.wrong_bytes} wanted bytes lie in runs that are wrong or missing")
     elif result.tokens != case.loaded_tokens:
         raise Failure(f"{result.tokens} tokens were loaded, not {case.loaded_tokens}")
-
-
-def _received_bytes(state: State) -> Counter[str]:
-    return Counter(
-        {path: int(sum(found)) for path, found in state.samples.get(Metric.RECEIVED.name, {}).items()}
-    )
