@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 SHELL_SCRIPTS := .ci/run scripts/setup $(wildcard launch/*.sh launch/*.sbatch)
 
-.PHONY: help demo test quick simulate lint setup
+.PHONY: help demo test quick simulate soak lint setup
 
 help:
 	@echo 'make demo         start two engines and a router, and show a hand-off'
@@ -10,6 +10,7 @@ help:
 	@echo 'make test         every test, real engines included (ARGS= goes to pytest)'
 	@echo 'make quick        the tests that start no process, in under a minute'
 	@echo 'make simulate     100,000 schedules of the protocol under faults (ARGS=--help)'
+	@echo 'make soak         10,000 hand-offs over real NIXL, with aborts, freezes and kills (ARGS=--help)'
 	@echo 'make lint         ruff, mypy, the import rules and shellcheck'
 
 demo:
@@ -24,6 +25,9 @@ quick: setup
 
 simulate: setup
 	$(BIN)/python -m tests.simulator $(ARGS)
+
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
