@@ -1,6 +1,7 @@
 """The target's half of the scheduler side: what each request asks of a peer, and where that is to land."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,24 +43,27 @@ class Loader:
         except BadInput as problem:
             miss(Reason.BAD_TICKET, str(problem))
             return
-        may_dial = self._setup.trust.may_dial(ticket.address, ticket.signature)
-        if required and not request.abort_immediately and ticket.finds_media_missing(prompt):
+        if required and ticket.finds_media_missing(prompt):
             # Computing it here would read the placeholders as text, and answer wrongly.
             self._engine.fail(request)
             doomed, detail = replace(wish, required=True), "it came without its media"
             self._recvs.add_missed(request.request_id, doomed, Reason.MISMATCH, detail, time.monotonic())
-            if may_dial:
-                self._post(commands.Reject(ticket))
-        elif not may_dial:
+            self.decline(request)
+        elif not self._setup.trust.may_dial(ticket.address, ticket.signature):
             miss(Reason.UNTRUSTED, f"the ticket names {ticket.address}")
         elif not self._setup.receives:
             miss(Reason.WRONG_ROLE, "")
-        elif request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
-            self._post(commands.Reject(ticket))
         elif self._engine.is_asleep:
             miss(Reason.RESET, "the engine is asleep")
         elif wish.tokens > 0:
             self._recvs.add(request.request_id, wish, ticket, prompt)
+
+    def decline(self, request: Any) -> None:
+        """The request will not run, so the hold that its ticket names can go. That is no fallback."""
+        with suppress(BadInput):
+            ticket = read_ticket(request.kv_transfer_params)
+            if self._setup.trust.may_dial(ticket.address, ticket.signature):
+                self._post(commands.Reject(ticket))
 
     def load(self, request: Any, blocks: Any, external_tokens: int) -> None:
         receiving = self._recvs.requests.get(request.request_id)

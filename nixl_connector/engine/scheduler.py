@@ -90,8 +90,11 @@ class SchedulerSide:
         prefills, decodes = is_set(params, "do_remote_decode"), is_set(params, "do_remote_prefill")
         if not (prefills or decodes) or request.resumable:  # A streamed input has no whole prompt to name.
             return
+        if request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
+            self._loader.decline(request)
+            return
         prompt = prompt_of(request)
-        if prefills and not request.abort_immediately:
+        if prefills:
             self._saver.offer(request, prompt)
         continues = (
             self._settings.bidirectional_kv_xfer and prefills and params.get("remote_host") is not None

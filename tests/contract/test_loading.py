@@ -77,7 +77,9 @@ def test_an_abort_on_the_decode_engine_in_each_phase(p, d, phase):
 def test_a_rejected_request_releases_its_hold(p, d):
     job = d.add([0], prefill(p, range(100)), abort_immediately=True)
     d.abort(job)
+    d.abort(d.add([0], {"do_remote_prefill": True}, abort_immediately=True))
     assert_clean(p, d)
+    assert fallbacks(d) == {}
 
 
 def test_a_preempted_decode_computes_its_prompt_again(start, executor):

@@ -183,7 +183,7 @@ def eventually(read, expected, timeout_s=10):
     deadline = time.monotonic() + timeout_s
     while (found := read()) != expected and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert found == expected
+    assert found == expected, f"{found} is not {expected}"
 
 
 @contextmanager

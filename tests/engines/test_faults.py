@@ -52,7 +52,7 @@ def site(tmp_path_factory):
     """The fleet is in the middle of changing its secret."""
     with two_hosts(tmp_path_factory.mktemp("hosts")) as (here, there):
         holding = {"kv_lease_duration": LEASE_S, "kv_grace_period": GRACE_S, "side_channel_bind": "::"}
-        loading = {"kv_load_timeout": TIMEOUT_S, "transfer_path": "direct"}
+        loading = {"kv_lease_duration": LEASE_S, "kv_load_timeout": TIMEOUT_S, "transfer_path": "direct"}
         specs = (
             spec("kv_producer", here, f"{NEW},{OLD}", holding, engine_id="the-same-after-a-restart"),
             spec("kv_consumer", there, f"{OLD},{NEW}", loading, kv_load_failure_policy="recompute"),
@@ -261,7 +261,7 @@ def test_an_address_that_nobody_signed_is_not_dialled(p, d, site):
 
 
 def test_strays_on_the_side_channel_are_counted(p, strict, site):
-    with rises(lambda: p.metric("vllm:nixl_dropped_messages_total") > 0, 1):
+    with rises(lambda: p.metric("vllm:nixl_dropped_messages_total", reason="handshake"), 1):
         site.d_host.serve(
             "stray", ["curl", "--noproxy", "*", f"http://{site.p_host.ipv4}:{p.side_port}"], "", {}
         )
