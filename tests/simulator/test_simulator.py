@@ -133,6 +133,12 @@ PLANTED = [
     (Receiver, "_time_out", loads_never_time_out, "never stuck"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]
+# These need a rare coincidence, which a quick set with every kind of fault would meet only by luck.
+NEEDED_FAULTS = {
+    repeated_claims_are_written: ["repeat"],
+    silence_proves_death: ["write late"],
+    blocks_are_not_quarantined: ["write late", "abort"],
+}
 
 
 @pytest.mark.parametrize(("owner", "name", "bug", "invariant"), PLANTED, ids=[r[2].__name__ for r in PLANTED])
@@ -140,7 +146,7 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, invariant):
     monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
     for seed in range(SCHEDULES):
         try:
-            World(seed).run()
+            World(seed, only_faults=NEEDED_FAULTS.get(bug)).run()
         except Violation as violation:
             if str(violation).startswith(invariant):
                 return

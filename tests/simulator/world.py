@@ -19,11 +19,11 @@ MAX_WAIT_S = 300
 
 
 class World:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, trace=None, only_faults=None):
         self.loop = loop = Loop(random.Random(seed), trace)
         self.is_calm = loop.random() < CALM_SHARE
         kinds = ["preempt"] if self.is_calm else loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
-        self.faults = faults.Faults(self, kinds)
+        self.faults = faults.Faults(self, kinds if self.is_calm else only_faults or kinds)
         self.model = loop.pick(list(kv.MODELS))
         self.lookahead_tokens = loop.pick((0, 0, 0, 2))
         self.kept_back_tokens = max(1, self.lookahead_tokens)
