@@ -37,6 +37,14 @@ class Configuration:
         groups = map(versions.cache_group, self.cache_groups)
         return any(group.policy in ("recurrent", "ring") for group in groups)
 
+    @property
+    def numbers_media(self) -> bool:
+        """With no cache to key, vLLM identifies media by a counter that starts alike on every engine."""
+        model = self.vllm.model_config
+        if model is None or model.multimodal_config is None or self.vllm.cache_config.enable_prefix_caching:
+            return False
+        return bool(model.multimodal_config.mm_processor_cache_gb == 0 and model.supports_multimodal_inputs)
+
 
 @dataclass(frozen=True, slots=True)
 class Combination:
@@ -54,6 +62,11 @@ TABLE = (
     Combination(
         lambda c: any(group.host_resident and group.enable_kv_transfer for group in c.cache_groups),
         "KV cannot be handed off from or to HiSparse's host pool. Turn HiSparse off.",
+    ),
+    Combination(
+        lambda c: c.numbers_media,
+        "With prefix caching off and --mm-processor-cache-gb 0, vLLM does not hash images, so one could be "
+        "given another's KV. Set --mm-processor-cache-gb above 0, or turn prefix caching on.",
     ),
     Combination(
         lambda c: sum(name in _HAND_OFF_CONNECTORS for name in c.siblings) > 1,

@@ -79,3 +79,16 @@ def test_a_reset_is_announced_by_an_engine_that_has_nothing_else_to_do(p, decode
         assert engine.core.reset_prefix_cache()
         assert_clean(engine)
         assert (heard(engine).entries, heard(engine).history[-1]) == ({}, ("cleared",))
+
+
+def test_a_reset_in_mid_load_clears_and_then_announces_only_what_is_computed_again(p, decoder, heard):
+    d = decoder()
+    finish(d.add(range(500, 540)), d)
+    with held_writes(p) as claims:
+        job = d.add(PROMPT, prefill(p, PROMPT))
+        run_until(claims, p, d)
+        assert d.core.reset_prefix_cache(reset_running_requests=True)
+    assert outcome(finish(job, p, d)) == ("length", 0)
+    history = heard(d).history
+    del history[: history.index(("cleared",))]
+    assert_announced_once(heard(d), PROMPT)

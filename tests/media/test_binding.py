@@ -1,11 +1,15 @@
 """A hand-off is bound to its media, and a hold that requests share lasts exactly as long as they need it."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import pytest
 
+from nixl_connector.cli.bench.rig.options import CONNECTORS
+from nixl_connector.handoff.errors import SetupError
 from tests.contract.rigs import assert_clean, fallbacks, finish, held_writes, outcome, prefill, run_until
+from tests.media.test_engines import MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +128,26 @@ def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_
     finish(last, p, queueing)
     assert outcome(last) == (("abort", 0) if last_ends_by == "abort" else ("length", 99))
     assert_clean(p)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "refused"),
+    [
+        ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0}, True),
+        ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0.001}, False),
+        ({"enable_prefix_caching": True, "mm_processor_cache_gb": 0}, False),
+        ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0, "language_model_only": True}, False),
+    ],
+)
+def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused):
+    from vllm.config import KVTransferConfig
+
+    from nixl_connector.engine.setup import read_setup
+    from tests.engine.caches import engine_config
+
+    config = engine_config(MODEL, skip_tokenizer_init=False, **arguments)
+    config.kv_transfer_config = KVTransferConfig(
+        kv_role="kv_both", kv_buffer_device="cpu", **CONNECTORS["ours"]
+    )
+    with pytest.raises(SetupError, match="--mm-processor-cache-gb") if refused else nullcontext():
+        assert read_setup(config).receives

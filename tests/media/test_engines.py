@@ -18,7 +18,7 @@ FLAGS = {
     "--block-size": 32,
     "--mm-processor-kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
     "--limit-mm-per-prompt": {"image": 1},
-    "--mm-processor-cache-gb": 0,
+    "--mm-processor-cache-gb": 0.001,  # Too small for an image, so none is filled in from an earlier request.
     "--skip-mm-profiling": True,
     "--enable-scale-out": True,
     "--enable-logging-iteration-details": True,
