@@ -39,7 +39,8 @@ _decode_order = msgspec.msgpack.Decoder(orders.Order).decode
 @dataclass(frozen=True, slots=True)
 class _Source:
     lanes: tuple[Lane, ...]
-    peers: list[str]
+    peers: list[str]  # NIXL's names for the workers that write to this one.
+    knows_all: bool  # If not, their death cannot be proven.
 
 
 class Mover:
@@ -145,9 +146,7 @@ class Mover:
             case orders.MeetSource():
                 self._meet_source(order)
             case orders.Watch():
-                # As a list, so that every peer is tried: the first try is what shows up a failure.
-                if all([self._agent.has_lost(peer) for peer in self._sources[order.session].peers]):  # noqa: C419
-                    self._report(orders.Gone(order.session))
+                self._watch(order.session)
             case orders.Forget():
                 self._forget(order.session)
 
@@ -169,11 +168,20 @@ class Mover:
 
     def _meet_source(self, order: orders.MeetSource) -> None:
         lanes = pair([rank.geometry for rank in order.card.ranks], self._joined.geometries)
-        source = self._sources[order.session] = _Source(lanes, [])
+        writers = {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}
+        peers = []
         # Nothing is sent this way. The connections are there to tell when a writer has died.
-        for rank in {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}:
+        for rank in writers:
             with suppress(TransportError):
-                source.peers.append(self._agent.connect(order.card.ranks[rank].agent))
+                peers.append(self._agent.connect(order.card.ranks[rank].agent))
+        self._sources[order.session] = _Source(lanes, peers, len(peers) == len(writers))
+
+    def _watch(self, session: str) -> None:
+        source = self._sources[session]
+        # Every peer is tried, since the first try is what shows up a failure.
+        lost = [self._agent.has_lost(peer) for peer in source.peers]
+        if source.knows_all and all(lost):
+            self._report(orders.Gone(session))
 
     def _forget(self, session: str) -> None:
         link, source = self._targets.pop(session, None), self._sources.pop(session, None)
