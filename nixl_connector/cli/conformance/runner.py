@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from math import lcm
@@ -55,8 +56,10 @@ class Runner:
     def run(self, section: str, cases: Sequence[Case], path: Path) -> Iterator[Verdict]:
         """Raises NoAnswer if the other process is lost."""
         try:
-            for case in cases:
+            for nth, case in enumerate(cases):
                 try:
+                    if not self._targets:
+                        self._start_engines(cases[nth:], path)
                     nbytes = self._run(case, path)
                 except (Failure, RemoteError, SetupError) as problem:
                     self._stop_engines()  # Whatever state they are in must not fail the next case.
@@ -67,8 +70,8 @@ class Runner:
             self._stop_engines()
 
     def _run(self, case: Case, path: Path) -> int:
-        sources = [self._source(case.source, path, replica) for replica in range(case.replicas)]
-        engines = [self._target(case.target, path, replica) for replica in range(case.replicas)]
+        sources = [self._sources[case.source, replica] for replica in range(case.replicas)]
+        engines = [self._targets[case.target, replica] for replica in range(case.replicas)]
         targets = [_Target(engine, engine.state()) for engine in engines]
         for (nth, source), target in itertools.product(enumerate(sources), targets):
             seed = next(self._seeds)
@@ -133,17 +136,21 @@ class Runner:
             self._news.wait(max(POLL_S, waited_s / 4))
             self._news.clear()
 
-    def _source(self, side: Side, path: Path, replica: int) -> RemoteEngine:
-        if (side, replica) not in self._sources:
-            spec = replace(side.spec(path, receives=False), host=self._remote.address.host)
-            self._sources[side, replica] = self._remote.start(spec)
-        return self._sources[side, replica]
+    def _start_engines(self, cases: Sequence[Case], path: Path) -> None:
+        """Both processes at once: starting NIXL's agents is most of a run's work."""
+        replicas = [(case, replica) for case in cases for replica in range(case.replicas)]
 
-    def _target(self, side: Side, path: Path, replica: int) -> BareEngine:
-        if (side, replica) not in self._targets:
-            spec = side.spec(path, receives=True)
-            self._targets[side, replica] = BareEngine(spec, self._trust, self._news.set, self._device)
-        return self._targets[side, replica]
+        def start_sources() -> None:
+            for side, replica in dict.fromkeys((case.source, replica) for case, replica in replicas):
+                spec = replace(side.spec(path, receives=False), host=self._remote.address.host)
+                self._sources[side, replica] = self._remote.start(spec)
+
+        with ThreadPoolExecutor(1) as beside:
+            sources = beside.submit(start_sources)
+            for side, replica in dict.fromkeys((case.target, replica) for case, replica in replicas):
+                spec = side.spec(path, receives=True)
+                self._targets[side, replica] = BareEngine(spec, self._trust, self._news.set, self._device)
+            sources.result()
 
     def _stop_engines(self) -> None:
         with ExitStack() as stack:  # Sources first: no write may outlive its target's memory.

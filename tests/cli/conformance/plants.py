@@ -66,7 +66,7 @@ def sent_too_early():
     def save(original, self, save, now):
         original(self, save, now)
         hold = self.holds.get(save.hold)
-        for table in hold.tables.values():
+        for table in (hold.tables.setdefault(group, []) for group in range(3)):
             table += [block for block in range(1, 64) if block not in table][:20]
         self.saved(replace(save, tokens=hold.tokens), now)
 
