@@ -80,6 +80,7 @@ class Process:
 
     def kill(self):
         stop([self.server], grace_s=0)
+        self.server.process.wait()  # Its last thread may still hold its ports.
         self._stack.close()
 
     def _tunnel(self):

@@ -2,16 +2,18 @@
 
 import itertools
 import os
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
 from nixl_connector.cli.bare.records import Request
-from nixl_connector.handoff import sender
+from nixl_connector.handoff import receiver, sender
 from nixl_connector.handoff.settings import MIB
 from nixl_connector.handoff.tally import Metric
 from nixl_connector.layout.shapes import Attention, Deployment
+from nixl_connector.transport import probe
 from tests.bare import results_of, spec, wait_for
 
 pytestmark = pytest.mark.slow
@@ -162,6 +164,34 @@ def test_peers_that_are_killed_in_mid_write_leave_nothing_behind(process, engine
     wait_for(lambda: not traces_of_peers(center) and not center.state().used_blocks)
     wait_for(lambda: open_files() <= files and not known_to_nixl(agent, names), timeout_s=10)
     wait_for(lambda: center.state().metric(Metric.PEERS) == {"source": 0, "target": 0})
+
+
+def test_peers_that_freeze_when_idle_or_at_first_contact_are_forgotten(process, engine_here, monkeypatch):
+    for module in (sender, receiver):
+        monkeypatch.setattr(module, "SILENCE_S", 2)
+    others = process()
+    center = engine_here(spec(receives=True, kv_lease_duration=2, kv_load_timeout=4))
+    idle, new = (others.start(spec(receives=True)) for _ in range(2))
+    pair_both_ways(center, [idle])
+    measure, asked = probe.Probe.measure, threading.Event()
+    with (
+        mock.patch.object(probe, "TIMEOUT_S", 1),
+        mock.patch.object(
+            probe.Probe, "measure", lambda self: (asked.wait(), others.freeze(), measure(self))[-1]
+        ),
+    ):
+        send(center, new)
+        asked.set()
+        wait_for(lambda: not center.state().used_blocks and not traces_of_peers(center))
+
+    healthy = engine_here(spec(receives=True))
+    pair_both_ways(center, [healthy])
+    others.thaw()
+    assert results_of(new, 1)[0].tokens == 0
+    for peer in (idle, new):
+        for source, target in ((center, peer), (peer, center)):
+            send(source, target)
+            assert_loaded(target)
 
 
 def test_idle_peers_are_forgotten_and_can_come_back_without_a_leak(process, engine_here, monkeypatch):
