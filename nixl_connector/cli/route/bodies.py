@@ -47,7 +47,7 @@ def _without_params(data: bytes | msgspec.Raw, nested: dict[str, Any]) -> Body:
     body = _decode_object(data)
     body.pop(PARAMS, None)
     for key, deeper in nested.items():
-        if key in body and memoryview(body[key])[:1] == b"{":
+        if key in body and bytes(body[key]).startswith(b"{"):
             body[key] = msgspec.Raw(encode(_without_params(body[key], deeper)))
     return body
 
