@@ -29,7 +29,7 @@ class Ask:
     sent_at: float  # Of the last message that must be repeated until it is answered.
     phase: AskPhase = AskPhase.ASKING
     status: wire.Status | None = None
-    complete_at: float | None = None  # When the source was first known to have it all.
+    complete_at: float | None = None  # When the source had it all, or the ask began if that was later.
     load: Load | None = None
     keep_hold: bool = False
     exposed_blocks: int = 0

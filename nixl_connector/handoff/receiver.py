@@ -152,12 +152,13 @@ class Receiver:
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
+        is_first_answer = ask.status is None
         ask.phase, ask.status = AskPhase.LEASED, status
         if ask.admitted is not None:
             if known is None or known.weights != status.weights:
                 self._context.outlet.emit(commands.Available(ask.id, status.tokens, status.weights))
             if ask.complete_at is None and status.ready_tokens >= status.tokens:
-                ask.complete_at = now
+                ask.complete_at = ask.asked_at if is_first_answer else now
         self._advance(ask, now)
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
