@@ -48,10 +48,10 @@ ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PYTHONPATH": str(Path(__file__)
 
 class Router(Engine):
     def __init__(self, prefill, decode, log):
-        port = host.free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(port), "--enable-admin"]
-        command += ["--prefill", prefill.url, "--decode", decode.url]
+        self.flags, self.port = {"--host": "127.0.0.1"}, host.free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(self.port)]
+        command += ["--prefill", prefill.url, "--decode", decode.url, "--enable-admin"]
         self.server = process.Server("router", command, url=self.url, log=log)
 
     def command(self, path, body=None):
@@ -326,7 +326,8 @@ class TestWhatARequestBrings:
         ids=["seeded", "regex", "json-schema", "tool-call"],
     )
     def test_sampling_matches_a_lone_engine(self, pair, router, lone, fields):
-        messages = [{"role": "user", "content": str(random_prompt(20, seed=0))}]
+        # One chunk: on a CPU, vLLM dies of a seeded request's partial prefill.
+        messages = [{"role": "user", "content": str(random_prompt(8, seed=0))}]
         prompt_tokens = lone.post("/tokenize", {"messages": messages})["count"]
         with rises(pair[1].loaded_tokens, prompt_tokens - 1):
             found = chat(router, messages, max_tokens=64, **fields)
