@@ -111,7 +111,9 @@ def test_identical_prompts_share_blocks_until_the_last_hold_goes(p, d, cat):
 def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_ends_by):
     queueing = start("kv_consumer")
     ticket = prefill(p, **cat)
-    (hold,) = p.connector.scheduler.hub.node.sender.holds
+    holds = p.connector.scheduler.hub.node.sender.holds
+    run_until(lambda: list(holds), p)
+    (hold,) = holds
     last = queueing.add(params=ticket, **cat)  # Announced, but not stepped.
     with held_writes(p) as claims:
         first = d.add(params=ticket, **cat)
