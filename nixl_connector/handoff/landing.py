@@ -158,10 +158,10 @@ class Landing:
 
         path = self._context.settings.transfer_path
         direct = bool(rank.cache) and (path is Path.DIRECT or (path is Path.AUTO and not is_scattered()))
-        limit_bytes = min(
-            self._max_direct_bytes[lane.target_rank] // 2, welcome.cost.bytes_per_s * MAX_PART_S
-        )
-        limit_bytes = max(int(limit_bytes), MIN_PART_BYTES)
+        limit_bytes = int(min(welcome.cost.bytes_per_s * MAX_PART_S, MAX_DIRECT_BYTES))
+        if direct:  # Two at a time, so that the wire does not wait for the next claim.
+            limit_bytes = min(limit_bytes, self._max_direct_bytes[lane.target_rank] // 2)
+        limit_bytes = max(limit_bytes, MIN_PART_BYTES)
         if self.verifies(source):  # Each side checks a part in one slot.
             limit_bytes = min(limit_bytes, rank.slot_bytes, welcome.card.ranks[lane.source_rank].slot_bytes)
         elif not direct or not self._may_expose_blocks():
