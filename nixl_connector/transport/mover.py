@@ -30,7 +30,8 @@ from nixl_connector.transport.writer import Link, Writer
 # Neither NIXL nor CUDA signals a completion, so they are polled: less often the longer nothing has happened.
 POLL_SHARE = 1 / 16
 MIN_POLL_S = 50e-6
-MAX_POLL_S = 0.01
+MAX_POLL_S = 0.001
+STALLED_POLL_S = 0.02  # Once nothing has happened for IDLE_S.
 IDLE_S = 5.0
 STOP_S = 5.0
 _decode_order = msgspec.msgpack.Decoder(orders.Order).decode
@@ -98,7 +99,7 @@ class Mover:
             try:
                 progressed, now = self._step(), time.monotonic()
                 active_at = now if progressed else active_at
-                poll_s = min(max((now - active_at) * POLL_SHARE, MIN_POLL_S), MAX_POLL_S)
+                poll_s = _poll_s(now - active_at)
                 if self._reactor.run_once(0 if progressed else poll_s if self._tasks else IDLE_S):
                     active_at = time.monotonic()
                 if now >= tidied_at + IDLE_S:
@@ -206,3 +207,7 @@ class Mover:
             log.exception("A part could not be copied into the cache.")
             problem = repr(error)
         self._report(orders.Landed(order.session, order.ask, order.number, intact, problem))
+
+
+def _poll_s(quiet_s: float) -> float:
+    return STALLED_POLL_S if quiet_s > IDLE_S else min(max(quiet_s * POLL_SHARE, MIN_POLL_S), MAX_POLL_S)
