@@ -15,6 +15,7 @@ IDLE_WINDOW_S = 2.0
 BUSY_STEP_S = 0.25
 SAMPLES = 3
 WARM_UP_BYTES = 128 * MIB
+CACHE_BYTES = 1024 * MIB  # At least. No real cache is only as large as the prompts being handed off.
 
 Figures = dict[str, float]
 
@@ -22,7 +23,8 @@ Figures = dict[str, float]
 def time_cells(hosts: Hosts, contender: str, cells: Sequence[Cell], repeats: int) -> Iterator[Timing]:
     """Times cells that share geometry, layers and link."""
     largest = max(cells, key=lambda cell: cell.wave_blocks)
-    with hosts.engines(contender, largest) as pair:
+    cache_blocks = CACHE_BYTES * largest.wave_blocks // largest.wave_bytes
+    with hosts.engines(contender, largest, cache_blocks) as pair:
         # Pays for the handshake, and for the first use of sockets and buffers.
         tokens = min(
             largest.tokens, max(2 * BLOCK_SIZE, largest.tokens * WARM_UP_BYTES // largest.wave_bytes)
