@@ -3,6 +3,7 @@
 import errno
 import hmac
 import socket as os_socket
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -67,12 +68,12 @@ class Channel:
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self._dials: dict[Address, _Dial] = {}
+        self._greeting_since: deque[float] = deque()  # One for each caller whose handshake is still open.
         self._server = self._socket(zmq.ROUTER, where.bind)
         self._server.router_mandatory = True  # So that what cannot be sent is counted.
         reactor.watch(self._server, self._read_target)
-        reactor.watch(
-            self._server.get_monitor_socket(_HANDSHAKE_FAILED), lambda _: listener.dropped("handshake")
-        )
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED
+        reactor.watch(self._server.get_monitor_socket(events), self._read_caller)
         if self._keys:
             self._server.curve_server, self._server.curve_secretkey = True, self._keys[0][0].secret
             gate = self._context.socket(zmq.REP)
@@ -101,6 +102,12 @@ class Channel:
             dial.socket.disable_monitor()
             self._reactor.drop(dial.monitor)
             self._reactor.drop(dial.socket, FAREWELL_MS if dial.greeted else 0)
+
+    def tick(self, now: float) -> None:
+        """ZeroMQ hangs up on a caller that speaks another protocol, but reports no failed handshake."""
+        while self._greeting_since and now > self._greeting_since[0] + HANDSHAKE_MS / 1000 + 1:
+            self._greeting_since.popleft()
+            self._listener.dropped("handshake")
 
     def close(self) -> None:
         """Closes the reactor too, since the context cannot end while a socket of it is open."""
@@ -175,6 +182,15 @@ class Channel:
                 self.to_source(address, frame)
         else:
             self._listener.lost(address, f"the handshake failed, as it does when {SECRET_VARIABLE} differs")
+
+    def _read_caller(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)["event"]
+        if event == zmq.EVENT_ACCEPTED:
+            self._greeting_since.append(time.monotonic())
+        elif self._greeting_since:  # These events do not say whose handshake ended. Only the count matters.
+            self._greeting_since.pop()
+            if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._listener.dropped("handshake")
 
     def _read_target(self, frames: list[bytes]) -> None:
         if self._is_acceptable(frames[1:]):

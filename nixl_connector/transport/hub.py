@@ -97,6 +97,7 @@ class _Loop:
                 self._take_commands()
                 if (now := time.monotonic()) >= tick_at:
                     tick_at = now + TICK_S
+                    self.channel.tick(now)
                     self.node.tick(now)
                     self._publish()
                 self.reactor.run_once(tick_at - now)

@@ -127,6 +127,15 @@ def test_strays_are_dropped_and_counted_and_others_still_get_through(end):
     assert {"malformed", "oversized"} <= set(source.drops)
 
 
+def test_another_protocol_is_counted_once_its_time_for_a_handshake_is_up(end):
+    source = end(OLD)
+    with socket.create_connection(source.address) as browser:
+        browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert greet(end(OLD), source) == [b"re: hello"]
+    source.channel.tick(time.monotonic() + 10)
+    assert source.drops == ["handshake"]
+
+
 def test_a_peer_that_is_not_there_or_leaves_is_reported(end):
     target, source = end(), end()
     target.channel.to_source(Address("127.0.0.1", free_port()), b"hello")
