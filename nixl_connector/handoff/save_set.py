@@ -58,7 +58,7 @@ class SaveSet:
         """Save what is final once `computed` tokens are. Returns the mark to pass, if anything is new."""
         saving = self.requests[request_id]
         start, end = saving.saved_tokens, self._final_tokens(saving, computed)
-        if end <= start:
+        if end <= start or saving.hold not in self.pinned:  # Its peer may have let the hold go.
             return None
         by_group = tables(end)
         blocks = []
