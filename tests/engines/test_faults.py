@@ -349,7 +349,8 @@ def test_a_write_that_lands_late_harms_nobody(p, d, site, fault):
         expected = [d.complete(other) for other in others]  # These fill every block that is not set aside.
         before = site.d_host.received_bytes()
     recover(p, d)
-    assert site.d_host.received_bytes() - before > 10 * TOKEN_BYTES
+    if fault == "cut off":  # A frozen process's kernel goes on sending, and may have had it all.
+        assert site.d_host.received_bytes() - before > 10 * TOKEN_BYTES
     for other, answer in reversed(list(zip(others, expected, strict=True))):
         assert_same(d.complete(other), answer)
 

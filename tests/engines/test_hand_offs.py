@@ -1,6 +1,7 @@
 """Hand-offs between real engines on each path, against an engine that has no connector."""
 
 import json
+import operator
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from tests.engines.fleet import (
     Spec,
     assert_clean,
     assert_same,
+    eventually,
     fleet,
     hand_off,
     random_prompt,
@@ -188,14 +190,16 @@ def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
     prefill, decode = engines["prefill"], engines["decode"]
     prompt = random_prompt(100)
     ticket = prefill.prefill(prompt)
-    time.sleep(2)  # vLLM's own workers spin for a second after their last step.
     processes = [psutil.Process(pid) for engine in (prefill, decode) for pid in engine.server.pids()]
-    before_s = [sum(process.cpu_times()[:2]) for process in processes]
-    time.sleep(4)
-    used_s = [
-        sum(process.cpu_times()[:2]) - was_s for process, was_s in zip(processes, before_s, strict=True)
-    ]
-    assert max(used_s) < 0.02 * 4
+
+    def all_sleep():
+        before_s = [sum(process.cpu_times()[:2]) for process in processes]
+        time.sleep(2)
+        after_s = [sum(process.cpu_times()[:2]) for process in processes]
+        return max(map(operator.sub, after_s, before_s)) < 0.02 * 2
+
+    # Not at once: vLLM's own workers spin for a second after their last step.
+    eventually(all_sleep, True, timeout_s=15)
     with rises(decode.loaded_tokens, 99):
         decode.complete(prompt, ticket)
 

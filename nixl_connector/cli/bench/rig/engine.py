@@ -4,7 +4,6 @@ import copy
 import os
 import queue
 import random
-import socket
 import tempfile
 import time
 import uuid
@@ -25,6 +24,7 @@ from nixl_connector.cli.bench.rig.config import build_config
 from nixl_connector.cli.bench.rig.executor import RigExecutor
 from nixl_connector.cli.bench.rig.options import PREFILL_LEG, RigOptions
 from nixl_connector.cli.bench.rig.worker import Controls, Worker
+from nixl_connector.cli.up.host import free_port
 
 # What vLLM's loop sleeps after a step without a forward pass.
 IDLE_STEP_SLEEP_S = 0.001
@@ -62,7 +62,7 @@ class Rig:
 
     def __init__(self, options: RigOptions) -> None:
         self.options = options
-        self.port = options.port or _free_port(options.host)
+        self.port = options.port or free_port()
         self.controls = Controls()
         self.connector_stats: list[dict[str, Any]] = []  # As the API server would get them.
         self._jobs: dict[str, Job] = {}
@@ -223,8 +223,3 @@ def hand_off(prefiller: Rig, decoder: Rig, prompt: Sequence[int], max_tokens: in
     decode = decoder.add(prompt, prefill.ticket, name=name, max_tokens=max_tokens)
     run_until(lambda: decode.finished, prefiller, decoder)
     return decode
-
-
-def _free_port(host: str) -> int:
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        return int(probe.getsockname()[1])
