@@ -224,3 +224,20 @@ def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monk
     monkeypatch.setattr(agent, "write", write_askew)
     assert outcome(hand_off(p, d, range(200, 300))) == MISSED[policy]
     assert fallbacks(d) == {"checksum": 1}
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executor, aborted):
+    p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
+    hand_off(p, d, range(1000, 1005))
+    ticket, asks = prefill(p, range(100)), d.connector.scheduler.hub.node.receiver.asks
+    with held_writes(p) as claims:
+        job = d.add(range(100), ticket)
+        run_until(claims, d)
+    run_until(lambda: not asks)
+    if aborted:
+        d.abort(job)
+        return
+    d.step()
+    assert job.request.num_computed_tokens == 100
+    assert outcome(finish(job, d)) == ("length", 99)

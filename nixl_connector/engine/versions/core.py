@@ -1,13 +1,14 @@
 """The engine around the connector, to which vLLM gives it no way in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.outputs import KVConnectorOutput
 
 from nixl_connector.engine.versions.neighbours import connectors_in, is_ours
-from nixl_connector.engine.versions.reach import caller, require
+from nixl_connector.engine.versions.reach import caller, require, wrap
 
 
 class Engine:
@@ -32,6 +33,22 @@ class Engine:
         """From any thread. An idle engine then asks `has_pending_push_work` again."""
         if self._inbox is not None and self._inbox.empty():
             self._inbox.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def poll_before_each_step(self, has_news: Callable[[], bool]) -> None:
+        """Have `update_connector_output` called before a step, too, whenever there is news.
+
+        A served engine with nothing to run sleeps between steps. It would spend one more step, and one more
+        sleep, on learning of a load that ended meanwhile.
+        """
+
+        def schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if has_news():
+                self.scheduler._update_from_kv_xfer_finished(KVConnectorOutput())
+            return original(*args, **kwargs)
+
+        if self.can_be_woken:
+            require(self.scheduler, "scheduler", "_update_from_kv_xfer_finished")
+            wrap(self.scheduler, "scheduler", "schedule", schedule)
 
     @property
     def is_shutting_down(self) -> bool:
