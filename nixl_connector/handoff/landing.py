@@ -154,7 +154,8 @@ class Landing:
             runs = (
                 lane.target_run_bytes(part, blocks(part)) for part in lane.split(first, end, _WHOLE_BYTES)
             )
-            return any(welcome.cost.copy_pays(run_bytes, rank.copy_bytes_per_s) for run_bytes in runs)
+            # A scatter counts twice: it competes with decoding, and the source may have to gather as well.
+            return any(welcome.cost.copy_pays(run_bytes, rank.copy_bytes_per_s / 2) for run_bytes in runs)
 
         path = self._context.settings.transfer_path
         direct = bool(rank.cache) and (path is Path.DIRECT or (path is Path.AUTO and not is_scattered()))

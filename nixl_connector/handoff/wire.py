@@ -64,8 +64,12 @@ class LinkCost(Struct, frozen=True):
     descriptor_s: Amount
 
     def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
-        """Whether copying a run through a slot is quicker than giving it a descriptor of its own."""
-        return run_bytes < self.descriptor_s * copy_bytes_per_s
+        """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
+
+        A fabric sends while descriptors are posted. Where that hides them with room to spare, no copy
+        pays, however quick: it would only take the device from the model.
+        """
+        return run_bytes < self.descriptor_s * min(copy_bytes_per_s, 2 * self.bytes_per_s)
 
 
 class Message(Struct, frozen=True, tag_field="type", tag=str.lower):

@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
+    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock for as long as the mover is sending.
 }
 
 

@@ -20,7 +20,7 @@ LONG_ENOUGH_S = 0.001
 FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
 DESCRIPTORS = 128
-DESCRIPTOR_BYTES = 32 * 1024  # Near the length at which the choice of a path turns.
+DESCRIPTOR_BYTES = 4096  # Short, or the noise in the bytes' time would drown that of the descriptors.
 
 
 class Probe:
@@ -43,7 +43,7 @@ class Probe:
             nbytes *= 4
         bytes_per_s = nbytes / max(bulk_s - latency_s, bulk_s / 2)
 
-        run_bytes = min(DESCRIPTOR_BYTES, nbytes // DESCRIPTORS, self._slot_bytes)
+        run_bytes = min(DESCRIPTOR_BYTES, nbytes // DESCRIPTORS)
         pieces_s = yield from self._best(DESCRIPTORS, run_bytes)
         return LinkCost(bytes_per_s, max(0, (pieces_s - latency_s) / DESCRIPTORS - run_bytes / bytes_per_s))
 
