@@ -13,6 +13,7 @@ ADDRESS = Address("127.0.0.1", 5600)
 PROMPT = Prompt(range(129))
 TOKEN_BYTES = 2048
 RECEIPT = wire.Receipt(gathered=False, descriptors=1, post_s=0.0)
+FREE_DESCRIPTORS = wire.LinkCost(1e9, 0)
 _AREA = wire.Area(4096, 2**21, None)
 (GEOMETRY,) = shapes.build([shapes.Attention(heads=2, head_bytes=1024)], shapes.Deployment())
 
@@ -68,7 +69,7 @@ class Source(Probe):
         super().__init__("a" * 12, **settings)
         self.hold("h", PROMPT)
         self.hear(wire.Hello("s", wire.VERSIONS, card("b" * 12)))
-        self.report(orders.Met("s", wire.LinkCost(1e9, 0)))
+        self.report(orders.Met("s", FREE_DESCRIPTORS))
 
     def hear(self, message):
         self.node.sender.receive(b"route", message, self.now)
@@ -89,11 +90,11 @@ class Target(Probe):
 
     session = "b" * 12 + "-0"
 
-    def __init__(self, version=1, **settings):
+    def __init__(self, version=1, cost=FREE_DESCRIPTORS, **settings):
         super().__init__("b" * 12, **settings)
         self.ask(0)
         if version is not None:
-            self.hear(wire.Welcome(self.session, version, card("a" * 12), wire.LinkCost(1e9, 0), 30))
+            self.hear(wire.Welcome(self.session, version, card("a" * 12), cost, 30))
 
     def hear(self, message):
         self.node.receiver.receive(ADDRESS, message, self.now)

@@ -40,6 +40,23 @@ def test_a_block_table_that_does_not_fit_is_a_miss(start, table):
     assert (endings(target), target.take(wire.Claim)) == ([(0, Reason.INTERNAL)], [])
 
 
+@pytest.mark.parametrize(
+    ("bytes_per_s", "descriptor_s", "table", "direct"),
+    [
+        (1e10, 10e-6, [8, 6, 4, 2, 7, 5, 3, 1], False),
+        (1e10, 10e-6, range(1, 9), True),
+        (1e10, 5e-6, [8, 6, 4, 2, 7, 5, 3, 1], True),  # It would pay for one copy, but not for two.
+        (1e9, 10e-6, [8, 6, 4, 2, 7, 5, 3, 1], True),  # The wire hides the posting.
+    ],
+)
+def test_auto_stages_pages_only_where_the_link_repays_the_copies(bytes_per_s, descriptor_s, table, direct):
+    """A page has 32 KiB, and takes 3.3 us to copy."""
+    target = Target(cost=wire.LinkCost(bytes_per_s, descriptor_s))
+    target.status()
+    target.load(table=table)
+    assert {bool(claim.blocks) for claim in target.take(wire.Claim)} == {direct}
+
+
 def test_blocks_stay_exposed_until_the_source_is_proven_dead():
     target, claims = loading()
     target.written(claims[0])
