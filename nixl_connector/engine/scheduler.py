@@ -53,6 +53,7 @@ class SchedulerSide:
         self._workers: list[bytes] = []  # By their keys.
         self._unplaced: tuple[Any, int] | None = None  # Looked up in this step but given no blocks; its hit.
         engine.poll_before_each_step(lambda: self.recvs.is_active and bool(self.hub.events))
+        engine.doze_between_steps(self.recvs.awaits_hub)
 
     def connect(self, workers: Sequence[Port]) -> None:
         """Called again on waking, when the workers may or may not have registered anew."""

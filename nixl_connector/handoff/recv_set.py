@@ -74,6 +74,13 @@ class RecvSet:
         """Whether a report is due, or may fall due without another request."""
         return bool(self._asks or self.reports)
 
+    def awaits_hub(self, request_id: str) -> bool:
+        """Whether the request can go no further until the hub has news of it."""
+        receiving = self.requests.get(request_id)
+        if receiving is None or request_id in self.reports:
+            return False
+        return receiving.phase is Phase.LOADING or (receiving.phase is Phase.ASKING and not receiving.tokens)
+
     def add(self, request_id: str, wish: Wish, ticket: Ticket, prompt: Prompt) -> None:
         receiving = self.requests[request_id] = _Receiving(request_id, wish, (ticket, prompt))
         self._ask(receiving)

@@ -1,11 +1,13 @@
 """The recv set, under vLLM's scheduler."""
 
 import re
+import threading
 import time
 
 import pytest
 
 from nixl_connector.cli.bench.rig.options import Model
+from nixl_connector.engine.versions import core
 from tests.contract.rigs import (
     BLOCK,
     PREFILL_LEG,
@@ -241,3 +243,50 @@ def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executo
     d.step()
     assert job.request.num_computed_tokens == 100
     assert outcome(finish(job, d)) == ("length", 99)
+
+
+@pytest.fixture
+def dozing(start, executor, monkeypatch):
+    """P, D, and a call that has D take its input. The event that it returns is set once D is awake."""
+    monkeypatch.setattr(core, "MAX_DOZE_S", 60)
+    p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
+    hand_off(p, d, range(1000, 1005))
+
+    def take_input():
+        awake = threading.Event()
+        threading.Thread(target=lambda: (d.take_input(), awake.set()), daemon=True).start()
+        return awake
+
+    return p, d, take_input
+
+
+def fall_asleep(d, take_input):
+    """Metrics wake an engine too, so it may take a few turns."""
+    for _ in range(20):
+        d.step()
+        if not (awake := take_input()).wait(0.5):
+            return awake
+    raise AssertionError("the engine keeps stepping")
+
+
+def test_a_served_engine_sleeps_until_its_only_load_lands(dozing):
+    p, d, take_input = dozing
+    with held_writes(p):
+        job = d.add(range(100), prefill(p, range(100)))
+        awake = fall_asleep(d, take_input)
+    assert awake.wait(10)
+    assert outcome(finish(job, d)) == ("length", 99)
+
+
+def test_a_request_ends_that_sleep_and_keeps_the_engine_awake(dozing):
+    p, d, take_input = dozing
+    with held_writes(p):
+        loading = d.add(range(100), prefill(p, range(100)))
+        awake = fall_asleep(d, take_input)
+        d.core.input_queue.put("a request")
+        assert awake.wait(10)
+        plain = d.add(range(200, 210), max_tokens=5)
+        while not plain.finished:
+            assert take_input().wait(10)
+            d.step()
+    assert outcome(finish(loading, d)) == ("length", 99)

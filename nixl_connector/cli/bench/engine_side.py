@@ -64,6 +64,7 @@ class EngineSide:
             return True
         if not self.rig.step() and self.rig.has_work:
             time.sleep(IDLE_STEP_SLEEP_S)
+        self.rig.take_input()
         if self._hooks is not None:
             self._step_hooks_s.append(self._hooks.take_s())
         return True

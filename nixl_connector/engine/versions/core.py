@@ -10,6 +10,8 @@ from vllm.v1.outputs import KVConnectorOutput
 from nixl_connector.engine.versions.neighbours import connectors_in, is_ours
 from nixl_connector.engine.versions.reach import caller, require, wrap
 
+MAX_DOZE_S = 0.1  # Whatever wants a step and cannot wake the engine waits no longer than this.
+
 
 class Engine:
     """The scheduler that owns the connector, and the engine core that owns the scheduler."""
@@ -49,6 +51,41 @@ class Engine:
         if self.can_be_woken:
             require(self.scheduler, "scheduler", "_update_from_kv_xfer_finished")
             wrap(self.scheduler, "scheduler", "schedule", schedule)
+
+    def doze_between_steps(self, awaits_hub: Callable[[str], bool]) -> None:
+        """Sleep, as an idle engine does, while every request waits for the hub. Any input ends the sleep.
+
+        vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
+        dispatch that lasts the whole prefill, and it holds the GIL against the hub.
+        """
+
+        def take_input(original: Callable[[], None]) -> None:
+            if self._has_no_step_due() and all(map(awaits_hub, self.scheduler.requests)):
+                with inbox.not_empty:
+                    inbox.not_empty.wait_for(lambda: inbox.queue, MAX_DOZE_S)
+            original()
+
+        inbox: Any = self._inbox
+        if self.can_be_woken:
+            require(self.core, "engine core", "engines_running")
+            require(self.scheduler, "scheduler", "finished_req_ids", "finished_recving_kv_req_ids")
+            wrap(self.core, "engine core", "_process_input_queue", take_input)
+
+    def _has_no_step_due(self) -> bool:
+        core, scheduler = self.core, self.scheduler
+        return bool(scheduler.requests) and not (
+            scheduler.running
+            or scheduler.finished_req_ids
+            or scheduler.finished_recving_kv_req_ids
+            # Async scheduling always has a step in flight, if only an empty one.
+            or any(step.total_num_scheduled_tokens for _, step, _ in core.batch_queue or ())
+            or core.engines_running  # Ranks with expert layers step together.
+            or getattr(core, "_deferred_inputs", None)  # From 0.35 on.
+            or self.is_paused
+            or self.is_shutting_down
+            or self.neighbours
+            or scheduler.connector.has_pending_push_work()
+        )
 
     @property
     def is_shutting_down(self) -> bool:

@@ -49,12 +49,19 @@ class Job:
 class WakeableCore(core.EngineCore):  # type: ignore[misc]
     """Has the queue on which a served engine sleeps."""
 
+    engines_running = False
+
     def __init__(self, *arguments: Any) -> None:
         self.input_queue: queue.Queue[object] = queue.Queue()
         super().__init__(*arguments)
 
     def is_running(self) -> bool:
         return True
+
+    def _process_input_queue(self) -> None:
+        """Requests come by another way, so all that is here are wake-ups."""
+        while not self.input_queue.empty():
+            self.input_queue.get_nowait()
 
 
 class Rig:
@@ -162,6 +169,10 @@ class Rig:
         for batch in (outputs or {}).values():
             self._record(batch)
         return bool(ran_forward)
+
+    def take_input(self) -> None:
+        """What a served engine does between two steps. The rig must be wakeable."""
+        self.core._process_input_queue()
 
     def check(self) -> int:
         """With `controls.check` off: checks now, and returns the tokens that every rank checked."""
