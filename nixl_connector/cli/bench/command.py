@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 from rich.console import Console
 
 from nixl_connector.cli.bench import agent, cells, report
-from nixl_connector.cli.bench.channel import Address, RunError
+from nixl_connector.cli.bench.channel import RunError
 from nixl_connector.cli.bench.engines import launch
 from nixl_connector.cli.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.cli.bench.runner import SECTIONS, Plan, run_plan
 from nixl_connector.cli.errors import CommandError
+from nixl_connector.cli.line import address
 from nixl_connector.cli.up.host import installed_version, visible_gpus
 
 T = TypeVar("T")
@@ -73,10 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     mode = where.add_mutually_exclusive_group()
     mode.add_argument(
-        "--listen", type=_address, metavar="HOST:PORT", help="be the prefill host of a --peer run"
+        "--listen", type=address, metavar="HOST:PORT", help="be the prefill host of a --peer run"
     )
     mode.add_argument(
-        "--peer", type=_address, metavar="HOST:PORT", help="run P on the host that listens there"
+        "--peer", type=address, metavar="HOST:PORT", help="run P on the host that listens there"
     )
     mode.add_argument(
         "--show", type=Path, metavar="JSON", help="measure nothing; print and plot earlier results"
@@ -193,12 +194,3 @@ def _count(low: int, high: int) -> Callable[[str], int]:
         return count
 
     return read
-
-
-def _address(text: str) -> Address:
-    match = re.fullmatch(r"(?:\[(.+)\]|([^:/\s]+)):([0-9]{1,5})", text.strip())
-    if not match or not 0 < int(match[3]) < 65536:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not HOST:PORT, such as 10.0.0.1:7600 or [fd00::1]:7600"
-        )
-    return match[1] or match[2], int(match[3])

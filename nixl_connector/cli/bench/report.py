@@ -2,7 +2,7 @@
 
 import statistics
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from nixl_connector.cli.bench.cells import CONTENDERS, EVENT_DRIVEN_PEERS, MIB, OURS, RAW, SHIPPED_PEERS, Cell
@@ -160,20 +160,19 @@ def _figures(results: Results) -> Table:
 
 
 def _summary(rows: dict[Cell, Row]) -> Iterator[list[str]]:
-    small_pages = [
-        row for cell, row in rows.items() if (cell.geometry, cell.blocks) == ("shard", "scattered")
+    def where(**wanted: str) -> list[Row]:
+        return [row for cell, row in rows.items() if all(getattr(cell, k) == v for k, v in wanted.items())]
+
+    mean, links = statistics.geometric_mean, dict.fromkeys(cell.link for cell in rows)
+    scopes: list[tuple[str, Callable[[list[float]], float], list[Row]]] = [
+        ("geometric mean", mean, where()),
+        *((f"geometric mean, {link}", mean, where(link=link)) for link in links if len(links) > 1),
+        ("geometric mean, scattered 8 KiB pages", mean, where(geometry="shard", blocks="scattered")),
+        ("worst cell", min, where()),
     ]
     for label, peers in PEER_SETS.items():
-        for scope, reduce, ratios in (
-            ("geometric mean", statistics.geometric_mean, speed_ups(rows.values(), peers)),
-            (
-                "geometric mean, scattered 8 KiB pages",
-                statistics.geometric_mean,
-                speed_ups(small_pages, peers),
-            ),
-            ("worst cell", min, speed_ups(rows.values(), peers)),
-        ):
-            if ratios:
+        for scope, reduce, chosen in scopes:
+            if ratios := speed_ups(chosen, peers):
                 yield [f"Speed {label} peer, {scope}", str(len(ratios)), _ratio(reduce(ratios))]
     large = [
         row for cell, row in rows.items() if cell.link == "tcp" and cell.wave_bytes >= RAW_SHARE_FROM_BYTES

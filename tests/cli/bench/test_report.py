@@ -41,9 +41,12 @@ def table(results, title):
 def test_the_peer_is_the_faster_one_in_each_cell_and_a_loss_is_shown(results):
     assert {row[0]: row[2] for row in table(results, "Summary").rows} == {
         "Speed vs shipped peer, geometric mean": "2.00x",
+        "Speed vs shipped peer, geometric mean, tcp": "8.00x",
+        "Speed vs shipped peer, geometric mean, native": "0.50x",
         "Speed vs shipped peer, geometric mean, scattered 8 KiB pages": "8.00x",
         "Speed vs shipped peer, worst cell": "0.50x",
         "Speed vs event-driven peer, geometric mean": "3.00x",
+        "Speed vs event-driven peer, geometric mean, tcp": "3.00x",
         "Speed vs event-driven peer, geometric mean, scattered 8 KiB pages": "3.00x",
         "Speed vs event-driven peer, worst cell": "3.00x",
         "Share of a raw write's rate, TCP from 32 MiB, geometric mean": "60%",

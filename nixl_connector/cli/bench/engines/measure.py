@@ -28,7 +28,7 @@ from nixl_connector.cli.bench.results import RESULTS_FILE, Figure, Results, Time
 from nixl_connector.handoff.settings import SECRET_VARIABLE
 
 WIRE_SHARE_OF_PREFILL = 0.6
-PREFILL_RUNS = 3
+PREFILL_RUNS = 7
 LEG_RUNS = 7
 # The same for every contender, so that a faster one is not handed more work.
 HAND_OFF_PERIOD_S = 0.75
