@@ -55,6 +55,7 @@ class _Receiving:
     tokens: int = 0  # The source's word, or until then the ticket's.
     weights: str = ""  # Of the KV on offer.
     local_tokens: int = 0
+    is_put_off: bool = False  # vLLM has looked it up, and been told to try again.
     blocks: list[int] = field(default_factory=list)  # Those being loaded.
 
 
@@ -79,7 +80,7 @@ class RecvSet:
         receiving = self.requests.get(request_id)
         if receiving is None or request_id in self.reports:
             return False
-        return receiving.phase is Phase.LOADING or (receiving.phase is Phase.ASKING and not receiving.tokens)
+        return receiving.phase is Phase.LOADING or (receiving.phase is Phase.ASKING and receiving.is_put_off)
 
     def add(self, request_id: str, wish: Wish, ticket: Ticket, prompt: Prompt) -> None:
         receiving = self.requests[request_id] = _Receiving(request_id, wish, (ticket, prompt))
@@ -99,6 +100,7 @@ class RecvSet:
             return 0
         receiving.local_tokens = local_tokens
         if receiving.phase is Phase.ASKING and not receiving.tokens:
+            receiving.is_put_off = True
             return None
         lacking = receiving.tokens - local_tokens
         return lacking if lacking >= receiving.wish.least_tokens else 0
@@ -159,7 +161,7 @@ class RecvSet:
     def _ask(self, receiving: _Receiving) -> None:
         assert receiving.question is not None
         receiving.phase, receiving.ask = Phase.ASKING, next(self.scheduling.numbers)
-        receiving.tokens, receiving.blocks = 0, []
+        receiving.tokens, receiving.blocks, receiving.is_put_off = 0, [], False
         receiving.attempts += 1
         self._asks[receiving.ask] = receiving
         wish = receiving.wish

@@ -44,6 +44,19 @@ def test_other_tickets_wait_for_the_sources_word(ticket, offered, matched):
     assert recvs.match("r", 16) == matched
 
 
+def test_a_request_awaits_the_hub_only_when_no_step_could_move_it_on():
+    recvs, _ = asking(replace(TICKET, hold=""))
+    steps = [
+        lambda: None,  # Its own prefix cache may yet have it all.
+        lambda: recvs.match("r", 16),
+        lambda: recvs.take(Available(0, 69, ""), 0),
+        lambda: recvs.load("r", recvs.match("r", 16), TABLES),
+        lambda: recvs.take(Ended(0, Outcome.ASK_AGAIN), 0),
+        lambda: recvs.take_reports(*Report),
+    ]
+    assert [(step(), recvs.awaits_hub("r"))[1] for step in steps] == [False, True, False, True, False, False]
+
+
 def test_too_few_tokens_are_not_worth_a_load():
     recvs, _ = asking(least_tokens=22)
     assert [recvs.match("r", local) for local in (47, 48)] == [22, 0]

@@ -83,7 +83,8 @@ class Engine:
             or getattr(core, "_deferred_inputs", None)  # From 0.35 on.
             or self.is_paused
             or self.is_shutting_down
-            or self.neighbours
+            or self.neighbours  # Other connectors may need steps to make progress.
+            or scheduler.ec_connector is not None
             or scheduler.connector.has_pending_push_work()
         )
 
