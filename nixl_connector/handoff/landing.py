@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain, zip_longest
 
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.context import Context
@@ -104,16 +105,17 @@ class Landing:
         """Queue the parts that have become final on the source. Raises ValueError if a table does not fit."""
         order, before = load.order, load.cut_tokens
         load.cut_tokens = ready_tokens
+        by_lane = []
         for index, lane in enumerate(source.lanes):
             first, end = lane.span(order.start, order.end)
             first = max(first, self._boundary(lane, before))
             if ready_tokens < order.end:
                 end = min(end, self._boundary(lane, ready_tokens))
             if first < end:
-                flights = self._flights(source, index, order.tables[lane.target_group], first, end)
-                load.waiting.setdefault(lane.target_rank, deque()).extend(flights)
-                if not load.waiting[lane.target_rank]:
-                    del load.waiting[lane.target_rank]
+                by_lane.append(self._flights(source, index, order.tables[lane.target_group], first, end))
+        # The lanes take turns, or the source's ranks would write one after the other.
+        for flight in filter(None, chain.from_iterable(zip_longest(*by_lane))):
+            load.waiting.setdefault(flight.rank, deque()).append(flight)
 
     def grant(self, source: Source, load: Load) -> Iterator[Flight]:
         """The waiting parts that there is room for."""
@@ -160,8 +162,9 @@ class Landing:
         path = self._context.settings.transfer_path
         direct = bool(rank.cache) and (path is Path.DIRECT or (path is Path.AUTO and not is_scattered()))
         limit_bytes = int(min(welcome.cost.bytes_per_s * MAX_PART_S, MAX_DIRECT_BYTES))
-        if direct:  # Two at a time, so that the wire does not wait for the next claim.
-            limit_bytes = min(limit_bytes, self._max_direct_bytes[lane.target_rank] // 2)
+        if direct:  # Two at a time for each writer, so that the wire does not wait for the next claim.
+            writers = source.writers[lane.target_rank]
+            limit_bytes = min(limit_bytes, self._max_direct_bytes[lane.target_rank] // (2 * writers))
         limit_bytes = max(limit_bytes, MIN_PART_BYTES)
         if self.verifies(source):  # Each side checks a part in one slot.
             limit_bytes = min(limit_bytes, rank.slot_bytes, welcome.card.ranks[lane.source_rank].slot_bytes)

@@ -32,6 +32,7 @@ class Source:
     welcome: wire.Welcome | None = None
     refusal: tuple[Reason, str] = (Reason.PEER_LOST, "")
     lanes: tuple[Lane, ...] = ()
+    writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
     path_logged: bool = False
     stalled_at: float | None = None  # When a load last timed out, unless the peer has since recovered.
 
@@ -93,6 +94,8 @@ class Sources:
         if welcome.version not in wire.VERSIONS:
             raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
         source.lanes = self._context.lanes(welcome.card, self._context.card)
+        routes = {(lane.source_rank, lane.target_rank) for lane in source.lanes}
+        source.writers = Counter(target_rank for _, target_rank in routes)
         source.phase, source.welcome = SourcePhase.OPEN, welcome
         source.call_at = now + self._renewal_s(welcome)
         self._context.order_all(orders.MeetSource(source.session, welcome.card))

@@ -15,11 +15,13 @@ TOKEN_BYTES = 2048
 RECEIPT = wire.Receipt(gathered=False, descriptors=1, post_s=0.0)
 FREE_DESCRIPTORS = wire.LinkCost(1e9, 0)
 _AREA = wire.Area(4096, 2**21, None)
-(GEOMETRY,) = shapes.build([shapes.Attention(heads=2, head_bytes=1024)], shapes.Deployment())
+_MODEL = [shapes.Attention(heads=2, head_bytes=1024)]
 
 
-def card(engine, verify=False):
-    return wire.Card(engine, {}, (wire.RankCard(GEOMETRY, b"", (_AREA,), _AREA, 2**16, 4, 1e10),), verify)
+def card(engine, verify=False, tp=1):
+    geometries = shapes.build(_MODEL, shapes.Deployment(tp=tp))
+    ranks = tuple(wire.RankCard(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
+    return wire.Card(engine, {}, ranks, verify)
 
 
 class Probe:
@@ -90,11 +92,11 @@ class Target(Probe):
 
     session = "b" * 12 + "-0"
 
-    def __init__(self, version=1, cost=FREE_DESCRIPTORS, **settings):
+    def __init__(self, version=1, cost=FREE_DESCRIPTORS, source_tp=1, **settings):
         super().__init__("b" * 12, **settings)
         self.ask(0)
         if version is not None:
-            self.hear(wire.Welcome(self.session, version, card("a" * 12), cost, 30))
+            self.hear(wire.Welcome(self.session, version, card("a" * 12, tp=source_tp), cost, 30))
 
     def hear(self, message):
         self.node.receiver.receive(ADDRESS, message, self.now)

@@ -57,6 +57,11 @@ def test_auto_stages_pages_only_where_the_link_repays_the_copies(bytes_per_s, de
     assert {bool(claim.blocks) for claim in target.take(wire.Claim)} == {direct}
 
 
+def test_every_rank_of_the_source_has_parts_to_write_from_the_start():
+    _, claims = loading(source_tp=2)
+    assert [claim.lane for claim in claims] == [0, 1, 0, 1]
+
+
 def test_blocks_stay_exposed_until_the_source_is_proven_dead():
     target, claims = loading()
     target.written(claims[0])
