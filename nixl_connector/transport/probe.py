@@ -17,6 +17,10 @@ from nixl_connector.transport.staging import Staging
 
 TIMEOUT_S = 10.0
 LONG_ENOUGH_S = 0.001
+# The mover polls up to a millisecond apart, which would drown a short write's time. So those are waited for.
+UNBROKEN_WAIT_S = 0.003
+MIN_BULK_BYTES = 4 * MIB  # Unless the link is slow. With fewer, one hiccup would pass for its rate.
+SLOW_S = 0.01
 FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
 DESCRIPTORS = 128
@@ -38,7 +42,8 @@ class Probe:
         while True:
             run_bytes = min(nbytes, self._slot_bytes)
             bulk_s = yield from self._best(nbytes // run_bytes, run_bytes)
-            if bulk_s - latency_s >= LONG_ENOUGH_S or nbytes >= MAX_BYTES:
+            enough_s = LONG_ENOUGH_S if nbytes >= MIN_BULK_BYTES else SLOW_S
+            if bulk_s - latency_s >= enough_s or nbytes >= MAX_BYTES:
                 break
             nbytes *= 4
         bytes_per_s = nbytes / max(bulk_s - latency_s, bulk_s / 2)
@@ -49,18 +54,21 @@ class Probe:
 
     def _best(self, count: int, run_bytes: int) -> Generator[None, None, float]:
         first_s = yield from self._time(count, run_bytes)
-        if first_s > 10 * LONG_ENOUGH_S:
+        if first_s > SLOW_S:
             return first_s
         return min(first_s, (yield from self._time(count, run_bytes)))
 
     def _time(self, count: int, run_bytes: int) -> Generator[None, None, float]:
         offsets = np.arange(count) % (self._slot_bytes // run_bytes) * run_bytes
         runs = Runs(np.zeros(count, np.int64), offsets, np.full(count, run_bytes))
+        yield  # Other peers' turn.
         started_at = time.perf_counter()
         transfer, _ = self._agent.write(self._peer, self._memories[0], runs, self._memories[1], runs)
         while not self._agent.is_done(transfer):
-            if time.perf_counter() > started_at + TIMEOUT_S:
+            waited_s = time.perf_counter() - started_at
+            if waited_s > TIMEOUT_S:
                 self._agent.release(transfer)
                 raise TransportError(f"a test write did not arrive within {TIMEOUT_S:g} s")
-            yield
+            if waited_s > UNBROKEN_WAIT_S:
+                yield
         return time.perf_counter() - started_at
