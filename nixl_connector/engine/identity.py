@@ -4,8 +4,11 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from vllm import envs
 
 from nixl_connector.engine import checkpoint
 from nixl_connector.handoff.errors import SetupError
@@ -83,11 +86,16 @@ def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) ->
         return Path(source)
     if "://" in source:
         raise FileNotFoundError("they are in an object store")
+    if envs.VLLM_USE_MODELSCOPE:
+        raise FileNotFoundError("they are in ModelScope's cache")
     from huggingface_hub import constants
 
     repository = Path(cache_dir or constants.HF_HUB_CACHE) / f"models--{source.replace('/', '--')}"
-    reference = repository / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision or "main"
+    # vLLM pins the commit as it starts. Under --download-dir the branch's file is then absent or out of date.
+    commit = getattr(revision, "resolved", None)
+    if commit is None:
+        reference = repository / "refs" / (revision or "main")
+        commit = reference.read_text().strip() if reference.is_file() else revision or "main"
     return repository / "snapshots" / commit
 
 
@@ -95,10 +103,14 @@ def _config(model: Any) -> dict[str, Any]:
     """The model's configuration as written, since defaults filled in on loading vary between versions."""
     written: dict[str, Any] = {}
     if not callable(model.hf_overrides) and "://" not in model.model:
-        folder = _on_disk(model.hf_config_path or model.model, model.revision)
-        for path in (folder / "config.json", folder / "params.json"):
-            if path.is_file():
-                written |= _flatten(json.loads(path.read_bytes()))
+        with suppress(FileNotFoundError):
+            # A configuration from another repository has a commit of its own.
+            folder = _on_disk(
+                model.hf_config_path or model.model, model._hf_config_revision or model.revision
+            )
+            for path in (folder / "config.json", folder / "params.json"):
+                if path.is_file():
+                    written |= _flatten(json.loads(path.read_bytes()))
     if not written:
         return _flatten(model.hf_config.to_dict())
     # An override may replace a nested setting or amend it, so each is kept apart from what it overrides.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -126,6 +127,65 @@ def test_a_hub_id_matches_a_copy_of_its_files():
     by_path = model_facts(config, None)
     config.model_config.model = models.TOKENIZER
     assert model_facts(config, None) == by_path
+
+
+@pytest.fixture
+def publish(llama, tmp_path, monkeypatch):
+    """Lays a model out as a hub's cache does. The default cache starts empty, and the hub is not asked."""
+    from huggingface_hub import constants
+
+    llama(0), llama(1)  # Their tokenizer is in the real cache.
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "default"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def publish(cache, name, commit, files, *, is_main=False):
+        repository = tmp_path / cache / f"models--acme--{name}"
+        (repository / "snapshots" / commit).mkdir(parents=True)
+        for file in files:
+            (repository / "snapshots" / commit / file.name).symlink_to(file)
+        if is_main:
+            (repository / "refs").mkdir()
+            (repository / "refs" / "main").write_text(commit)
+
+    return publish
+
+
+def online():
+    """Offline, vLLM would swap a hub's name for a path before it builds its configuration."""
+    return mock.patch.multiple("vllm.engine.arg_utils", get_model_path=lambda model, *_, **__: model)
+
+
+@pytest.mark.parametrize("has_older_download", [False, True])
+def test_the_snapshots_that_vllm_loads_from_a_download_dir_are_read(
+    llama, publish, tmp_path, has_older_download
+):
+    from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
+
+    for name, seed, commit in (("target", 0, "a" * 40), ("draft", 1, "b" * 40)):
+        publish("default", name, commit, [llama(seed) / "config.json"], is_main=True)
+        publish("downloads", name, commit, llama(seed).glob("*.safetensors"))
+        if has_older_download:
+            publish("downloads", name, "c" * 40, llama(1 - seed).glob("*.safetensors"), is_main=True)
+    eagle = {"method": "eagle", "num_speculative_tokens": 2}
+    downloads = str(tmp_path / "downloads")
+    with online():
+        config = engine_config(
+            "acme/target", download_dir=downloads, speculative_config=eagle | {"model": "acme/draft"}
+        )
+    models = config.model_config, config.speculative_config.draft_model_config
+    loaded = [download_weights_from_hf(m.model, downloads, ["*.safetensors"], m.revision) for m in models]
+    assert [folder[-40:] for folder in loaded] == ["a" * 40, "b" * 40]
+    assert model_facts(config, None) == facts(llama(0), speculative_config=eagle | {"model": str(llama(1))})
+
+
+def test_a_hubs_snapshot_does_not_stand_for_one_from_modelscope(llama, publish, monkeypatch):
+    publish("default", "target", "a" * 40, llama().iterdir(), is_main=True)
+    config = engine_config(llama())
+    config.model_config.model = "acme/target"
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
+    with pytest.raises(SetupError, match=r"ModelScope.*model_id"):
+        model_facts(config, None)
+    assert model_facts(config, "llama-v2")["model"] == "llama-v2"
 
 
 def test_weights_out_of_reach_need_a_model_id(llama):
