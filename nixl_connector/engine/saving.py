@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine import versions
+from nixl_connector.engine import next_token, versions
 from nixl_connector.engine.cache import Cache
 from nixl_connector.engine.freshness import Freshness
 from nixl_connector.engine.prompts import prompt_of
@@ -23,11 +24,19 @@ from nixl_connector.layout.geometry import Kind
 
 class Saver:
     def __init__(
-        self, saves: SaveSet, cache: Cache, setup: Setup, engine: versions.Engine, freshness: Freshness
+        self,
+        saves: SaveSet,
+        cache: Cache,
+        setup: Setup,
+        engine: versions.Engine,
+        freshness: Freshness,
+        vocab_size: int,
     ) -> None:
         self._saves, self._post = saves, saves.scheduling.post
         self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness
         self._marks: list[Save] = []  # For the next step.
+        self._vocab_size = vocab_size
+        self._next_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # Of requests that stop early.
 
     def build_step(self, output: Any, unplaced: tuple[Any, int] | None) -> list[Save]:
         """`unplaced` is a request that the step had no blocks for, with its local hit."""
@@ -48,8 +57,15 @@ class Saver:
                 m.first_token + m.tokens > tokens for m in prompt.media
             ):
                 return
+            token = next_token.token_at(request, tokens, self._vocab_size)
+            if self._cache.lookahead_tokens and token is not None and request.sampling_params is not None:
+                self._next_tokens[request] = token
             versions.shorten_prompt(request, tokens)
         self._saves.add(request.request_id, prompt, tokens, request.num_prompt_tokens)
+
+    def allocated(self, request: Any) -> None:
+        if (token := self._next_tokens.pop(request, None)) is not None:
+            next_token.sample_only(request, token)
 
     def _save_scheduled(self, output: Any) -> None:
         for request_id, new_tokens in output.num_scheduled_tokens.items():

@@ -48,7 +48,14 @@ class SchedulerSide:
         self._upkeep = Upkeep(
             engine, self.saves, self.recvs, lambda: self.hub.node, allow_stale=setup.settings.allow_stale_kv
         )
-        self._saver = Saver(self.saves, cache, setup, engine, self._upkeep.freshness)
+        self._saver = Saver(
+            self.saves,
+            cache,
+            setup,
+            engine,
+            self._upkeep.freshness,
+            vllm_config.model_config.get_vocab_size(),
+        )
         self._loader = Loader(self.recvs, cache, setup, engine, self._upkeep.freshness)
         self._workers: list[bytes] = []  # By their keys.
         self._unplaced: tuple[Any, int] | None = None  # Looked up in this step but given no blocks; its hit.
@@ -114,6 +121,7 @@ class SchedulerSide:
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         self._unplaced = None
         self._upkeep.allocated(request, for_load=bool(external_tokens))
+        self._saver.allocated(request)
         self._loader.load(request, blocks, external_tokens)
 
     def build_step(self, output: Any) -> Step:
