@@ -61,7 +61,8 @@ TABLE = (
     ),
     Combination(
         lambda c: any(group.host_resident and group.enable_kv_transfer for group in c.cache_groups),
-        "KV cannot be handed off from or to HiSparse's host pool. Turn HiSparse off.",
+        "KV cannot be handed off from or to HiSparse's host pool. Remove hisparse_config from "
+        "--attention-config, and HiSparseConnector from --kv-transfer-config.",
     ),
     Combination(
         lambda c: c.numbers_media,
@@ -71,7 +72,7 @@ TABLE = (
     Combination(
         lambda c: sum(name in _HAND_OFF_CONNECTORS for name in c.siblings) > 1,
         "MultiConnector has a second prefill/decode connector, which would act on the same "
-        "kv_transfer_params. Keep one of them.",
+        'kv_transfer_params. Keep one of them in "connectors" of --kv-transfer-config.',
     ),
     Combination(
         lambda c: c.settings.bidirectional_kv_xfer and not c.vllm.kv_transfer_config.is_kv_consumer,

@@ -33,7 +33,7 @@ def test_prefill_context_parallelism_is_refused(configs):
 
 def test_a_host_pool_is_refused(configs):
     configs[1].kv_cache_groups[0].host_resident = True
-    with pytest.raises(SetupError, match="HiSparse"):
+    with pytest.raises(SetupError, match="hisparse_config from --attention-config"):
         read_setup(configs)
 
 
