@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from nixl_connector.engine import describe, versions
 from nixl_connector.engine.metrics import PrometheusMetrics, Stats
@@ -24,6 +25,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     scheduler: SchedulerSide
     worker: WorkerSide
+    _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from nixl_connector.handoff.reasons import Reason
+from nixl_connector.handoff.reasons import Reason, log
 from nixl_connector.handoff.settings import MIB, Path
 from nixl_connector.handoff.tally import Metric, Shape, Tally
 
@@ -18,6 +19,14 @@ _LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.PHASE: ["queue", "wire", "exposed"],
     Metric.PEERS: ["source", "target"],
 }
+
+
+def warn_if_unexported() -> None:
+    if envs.VLLM_USE_RUST_FRONTEND:
+        log.warning(
+            "vLLM's Rust front end exports none of this connector's vllm:nixl_* series, so alerts on them "
+            "stay silent. Fallbacks are still logged. Unset VLLM_USE_RUST_FRONTEND to get the series."
+        )
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine import identity, versions
+from nixl_connector.engine import identity, metrics, versions
 from nixl_connector.engine.cache import Cache
 from nixl_connector.engine.loading import Loader
 from nixl_connector.engine.prompts import prompt_of
@@ -37,6 +37,7 @@ class SchedulerSide:
         self._setup, self._settings, self._engine = setup, setup.settings, engine
         for why in setup.switched_off.values():
             log.warning(why)
+        metrics.warn_if_unexported()
         self._facts = identity.model_facts(vllm_config, setup.settings.model_id)
         self._cache = cache = Cache(vllm_config, kv_cache_config)
 
