@@ -11,10 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from nixl_connector.engine import describe, versions
+from nixl_connector.engine import describe, headroom, versions
 from nixl_connector.engine.metrics import PrometheusMetrics, Stats
 from nixl_connector.engine.scheduler import SchedulerSide
-from nixl_connector.engine.setup import read_setup
+from nixl_connector.engine.setup import read_setup, read_worker_setup
 from nixl_connector.engine.step import Answer, Introduction, Step
 from nixl_connector.engine.worker import WorkerSide
 from nixl_connector.handoff.reasons import Reason
@@ -29,9 +29,12 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._setup = read_setup(vllm_config, kv_cache_config)
         if role == KVConnectorRole.WORKER:
-            self.worker = WorkerSide(vllm_config, kv_cache_config, self._setup)
+            self.worker = WorkerSide(
+                vllm_config, kv_cache_config, read_worker_setup(vllm_config, kv_cache_config)
+            )
+        else:
+            self._setup = read_setup(vllm_config, kv_cache_config)
 
     # What vLLM asks of the class.
 
@@ -42,9 +45,13 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """Called from vLLM 0.35 on, whose default allocation UCX can neither register nor export."""
+        """Called from vLLM 0.34 on, whose default allocation UCX can neither register nor export.
+
+        It is also the only call that a worker makes before it sizes an extensible cache.
+        """
         from vllm.config.kv_transfer import KVCacheAccess
 
+        headroom.reserve(kv_transfer_config)
         if str(kv_transfer_config.kv_buffer_device).strip().lower() == "cpu":
             return KVCacheAccess.IN_PROCESS
         return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
@@ -152,6 +159,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         self.worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        self.worker.end_forward()
         failed = self.worker.take_failed()
         return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=failed)
 

@@ -4,12 +4,17 @@ import dataclasses
 import importlib.util
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+
+from vllm.distributed import model_parallel_is_initialized
 
 from nixl_connector.engine import unsafe, versions
 from nixl_connector.engine.versions.reach import caller
 from nixl_connector.handoff.errors import SetupError
+from nixl_connector.handoff.reasons import log
 from nixl_connector.handoff.settings import (
+    SECRET_VARIABLE,
     Path,
     Settings,
     SideChannel,
@@ -20,45 +25,74 @@ from nixl_connector.handoff.settings import (
 from nixl_connector.handoff.trust import Trust
 from nixl_connector.transport.agent import INSTALL_NIXL
 
+RAY_COPIES_VARIABLE = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
+# Memory that stays in UCX's registration cache, or mapped in a peer by CUDA IPC, is not freed by a sleep.
+_UCX_FOR_SLEEP = {"RCACHE_ENABLE": "n", "TLS": "^cuda_ipc"}
+
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class WorkerSetup:
     settings: Settings
-    trust: Trust
-    side_channel: SideChannel
     receives: bool
-    misses_fail: bool
     switched_off: dict[unsafe.Feature, str]  # With the reason.
 
 
-def read_setup(vllm_config: Any, kv_cache_config: Any = None) -> Setup:
+@dataclass(frozen=True, slots=True)
+class Setup(WorkerSetup):
+    """The scheduler's. Only its process talks to peers, so only there need the secret be set."""
+
+    trust: Trust
+    side_channel: SideChannel
+    misses_fail: bool
+
+
+def read_worker_setup(vllm_config: Any, kv_cache_config: Any = None) -> WorkerSetup:
     """Without the cache, which vLLM plans only after loading the model, some checks are left for later."""
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
     switched_off = unsafe.check(unsafe.Configuration(vllm_config, groups, settings, versions.sibling_names()))
-    settings = dataclasses.replace(settings, transfer_path=_path(vllm_config, settings.transfer_path))
-    trust = read_trust(settings, os.environ)
+    path = transfer_path(transfer, vllm_config.device_config.device_type, settings.transfer_path)
+    settings = dataclasses.replace(settings, transfer_path=path)
+    settings = dataclasses.replace(settings, ucx_backend_params=_ucx_params(vllm_config, settings))
+    return WorkerSetup(settings, transfer.is_kv_consumer, switched_off)
+
+
+def read_setup(vllm_config: Any, kv_cache_config: Any = None) -> Setup:
+    common = read_worker_setup(vllm_config, kv_cache_config)
+    trust = read_trust(common.settings, os.environ)
     side_channel = read_side_channel(
-        settings, trust, os.environ, vllm_config.parallel_config.data_parallel_index
+        common.settings, trust, os.environ, vllm_config.parallel_config.data_parallel_index
     )
-    misses_fail = transfer.kv_load_failure_policy == "fail"
-    return Setup(settings, trust, side_channel, transfer.is_kv_consumer, misses_fail, switched_off)
+    misses_fail = vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
+    return Setup(common.settings, common.receives, common.switched_off, trust, side_channel, misses_fail)
 
 
 def check_while_configuring() -> None:
     """vLLM builds a connector only after loading the weights, but looks its class up within seconds."""
     vllm_config = caller(lambda owner: type(owner).__name__ == "VllmConfig")
-    if vllm_config is None or vllm_config.kv_transfer_config.kv_connector_module_path != "nixl_connector":
+    # A worker derives further configurations as it builds the model, from one that has been checked.
+    if vllm_config is None or model_parallel_is_initialized():
         return
-    read_setup(vllm_config)
+    parallel = vllm_config.parallel_config
+    if parallel.data_parallel_backend == "ray":
+        _have_ray_copy(SECRET_VARIABLE)
+    if vllm_config.kv_transfer_config.kv_connector_module_path != "nixl_connector":
+        return
+    has_scheduler = parallel.node_rank_within_dp == 0
+    settings = (read_setup if has_scheduler else read_worker_setup)(vllm_config).settings
     if importlib.util.find_spec("nixl") is None:
         raise SetupError(f"NIXL is not installed. {INSTALL_NIXL}")
+    if parallel.data_parallel_backend == "ray" and not (settings.insecure or os.environ.get(SECRET_VARIABLE)):
+        _warn_once(
+            "Under Ray data parallel each engine listens on its node's address, and so needs "
+            f"{SECRET_VARIABLE}. Set it for this command, unless the Ray cluster was started with it."
+        )
 
 
-def _path(vllm_config: Any, path: Path) -> Path:
-    cache_device = vllm_config.device_config.device_type
-    buffer_device = str(vllm_config.kv_transfer_config.kv_buffer_device).strip().lower()
+def transfer_path(transfer: Any, cache_device: str, path: Path) -> Path:
+    """The configured path, or the one that kv_buffer_device selects."""
+    buffer_device = str(transfer.kv_buffer_device).strip().lower()
     if buffer_device == cache_device:
         return path
     if buffer_device != "cpu":
@@ -71,3 +105,39 @@ def _path(vllm_config: Any, path: Path) -> Path:
             'transfer_path "direct" cannot go through kv_buffer_device "cpu". Remove one of them.'
         )
     return Path.HOST
+
+
+def _have_ray_copy(variable: str) -> None:
+    """Engines that are Ray actors get only those of the driver's variables that vLLM is told of."""
+    listed = [name.strip() for name in os.environ.get(RAY_COPIES_VARIABLE, "").split(",") if name.strip()]
+    os.environ[RAY_COPIES_VARIABLE] = ",".join(dict.fromkeys([*listed, variable]))
+
+
+def _ucx_params(vllm_config: Any, settings: Settings) -> dict[str, str]:
+    """The operator's parameters, and what a sleep needs where UCX is given GPU memory."""
+    params, model = dict(settings.ucx_backend_params), vllm_config.model_config
+    registers_gpu = (
+        vllm_config.device_config.device_type == "cuda" and settings.transfer_path is not Path.HOST
+    )
+    if registers_gpu and model is not None and model.enable_sleep_mode:
+        given = [entry for entry in params.get("engine_config", "").split(",") if entry.strip()]
+        names = {entry.partition("=")[0].strip() for entry in given}
+        added = [f"{name}={value}" for name, value in _UCX_FOR_SLEEP.items() if name not in names]
+        params["engine_config"] = ",".join([*given, *added])
+        if (transports := os.environ.get("UCX_TLS")) and _allows_cuda_ipc(transports):
+            _warn_once(
+                f"UCX_TLS={transports} allows cuda_ipc, so a sleep frees no memory that a peer has mapped "
+                "over NVLink. Unset UCX_TLS, or leave cuda_ipc out of it."
+            )
+    return params
+
+
+def _allows_cuda_ipc(transports: str) -> bool:
+    is_listed = bool({"all", "cuda", "cuda_ipc"} & set(transports.removeprefix("^").split(",")))
+    return is_listed != transports.startswith("^")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """vLLM looks the class up many times."""
+    log.warning(message)

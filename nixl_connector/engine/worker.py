@@ -4,32 +4,39 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
-from nixl_connector.engine import describe
-from nixl_connector.engine.setup import Setup
+from nixl_connector.engine import describe, headroom
+from nixl_connector.engine.setup import WorkerSetup
 from nixl_connector.engine.step import Introduction, Step
+from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.transport.agent import load_nixl
 from nixl_connector.transport.mover import Mover
 
 
 class WorkerSide:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup) -> None:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: WorkerSetup) -> None:
         load_nixl()  # Now, so that its absence is the one message that stops start-up.
         self._vllm_config, self._kv_cache_config, self._setup = vllm_config, kv_cache_config, setup
-        self._kv_caches: Mapping[str, torch.Tensor] = {}
+        self._is_last_stage = get_pp_group().is_last_rank
+        self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
         self._mover: Mover | None = None
         self._after_forward: list[int] = []
         self._failed: set[str] = set()
         self._wants_answer = False
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
-        self._kv_caches = dict(kv_caches)
+        """Describe the cache, once: a sleep keeps its addresses, and it may wake before the weights."""
+        self._cache = describe.describe_cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        headroom.release(self._vllm_config)
         self.start()
 
     def start(self) -> None:
         self.stop()
-        geometry, regions = describe.describe_cache(self._vllm_config, self._kv_cache_config, self._kv_caches)
+        if self._cache is None:
+            return
+        geometry, regions = self._cache
         parallel = self._vllm_config.parallel_config
         on_one_host = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
         host = "127.0.0.1" if on_one_host else get_ip()
@@ -55,6 +62,14 @@ class WorkerSide:
         if marks := [recv.mark for recv in step.recvs] + [save.mark for save in step.saves if save.cached]:
             self._mover.mark(marks)
         self._after_forward += [save.mark for save in step.saves if not save.cached]
+
+    def end_forward(self) -> None:
+        """The model's own forward pass is queued. Only on the last stage can a drafter's follow.
+
+        With speculation, the V1 model runner of 0.32 and 0.33 never calls `wait_for_save` on the others.
+        """
+        if not self._is_last_stage:
+            self.end_step()
 
     def end_step(self) -> None:
         """The forward pass, and any drafter's, is queued."""

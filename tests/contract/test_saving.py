@@ -181,3 +181,23 @@ def test_a_hold_whose_write_is_pending_is_not_vouched_for_once_revoked(start):
         p.abort(leg)
         finish(p.add(range(500, 640)), p)  # Overwrites every block.
     assert outcome(finish(decode, p, d)) == ("length", 0)
+
+
+def test_an_early_stage_saves_without_being_told_to(start):
+    """With speculation the V1 model runner leaves `wait_for_save` to a call that early stages return from."""
+    p, d = start("kv_producer", pp=2), start("kv_consumer")
+    p.workers[0].connector.wait_for_save = lambda: None
+    assert outcome(hand_off(p, d, range(100))) == ("length", 99)
+
+
+def test_the_last_stage_saves_only_after_its_drafter(start):
+    p, d = start("kv_producer", pp=2), start("kv_consumer")
+    last, marks = p.workers[1].connector, []
+    mover = last.worker._mover
+    last.wait_for_save = lambda: None
+    mover.mark = marks.append
+    ticket = prefill(p, range(100))
+    assert not marks
+    del last.wait_for_save, mover.mark
+    last.wait_for_save()
+    assert outcome(finish(d.add(range(100), ticket), p, d)) == ("length", 99)

@@ -6,6 +6,7 @@ The weights change unseen before each reset, so the forward pass raises if any K
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -234,6 +235,17 @@ def test_a_peer_that_stayed_awake_pairs_again(start, sleeper):
     engines[sleeper].core.sleep(1)
     engines[sleeper].core.wake_up()
     assert outcome(hand_off(*engines, range(200, 300))) == LOADED
+
+
+def test_the_cache_can_wake_before_the_weights(start):
+    """A layer's fp8 scales lie with the weights, so until then nothing of the model may be read."""
+    p, d = start("kv_producer"), start("kv_consumer")
+    allow_sleep(d)
+    d.core.sleep(1)
+    with mock.patch.dict(d.config.compilation_config.static_forward_context, clear=True):
+        d.core.wake_up(["kv_cache"])
+    d.core.wake_up()
+    assert outcome(hand_off(p, d, PROMPT)) == LOADED
 
 
 def test_memory_that_a_frozen_peer_may_write_is_not_released(start, monkeypatch):

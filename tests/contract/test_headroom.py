@@ -1,0 +1,123 @@
+"""The slots beside an extensible cache. vLLM's own worker asks and sizes; the memory is a stand-in."""
+
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from nixl_connector.cli.bench.rig.options import RigOptions
+from nixl_connector.handoff.settings import MIB, read_settings
+from tests.contract.rigs import hand_off, outcome
+
+pytestmark = pytest.mark.slow
+
+GIB = 1024 * MIB
+DEVICE_BYTES, WEIGHTS_BYTES, PEAK_BYTES = 80 * GIB, 20 * GIB, GIB
+MARGIN_BYTES = GIB  # vLLM's, at that peak.
+
+
+def is_extensible():
+    """The hook in which room is made came with that cache. An older vLLM must have neither."""
+    from vllm.config import CacheConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    has_cache = hasattr(CacheConfig, "enable_extensible_kv_cache")
+    assert has_cache == hasattr(KVConnectorBase_V1, "kv_cache_access")
+    return has_cache
+
+
+def size_cache(config, device_type="cpu"):
+    """What a GPU worker does before it builds the connector. Returns the tensors that were held meanwhile."""
+    from vllm.v1.worker import gpu_worker
+
+    held, empty = [], torch.empty
+
+    def allocate(nbytes, *, dtype, device):
+        assert device is worker.device
+        tensor = empty(nbytes, dtype=dtype, device="meta")
+        held.append(weakref.ref(tensor))
+        return tensor
+
+    worker = object.__new__(gpu_worker.Worker)
+    worker.vllm_config, worker.device, worker.init_snapshot = config, SimpleNamespace(type=device_type), None
+    with (
+        mock.patch.multiple(
+            gpu_worker,
+            vmm_unavailable_reason=lambda _: None,
+            all_reduce_int=lambda _group, value, _operation: value,
+            get_world_group=mock.DEFAULT,
+        ),
+        mock.patch.object(torch, "empty", allocate),
+    ):
+        for _ in range(2):  # vLLM asks the connector several times.
+            assert worker.extensible_kv_cache_unsupported_reason() is None
+    return held
+
+
+def held_bytes(held):
+    return sum(tensor().nbytes for tensor in held if tensor() is not None)
+
+
+@pytest.mark.parametrize("role", ["kv_producer", "kv_consumer"])
+def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vllm):
+    if not is_extensible():
+        return
+    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
+
+    from nixl_connector.cli.bench.rig.worker import Worker
+
+    initialize, held, cache_bytes = Worker.initialize_from_config, [], []
+
+    def size_and_initialize(worker, configs):
+        cache_config = worker._config.cache_config
+        cache_config.enable_extensible_kv_cache = True
+        held.extend(size_cache(worker._config))
+        cache_bytes.append(
+            measure_kv_cache_bytes(
+                init_free_memory=DEVICE_BYTES,
+                free_memory=DEVICE_BYTES - WEIGHTS_BYTES - held_bytes(held),
+                committed_bytes=0,
+                requested_memory=int(DEVICE_BYTES * cache_config.resolved_gpu_memory_utilization),
+                transient_peak_bytes=PEAK_BYTES,
+            )
+        )
+        initialize(worker, configs)
+        held.extend(size_cache(worker._config))  # Too late: there is a connector.
+
+    other = start("kv_both")
+    monkeypatch.setattr(Worker, "initialize_from_config", size_and_initialize)
+    engine = start(role, {"staging_bytes": None}, aggregated=True)
+    slots_bytes = engine.workers[0].connector.worker._mover._staging._slots.nbytes
+    assert held_bytes(held) == 0
+    assert DEVICE_BYTES - WEIGHTS_BYTES - cache_bytes[0] - slots_bytes == PEAK_BYTES + MARGIN_BYTES
+    assert "safety margin" not in caplog_vllm.text
+    p, d = (engine, other) if role == "kv_producer" else (other, engine)
+    assert outcome(hand_off(p, d, range(100))) == ("length", 99)
+
+
+def test_room_is_made_only_where_the_operator_has_made_none(tmp_path, caplog_vllm):
+    if not is_extensible():
+        return
+    from nixl_connector.cli.bench.rig.config import build_config
+    from nixl_connector.cli.bench.rig.executor import RigExecutor
+    from nixl_connector.engine import headroom
+    from nixl_connector.transport.staging import MAX_SLOT_BYTES
+
+    config = build_config(RigOptions("kv_consumer"), RigExecutor, tmp_path)
+
+    def reserved(extensible=True, utilization=None, buffer_device="cuda"):
+        config.cache_config.enable_extensible_kv_cache = extensible
+        config.cache_config.gpu_memory_utilization = utilization
+        config.kv_transfer_config.kv_buffer_device = buffer_device
+        nbytes = held_bytes(size_cache(config, "cuda"))
+        headroom.release(config)
+        return nbytes
+
+    assert reserved(utilization=0.9) == reserved(extensible=False) == 0
+    assert reserved(buffer_device="cpu") == MAX_SLOT_BYTES
+    assert reserved() == reserved(utilization=1.0) == read_settings({}).staging_bytes
+    assert "safety margin" not in caplog_vllm.text
+    headroom.release(config)  # As if a later vLLM had not asked in time.
+    assert "uses vLLM's safety margin. Lower --gpu-memory-utilization" in caplog_vllm.text
