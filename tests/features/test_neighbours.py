@@ -4,6 +4,7 @@ import pytest
 
 from nixl_connector.cli.bench.rig.options import CONNECTORS
 from nixl_connector.handoff.errors import SetupError
+from tests.contract.renaming import rename
 from tests.contract.rigs import assert_clean, finish, hand_off, held_writes, outcome, prefill, rig, run_until
 from tests.features.multi import children
 from tests.features.trainer import change_weights, reset, update_and_label
@@ -92,6 +93,14 @@ def test_the_offloading_tier_is_passed_over_from_an_update_until_its_reset(start
     p.core.set_weight_version("a label that follows the reset")
     offload(p, PROMPT)
     assert finish(p.add(PROMPT), p).external_tokens == 96
+
+
+def test_a_multi_connector_that_hides_its_children_is_refused(multi, monkeypatch):
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+    rename(monkeypatch, MultiConnector, "sub_connectors")
+    with pytest.raises(SetupError, match="MultiConnector has no sub_connectors"):
+        multi(children("ours-first", model_id="rig"))
 
 
 def test_a_second_hand_off_connector_is_refused(multi):

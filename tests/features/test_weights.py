@@ -102,6 +102,16 @@ def test_nothing_moves_between_engines_in_mid_update(pair):
     assert outcome(hand_off(*pair, PROMPT)) == LOADED
 
 
+@pytest.mark.parametrize("restore", [update_and_label, update_by_reload])
+def test_an_engine_whose_weights_were_zeroed_matches_no_other_until_they_are_back(pair, restore):
+    p, d = pair
+    call(p, "reset_weights", lambda: change_weights(p, 7))
+    assert outcome(hand_off(p, d, PROMPT)) == COMPUTED
+    for engine in pair:
+        restore(engine, 1)
+    assert outcome(hand_off(p, d, PROMPT)) == LOADED
+
+
 def test_an_update_that_vllm_refuses_to_start_changes_nothing(pair):
     with pytest.raises(ZeroDivisionError):
         call(pair[0], "start_weight_update", lambda: 1 / 0)
@@ -182,7 +192,8 @@ def test_a_lenient_prefill_engine_cannot_pass_a_stale_hit_to_a_strict_decoder(st
     assert outcome(hand_off(p, d, OTHER)) == LOADED
 
 
-def test_workers_that_lend_the_cache_to_an_update_are_found_again(start, monkeypatch):
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_workers_that_lend_the_cache_to_an_update_are_found_again(start, monkeypatch, is_renamed):
     """From 0.34 they register it anew without a handshake."""
     from nixl_connector.engine import versions
 
@@ -192,6 +203,10 @@ def test_workers_that_lend_the_cache_to_an_update_are_found_again(start, monkeyp
         with monkeypatch.context() as patch:
             config = engine.core.vllm_config.cache_config
             patch.setattr(config, "enable_extensible_kv_cache", True, raising=False)
+            if is_renamed:
+                patch.setattr("vllm.__version__", "0.36.0")
+                patch.delattr(config, "enable_extensible_kv_cache")
+                patch.delattr(type(config), "enable_extensible_kv_cache", raising=False)
             listen(engine, listener)
 
     monkeypatch.setattr(versions, "listen_to_commands", with_extensible_cache)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from nixl_connector.handoff.errors import SetupError
 from tests.contract.rigs import fallbacks, finish, outcome, prefill, run_until
 
 pytestmark = pytest.mark.slow
@@ -84,6 +85,20 @@ def test_an_image_that_is_only_metadata_fails_alone_once_it_has_no_kv(
         run_until(lambda: job.finished and bystander.finished, p, d)
         assert (job.finish_reason, job.request.num_preemptions) == ("error", loses_kv_by == "preemption")
         assert bystander.tokens == seeing.right_answer(bystander)
+
+
+def test_a_vllm_that_should_name_its_model_runner_and_does_not_is_refused(seeing, start, monkeypatch):
+    guard = seeing.versions.guard_encoder
+
+    def guard_without_the_name(vllm_config):
+        with monkeypatch.context() as patch:
+            patch.delattr(type(vllm_config), "use_v2_model_runner", raising=False)
+            guard(vllm_config)
+
+    monkeypatch.setattr(seeing.versions, "guard_encoder", guard_without_the_name)
+    monkeypatch.setattr("vllm.__version__", "0.33.0")
+    with pytest.raises(SetupError, match="has no use_v2_model_runner"):
+        start("kv_consumer")
 
 
 def assert_bounded(engine):

@@ -1,6 +1,7 @@
 """All that depends on vLLM's version or reaches past its connector interface, for vLLM 0.32 to 0.35.
 
 Each difference is detected by the feature itself, since forks and nightly builds carry any version string.
+That string decides only whether the patches for speed go on, and whether a guard's target may be absent.
 docs/features.md lists every wrapper and private attribute.
 """
 
@@ -14,9 +15,10 @@ from nixl_connector.engine.versions.caches import (
     state_alignment_bytes,
 )
 from nixl_connector.engine.versions.commands import listen_to_commands
-from nixl_connector.engine.versions.core import Engine, shorten_prompt, wants_all_computed
+from nixl_connector.engine.versions.core import Engine
 from nixl_connector.engine.versions.encoder import drop_position_delta, guard_encoder
 from nixl_connector.engine.versions.neighbours import claim_stats, mute_while, sibling_names
+from nixl_connector.engine.versions.requests import shorten_prompt, wants_all_computed
 
 __all__ = [
     "Blocks",

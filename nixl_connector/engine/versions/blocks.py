@@ -6,16 +6,13 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine.versions.core import Engine, rehash
-from nixl_connector.engine.versions.reach import require
+from nixl_connector.engine.versions.core import Engine
+from nixl_connector.engine.versions.requests import set_salt
 
 
 class Blocks:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._scheduler, self._pool = engine, engine.scheduler, engine.manager.block_pool
-        # The method stands for `deferred_frees`, which the scheduler has yet to set.
-        require(self._scheduler, "scheduler", "finished_recving_kv_req_ids", "_drain_deferred_frees")
-        require(self._pool, "block pool", "evict_blocks", "get_num_free_blocks")
 
     def users(self) -> list[Any]:
         """The unfinished requests that have KV, or are loading it."""
@@ -68,7 +65,4 @@ class Blocks:
         """Empty the prefix cache. Unlike a reset, this leaves every request its blocks."""
         self._pool.evict_blocks(self.cached())
 
-    @staticmethod
-    def set_salt(request: Any, salt: str | None) -> None:
-        request.cache_salt = salt
-        rehash(request)
+    set_salt = staticmethod(set_salt)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils as hashing
 
+from nixl_connector.engine.versions import release
 from nixl_connector.engine.versions.caches import cache_group
 from nixl_connector.engine.versions.reach import require, wrap
 from nixl_connector.handoff.reasons import log
@@ -24,9 +25,17 @@ def report_hash_boundaries(pool: Any, kv_cache_config: Any) -> None:
     if not pool.enable_kv_cache_events:
         log.warning("report_all_hash_boundaries has no effect: turn KV events on with --kv-events-config.")
         return
-    require(hashing, "hashing", "generate_block_hash_extra_keys", "to_event_extra_keys")
+    require(hashing, "hashing", "generate_block_hash_extra_keys(request, start, end, first_item)")
+    require(hashing, "hashing", "to_event_extra_keys(keys)", "maybe_convert_block_hash(block_hash)")
+    require(BlockStored, "event", "block_hashes", "parent_block_hash", "token_ids", "extra_keys", "group_idx")
+    require(BlockRemoved, "event", "block_hashes", "group_idx")
+    if not release.predates(0, 33):
+        require(pool, "block pool", "num_hash_lookahead_tokens")
     if getattr(pool, "num_hash_lookahead_tokens", 0):
-        require(hashing, "hashing", "generate_lookahead_block_hash_extra_keys")
+        require(
+            hashing, "hashing", "generate_lookahead_block_hash_extra_keys(request, start, end, ahead, item)"
+        )
+        require(BlockStored, "event", "lookahead_token_ids")
     groups = enumerate(map(cache_group, kv_cache_config.kv_cache_groups))
     boundaries = _Boundaries(pool, {index for index, group in groups if group.policy == "full"})
     wrap(pool, "block pool", "cache_partial_block", boundaries.cache_partial_block)
@@ -61,19 +70,20 @@ class _Boundaries:
         num_tokens: int,
         kv_cache_group_id: int,
         block_size: int,
-        **options: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         queue, unit = self._pool.kv_event_queue, self._pool.hash_block_size
         queued = len(queue)
-        key = original(request, block, num_tokens, kv_cache_group_id, block_size, **options)
+        key = original(request, block, num_tokens, kv_cache_group_id, block_size, *args, **kwargs)
         if kv_cache_group_id in self._groups and len(queue) > queued:
             starts = range((num_tokens - 1) // block_size * block_size, num_tokens - unit, unit)
             queue[-1] = _Tail([*(self._event_at(start, request, queue[-1]) for start in starts), queue[-1]])
         return key
 
-    def take_events(self, original: Callable[[], list[Any]]) -> list[Any]:
+    def take_events(self, original: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
         events: list[Any] = []
-        for event in original():
+        for event in original(*args, **kwargs):
             if isinstance(event, _Tail):
                 events += self._store(event)
             elif isinstance(event, BlockRemoved):

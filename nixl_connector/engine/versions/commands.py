@@ -1,14 +1,16 @@
 """A trainer's commands to the engine, of which vLLM tells a connector nothing, or too late."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from nixl_connector.engine.versions import release, updates
 from nixl_connector.engine.versions.core import Engine
 from nixl_connector.engine.versions.neighbours import connectors_in, is_ours
-from nixl_connector.engine.versions.reach import require, wrap
+from nixl_connector.engine.versions.reach import wrap
 
 _Method = Callable[..., Any]
 
@@ -28,74 +30,115 @@ class Listener(Protocol):
 
 
 def listen_to_commands(engine: Engine, listener: Listener) -> None:
-    def reset(original: _Method, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+    def reset(
+        original: _Method,
+        reset_running_requests: bool = False,
+        reset_connector: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> bool:
         return listener.reset(
-            lambda: bool(original(reset_running_requests, reset_connector)),
+            lambda: bool(original(reset_running_requests, reset_connector, *args, **kwargs)),
             running=reset_running_requests,
             external=reset_connector,
         )
 
     wrap(engine.scheduler, "scheduler", "reset_prefix_cache", reset)
-    if engine.core is not None:
-        _listen_to_updates(engine, listener)
-        _listen_to_sleep(engine, listener)
+    _listen_to_updates(engine, listener)
+    _listen_to_adapters(engine.core, listener)
+    _listen_to_sleep(engine, listener)
 
 
 def _listen_to_updates(engine: Engine, listener: Listener) -> None:
-    core = engine.core
+    core, is_zeroed = engine.core, False
+    whole_updates = (updates.RELOADS, *updates.unknown_worker_updates(core.model_executor))
     # From 0.34 an update may borrow such a cache's memory. The workers then register anew, and tell nobody.
-    lends_cache = getattr(core.vllm_config.cache_config, "enable_extensible_kv_cache", False)
+    cache_config = core.vllm_config.cache_config
+    lends_cache = getattr(cache_config, "enable_extensible_kv_cache", not release.predates(0, 34))
 
-    def set_weight_version(original: _Method, weight_version: str) -> None:
-        original(weight_version)
-        listener.relabel(weight_version)
+    def begin(*, zeroes: bool = False) -> None:
+        nonlocal is_zeroed
+        is_zeroed = zeroes
+        listener.begin_update()
 
-    def collective_rpc(original: _Method, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if method == "reload_weights":  # If it fails, it may have loaded some.
-            listener.begin_update()
+    def end() -> None:
+        nonlocal is_zeroed
+        is_zeroed = False
+        listener.end_update()
+
+    def run(call: Callable[[], Any], *, may_borrow: bool) -> Any:
         try:
-            result = original(method, *args, **kwargs)
+            return call()
         finally:
-            if lends_cache and method in ("update_weights", "finish_weight_update", "reload_weights"):
+            if lends_cache and may_borrow:
                 _repeat_handshake(engine)
-        if method in ("start_weight_update", "start_draft_weight_update"):
-            listener.begin_update()
-        elif method in ("finish_weight_update", "reload_weights"):
-            listener.end_update()
+
+    def update(original: _Method, *args: Any, **kwargs: Any) -> Any:
+        begin()  # If it fails, it may have loaded some.
+        result = run(partial(original, *args, **kwargs), may_borrow=True)
+        end()
         return result
 
-    def add_lora(original: _Method, lora_request: Any) -> Any:
+    def collective_rpc(original: _Method, method: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(original, method, *args, **kwargs)
+        if method in whole_updates:
+            return update(call)
+        if method == updates.ZEROES:
+            begin(zeroes=True)
+        result = run(call, may_borrow=method in (updates.SENDS, updates.FINISHES))
+        if method in updates.STARTS:
+            begin()
+        elif method == updates.FINISHES:
+            end()
+        return result
+
+    def set_weight_version(original: _Method, weight_version: str, *args: Any, **kwargs: Any) -> Any:
+        result = original(weight_version, *args, **kwargs)
+        if is_zeroed:  # A trainer's own extension has filled them again.
+            end()
+        listener.relabel(weight_version)
+        return result
+
+    wrap(core, "engine core", "collective_rpc", collective_rpc)
+    wrap(core, "engine core", "set_weight_version", set_weight_version)
+    for name in updates.unknown_core_updates(core):
+        wrap(core, "engine core", name, update)
+
+
+def _listen_to_adapters(core: Any, listener: Listener) -> None:
+    def add_lora(original: _Method, lora_request: Any, *args: Any, **kwargs: Any) -> Any:
         # Each API server adds the adapters given at start-up, and the workers load them once.
         is_repeat = not lora_request.load_inplace and lora_request.lora_int_id in core.list_loras()
-        result = original(lora_request)
+        result = original(lora_request, *args, **kwargs)
         if not is_repeat:
             listener.load_adapter(lora_request.lora_name, lora_request.lora_path)
         return result
 
-    require(core, "engine core", "list_loras")
-    for wrapper in (set_weight_version, collective_rpc, add_lora):
-        wrap(core, "engine core", wrapper.__name__, wrapper)
+    wrap(core, "engine core", "add_lora", add_lora)
 
 
 def _listen_to_sleep(engine: Engine, listener: Listener) -> None:
     """A sleep unmaps the cache, which voids its registration. vLLM has hooks for that from 0.33 on."""
-    executor, has_hooks = engine.core.model_executor, hasattr(KVConnectorBase_V1, "restore_kv_caches")
+    executor = engine.core.model_executor
+    has_hooks = all(
+        hasattr(KVConnectorBase_V1, hook) for hook in ("unregister_kv_caches", "restore_kv_caches")
+    )
 
-    def unmap(original: _Method, *args: Any, **kwargs: Any) -> None:
+    def unmap(original: _Method, *args: Any, **kwargs: Any) -> Any:
         if not engine.is_asleep:
             listener.prepare_to_sleep()
             if not has_hooks:
                 executor.collective_rpc(_call_worker_side, args=("unregister_kv_caches",))
-        original(*args, **kwargs)
+        return original(*args, **kwargs)
 
-    def wake_up(original: _Method, *args: Any, **kwargs: Any) -> None:
+    def wake_up(original: _Method, *args: Any, **kwargs: Any) -> Any:
         was_asleep = engine.is_asleep
-        original(*args, **kwargs)
+        result = original(*args, **kwargs)
         if was_asleep and not engine.is_asleep:
             executor.collective_rpc(_call_worker_side, args=("restore_kv_caches",))
             _repeat_handshake(engine)
+        return result
 
-    require(executor, "executor", "sleeping_tags")
     wrap(executor, "executor", "sleep", unmap)
     wrap(executor, "executor", "discard", unmap)  # The engine core discards nothing but the cache.
     if not has_hooks:

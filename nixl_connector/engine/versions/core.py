@@ -1,14 +1,17 @@
 """The engine around the connector, to which vLLM gives it no way in."""
 
+import queue
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.outputs import KVConnectorOutput
 
+from nixl_connector.engine.versions import release
+from nixl_connector.engine.versions.expected import check_vllm
 from nixl_connector.engine.versions.neighbours import connectors_in, is_ours
-from nixl_connector.engine.versions.reach import caller, require, wrap
+from nixl_connector.engine.versions.reach import caller, only_for_speed, require, wrap
+from nixl_connector.engine.versions.requests import allow_external_kv
 
 MAX_DOZE_S = 0.1  # Whatever wants a step and cannot wake the engine waits no longer than this.
 
@@ -18,14 +21,35 @@ class Engine:
 
     def __init__(self, kv_cache_manager: Any) -> None:
         """To be called while the scheduler is being built."""
-        self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
+        from vllm.v1.engine.core import EngineCoreProc
+
         self.scheduler = caller(lambda owner: getattr(owner, "kv_cache_manager", None) is kv_cache_manager)
-        require(self.scheduler, "scheduler", "requests", "failed_recving_kv_req_ids", "set_pause_state")
-        require(self.scheduler, "scheduler", "encoder_cache_mismatch_reqs", "recompute_kv_load_failures")
-        require(self._pool, "block pool", "kv_event_queue")
         self.core = caller(lambda owner: hasattr(owner, "model_executor"))
-        # Only a core with a process of its own sleeps on this queue. Any other is stepped by its caller.
-        self._inbox = getattr(self.core, "input_queue", None)
+        if self.core is None:
+            raise release.unsupported(
+                "vLLM's engine core, with its model_executor, was not found among the connector's callers, "
+                "so a weight update or a sleep would go unnoticed"
+            )
+        check_vllm(self.core, self.scheduler, kv_cache_manager)
+        self.manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
+        # Only a core with a process of its own sleeps on a queue. Any other is stepped by its caller.
+        self._is_served = isinstance(self.core, EngineCoreProc) or hasattr(self.core, "input_queue")
+        self._inbox: Any = None
+        if self._is_served:
+            require(self.core, "engine core", "is_running()")
+            if release.is_tested():
+                self._find_inbox()
+        release.warn_if_untested()
+
+    def _find_inbox(self) -> None:
+        from vllm.v1.engine import EngineCoreRequestType
+
+        with only_for_speed("sleep while it holds or awaits KV"):
+            require(EngineCoreRequestType, "engine input", "WAKEUP")
+            require(self.core, "engine core", "input_queue")
+            if not isinstance(self.core.input_queue, queue.Queue):
+                raise release.unsupported("vLLM's engine core has an input_queue of another kind")
+            self._inbox, self._wake_up = self.core.input_queue, (EngineCoreRequestType.WAKEUP, None)
 
     @property
     def can_be_woken(self) -> bool:
@@ -34,7 +58,7 @@ class Engine:
     def wake(self) -> None:
         """From any thread. An idle engine then asks `has_pending_push_work` again."""
         if self._inbox is not None and self._inbox.empty():
-            self._inbox.put_nowait((EngineCoreRequestType.WAKEUP, None))
+            self._inbox.put_nowait(self._wake_up)
 
     def poll_before_each_step(self, has_news: Callable[[], bool]) -> None:
         """Have `update_connector_output` called before a step, too, whenever there is news.
@@ -49,8 +73,9 @@ class Engine:
             return original(*args, **kwargs)
 
         if self.can_be_woken:
-            require(self.scheduler, "scheduler", "_update_from_kv_xfer_finished")
-            wrap(self.scheduler, "scheduler", "schedule", schedule)
+            with only_for_speed("run a load in the step after it lands"):
+                require(self.scheduler, "scheduler", "_update_from_kv_xfer_finished(output)")
+                wrap(self.scheduler, "scheduler", "schedule", schedule)
 
     def doze_between_steps(self, awaits_hub: Callable[[str], bool]) -> None:
         """Sleep, as an idle engine does, while every request waits for the hub. Any input ends the sleep.
@@ -59,17 +84,18 @@ class Engine:
         dispatch that lasts the whole prefill, and it holds the GIL against the hub.
         """
 
-        def take_input(original: Callable[[], None]) -> None:
+        def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._has_no_step_due() and all(map(awaits_hub, self.scheduler.requests)):
                 with inbox.not_empty:
                     inbox.not_empty.wait_for(lambda: inbox.queue, MAX_DOZE_S)
-            original()
+            return original(*args, **kwargs)
 
-        inbox: Any = self._inbox
+        inbox = self._inbox
         if self.can_be_woken:
-            require(self.core, "engine core", "engines_running")
-            require(self.scheduler, "scheduler", "finished_req_ids", "finished_recving_kv_req_ids")
-            wrap(self.core, "engine core", "_process_input_queue", take_input)
+            with only_for_speed("sleep while every request awaits KV"):
+                require(self.core, "engine core", "engines_running")
+                require(self.scheduler, "scheduler", "running", "finished_req_ids", "ec_connector")
+                wrap(self.core, "engine core", "_process_input_queue", take_input)
 
     def _has_no_step_due(self) -> bool:
         core, scheduler = self.core, self.scheduler
@@ -77,10 +103,9 @@ class Engine:
             scheduler.running
             or scheduler.finished_req_ids
             or scheduler.finished_recving_kv_req_ids
-            # Async scheduling always has a step in flight, if only an empty one.
-            or any(step.total_num_scheduled_tokens for _, step, _ in core.batch_queue or ())
+            or scheduler.deferred_frees  # A step is in flight for a request that no longer runs.
             or core.engines_running  # Ranks with expert layers step together.
-            or getattr(core, "_deferred_inputs", None)  # From 0.35 on.
+            or getattr(core, "_deferred_inputs", None)  # From 0.34 on. Else they wait out one doze.
             or self.is_paused
             or self.is_shutting_down
             or self.neighbours  # Other connectors may need steps to make progress.
@@ -90,7 +115,7 @@ class Engine:
 
     @property
     def is_shutting_down(self) -> bool:
-        return self._inbox is not None and not self.core.is_running()
+        return self._is_served and not self.core.is_running()
 
     @property
     def is_paused(self) -> bool:
@@ -98,12 +123,12 @@ class Engine:
 
     @property
     def weight_version(self) -> str:
-        return "" if self.core is None else str(self.core.get_weight_version())
+        return str(self.core.get_weight_version())
 
     @property
     def is_asleep(self) -> bool:
         """Whether the cache's memory has been given up."""
-        return self.core is not None and "kv_cache" in self.core.model_executor.sleeping_tags
+        return "kv_cache" in self.core.model_executor.sleeping_tags
 
     @property
     def neighbours(self) -> list[Any]:
@@ -137,8 +162,7 @@ class Engine:
     def fail(self, request: Any) -> None:
         """Answer a waiting request with an error, whatever the policy. Its look-ups must be put off."""
         self.scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
-        # Else vLLM overrules the connector and runs it: see `wants_all_computed`.
-        request.skip_reading_prefix_cache, request.prefix_cache_hit_limit = False, None
+        allow_external_kv(request)  # Else vLLM overrules the connector and runs it.
 
     def is_failing(self, request_id: str) -> bool:
         return request_id in self.scheduler.encoder_cache_mismatch_reqs
@@ -153,27 +177,3 @@ class Engine:
         return all(
             self._pool.blocks[block].ref_cnt == 1 or self._pool.blocks[block].is_null for block in blocks
         )
-
-
-def wants_all_computed(request: Any) -> bool:
-    """Whether vLLM takes no KV from a connector for the request, as when it asks for prompt logprobs."""
-    if hasattr(request, "skip_reading_external_kv"):  # From 0.34 on.
-        return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
-
-
-def shorten_prompt(request: Any, tokens: int) -> None:
-    """Have the request stop after its first `tokens` tokens. A recurrent state cannot be wound back."""
-    # New objects, because the hub is still to read the whole prompt.
-    for per_token in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
-        if (whole := getattr(request, per_token)) is not None:
-            setattr(request, per_token, whole[:tokens])
-    del request._all_token_ids[tokens:]
-    request.num_prompt_tokens, request.max_tokens = tokens, 1
-    request._prompt_embeds_per_block_hashes.clear()
-    rehash(request)
-
-
-def rehash(request: Any) -> None:
-    del request.block_hashes[:]
-    request.update_block_hashes()

@@ -39,8 +39,8 @@ def mute_while(neighbour: Any, is_muted: Callable[[], bool]) -> None:
 def claim_stats(ours: type) -> None:
     """MultiConnector alone finds a class by its name, to read its stats, and would get the built-in one."""
 
-    def by_name(original: Callable[[str], Any], connector_name: str) -> Any:
-        return ours if connector_name == ours.__name__ else original(connector_name)
+    def by_name(original: Callable[..., Any], connector_name: str, *args: Any, **kwargs: Any) -> Any:
+        return ours if connector_name == ours.__name__ else original(connector_name, *args, **kwargs)
 
     if not isinstance(vars(KVConnectorFactory).get("get_connector_class_by_name"), partial):  # Only once.
         wrap(KVConnectorFactory, "connector factory", "get_connector_class_by_name", by_name)
