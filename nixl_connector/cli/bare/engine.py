@@ -232,6 +232,11 @@ class BareEngine:
                 mover.mark([mark])
 
 
+def device_name(device: str) -> str:
+    """As the driver gives it, so that a result says what it ran on."""
+    return torch.cuda.get_device_name(0) if device == "cuda" else "host memory"
+
+
 def _wanted(group: Group, load: _Load) -> range:
     """Worked out here, not asked of the planner. A window starts with the block that has its oldest token."""
     if group.kind is Kind.STATE:

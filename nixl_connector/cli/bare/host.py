@@ -7,7 +7,7 @@ from typing import NoReturn
 import msgspec
 
 from nixl_connector.cli.bare import remote
-from nixl_connector.cli.bare.engine import BareEngine
+from nixl_connector.cli.bare.engine import BareEngine, device_name
 from nixl_connector.cli.bare.remote import Reply
 from nixl_connector.cli.errors import CommandError
 from nixl_connector.cli.line import Line
@@ -60,7 +60,7 @@ class Host:
                 return Reply(error=f"it runs nixl-connector {remote.release()}, and both hosts need the same")
             self._caller = route
             self._stop_all()
-            return Reply(device=self._device)
+            return Reply(device=self._device, device_name=device_name(self._device))
         if route != self._caller:
             return Reply(error="another run has taken this listener over")
         match call:

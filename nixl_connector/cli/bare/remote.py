@@ -66,6 +66,7 @@ Call = Begin | Start | Stop | Prefill | Load | Abort | Look
 class Reply(Struct, frozen=True, omit_defaults=True):
     error: str = ""
     device: str = ""
+    device_name: str = ""
     engine: int = 0
     params: Params | None = None
     state: State | None = None
@@ -84,7 +85,8 @@ class Remote:
 
     def __init__(self, line: Line, address: Address) -> None:
         self._line, self.address = line, address
-        self.device = self.call(Begin(release()), GREETING_TIMEOUT_S).device
+        greeting = self.call(Begin(release()), GREETING_TIMEOUT_S)
+        self.device, self.device_name = greeting.device, greeting.device_name
 
     def start(self, spec: Spec) -> "RemoteEngine":
         return RemoteEngine(self, self.call(Start(spec)).engine)

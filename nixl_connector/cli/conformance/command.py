@@ -174,12 +174,16 @@ def _require(device: str) -> None:
 
 
 def _setting(args: argparse.Namespace, remote: Remote) -> dict[str, str]:
+    from nixl_connector.cli.bare.engine import device_name
+
     return {
         "nixl-connector": release(),
         **{name: installed_version(name) or "" for name in ("nixl", "torch")},
         "sender": str(args.peer or "this host"),
         "sender_device": remote.device,
+        "sender_device_name": remote.device_name,
         "receiver_device": args.device,
+        "receiver_device_name": device_name(args.device),
         **{name: os.environ.get(name, "") for name in ("UCX_TLS", "UCX_NET_DEVICES")},
     }
 
