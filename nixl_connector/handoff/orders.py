@@ -67,7 +67,7 @@ class Land(_Message, frozen=True):
 
 
 class Watch(_Message, frozen=True):
-    """Answered with `Gone` if NIXL has lost every worker of the peer that writes to this one."""
+    """Answered with `Gone` if every worker of the peer that writes to this one has ended."""
 
     session: str
 

@@ -41,7 +41,7 @@ class Source:
     direct_bytes: Counter[int] = field(default_factory=Counter)
     slots: Counter[int] = field(default_factory=Counter)
 
-    # Its death is proven when its control connection has closed and NIXL has lost its workers as well.
+    # Its death is proven when its control connection has closed and its workers are gone as well.
     hung_up: bool = False
     gone_at: dict[int, float] = field(default_factory=dict)  # By target rank.
 

@@ -16,11 +16,13 @@ from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.settings import Settings
 from nixl_connector.handoff.wire import Area
 from nixl_connector.layout.extents import Runs, align
+from nixl_connector.transport import ucx_config
 
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
 PROGRESS_TIMEOUT_US = 100_000
 MAX_FORMER_PEERS = 4096
+_MEMORY_SECTION = b"MemSection"  # In NIXL's metadata, between the addresses and the keys to memory.
 _ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
@@ -71,6 +73,7 @@ class Agent:
         self._broken: set[str] = set()
         self._former: dict[str, None] = {}  # Disconnected once already.
         self._parked: set[str] = set()  # Connected, with no user.
+        self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._transfers: dict[int, str] = {}
         for backend in settings.backends:
             self._create_backend(backend, settings)
@@ -88,12 +91,15 @@ class Agent:
     def metadata(self) -> bytes:
         return bytes(self._agent.getLocalMD())
 
-    def connect(self, metadata: bytes) -> str:
+    def connect(self, metadata: bytes, *, to_write: bool = True) -> str:
         """Returns the peer's name. Each call needs its own `disconnect`."""
-        peer = str(self._call(self._agent.loadRemoteMD, metadata).decode(errors="replace"))
+        loaded = metadata if to_write else self._without_keys(metadata)
+        peer = str(self._call(self._agent.loadRemoteMD, loaded).decode(errors="replace"))
+        if to_write:
+            self._writable[peer] = metadata
         if peer in self._broken:  # NIXL would keep the dead endpoint.
             self._remove(peer)
-            self._call(self._agent.loadRemoteMD, metadata)
+            self._call(self._agent.loadRemoteMD, self._writable.get(peer, loaded))
         self._users[peer] += 1
         self._parked.discard(peer)
         return peer
@@ -107,6 +113,7 @@ class Agent:
         if self._users[peer]:
             return
         del self._users[peer]
+        self._writable.pop(peer, None)
         if peer in self._former and peer not in self._broken:
             self._parked.add(peer)
             return
@@ -167,7 +174,7 @@ class Agent:
             raise SetupError(f"backends names {backend!r}, but this NIXL has only {', '.join(plugins)}.")
         params = {"num_threads": str(settings.num_threads)} if settings.num_threads else {}
         if backend == "UCX":
-            params |= settings.ucx_backend_params
+            params |= ucx_config.checked_params(settings.ucx_backend_params, os.environ)
         try:
             self._call(self._agent.createBackend, backend, params)
         except TransportError as error:
@@ -178,6 +185,16 @@ class Agent:
                 f"NIXL cannot start its {backend} backend ({error}) with {chosen}. Unset or correct these "
                 "and ucx_backend_params; `nixl-connector doctor` lists what this host has."
             ) from None
+
+    def _without_keys(self, metadata: bytes) -> bytes:
+        """A peer's metadata, with no memory in it.
+
+        UCX maps a GPU's memory as it loads the key, and keeps it mapped, and so allocated, after the peer has
+        died. NIXL can leave the keys out only on the peer's side, which an older release does not ask of it.
+        """
+        ours = self._agent.getLocalPartialMD(self._nixl.nixlRegDList(self._nixl.DRAM_SEG), True, [])
+        addresses, section, _ = metadata.partition(_MEMORY_SECTION)
+        return addresses + section + bytes(ours).rpartition(_MEMORY_SECTION)[2] if section else metadata
 
     def _remove(self, peer: str) -> None:
         self._broken.discard(peer)

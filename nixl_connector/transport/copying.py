@@ -7,14 +7,13 @@ waits for it. On CPU it runs on the calling thread alone, without the GIL.
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import pairwise
 from math import gcd
 
 import numpy as np
 import torch
 
-from nixl_connector.layout.extents import Extents, Tile
+from nixl_connector.layout.extents import Extents, Ints, Tile
 
 # Indexing kernels move an element at a time, so bytes travel as the widest type that their alignment allows.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -46,7 +45,9 @@ def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor)
 @_on_this_thread()
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
-    for boxes, index, packed in _pieces(regions, extents, data):
+    # In this mode CUDA's index_copy_ first makes its target dense, and boxes that overlap would not fit.
+    in_rows = torch.are_deterministic_algorithms_enabled()
+    for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
         boxes.index_copy_(0, index, packed)
 
 
@@ -58,13 +59,12 @@ def zero(regions: Sequence[torch.Tensor], extents: Extents) -> None:
 
 
 @_on_this_thread()
-def checksum(data: torch.Tensor) -> torch.Tensor:
+def checksum(data: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """An int64 scalar on the data's device. It catches accidents, such as misplaced bytes, but not forgery.
 
     Each 32-bit word is multiplied by a 64-bit weight for its position. Sums that wrap are exact in any order,
     so all devices agree.
     """
-    weights = _checksum_weights(data.device)
     total = torch.full((), len(data), dtype=torch.int64, device=data.device)
     for chunk in data.split(_CHECKSUM_CHUNK_BYTES) if len(data) else ():  # type: ignore[no-untyped-call]
         if _alignment(chunk, len(chunk)) < 4:
@@ -74,36 +74,44 @@ def checksum(data: torch.Tensor) -> torch.Tensor:
     return total
 
 
-@cache
-def _checksum_weights(device: torch.device) -> torch.Tensor:
+def checksum_weights(device: torch.device) -> torch.Tensor:
     """Odd numbers from a fixed mixing function: a library's generator might differ between peers."""
     weights = np.arange(1, _CHECKSUM_CHUNK_BYTES // 4 + 1, dtype=np.int64)
     for _ in range(3):
         weights *= _ODD_MULTIPLIER
         weights ^= weights >> 32 & 0xFFFFFFFF
-    return torch.from_numpy(weights | 1).to(device)
+    return _upload(weights | 1, device)
 
 
 def _pieces(
-    regions: Sequence[torch.Tensor], extents: Extents, buffer: torch.Tensor
+    regions: Sequence[torch.Tensor], extents: Extents, buffer: torch.Tensor, *, in_rows: bool = False
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """(boxes, index, packed), where `packed` is the place in the buffer for `boxes[index]`."""
     if len(buffer) < extents.nbytes:
         raise ValueError(f"a buffer of {len(buffer)} bytes cannot hold a stream of {extents.nbytes}")
     start = 0
-    for tile in extents.tiles:
-        for boxes, index in _boxes(regions, tile, _alignment(buffer, start)):
+    for tile in map(_as_rows, extents.tiles) if in_rows else extents.tiles:
+        for boxes, index in _boxes(regions, tile, _alignment(buffer, start), in_rows=in_rows):
             end = start + len(index) * tile.box_bytes
             yield boxes, index, buffer[start:end].view(boxes.dtype).view(-1, *boxes.shape[1:])
             start = end
 
 
+def _as_rows(tile: Tile) -> Tile:
+    """The same bytes, as single runs that each start at a multiple of their length."""
+    while tile.axes:
+        tile = tile.unrolled()
+    row_bytes = gcd(tile.run_bytes, int(np.gcd.reduce(tile.offset)))
+    return Tile(tile.region, tile.offset, ((row_bytes, tile.run_bytes // row_bytes),), row_bytes).unrolled()
+
+
 def _boxes(
-    regions: Sequence[torch.Tensor], tile: Tile, alignment: int
+    regions: Sequence[torch.Tensor], tile: Tile, alignment: int, *, in_rows: bool = False
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """(boxes, index) for each stretch of a tile within one region, such that `boxes[index]` is that stretch.
 
     `boxes` is a view with a box starting at every word of the region, so one kernel reaches any set of them.
+    With `in_rows`, for a tile from `_as_rows`, one starts where the last ends.
     """
     cuts = [0, *(np.flatnonzero(tile.region[1:] != tile.region[:-1]) + 1).tolist(), len(tile.region)]
     visited = [regions[region] for region in tile.region[cuts[:-1]].tolist()]
@@ -116,13 +124,17 @@ def _boxes(
     )
     reach_bytes = tile.run_bytes + sum(stride * (length - 1) for stride, length in tile.axes)
     shape = (*(length for _, length in tile.axes), tile.run_bytes // word)
-    strides = (1, *(stride // word for stride, _ in tile.axes), 1)
-    index = torch.from_numpy(tile.offset // word)
-    if visited[0].is_cuda:
-        index = index.pin_memory().to(visited[0].device, non_blocking=True)
+    step_bytes = tile.run_bytes if in_rows else word
+    strides = (step_bytes // word, *(stride // word for stride, _ in tile.axes), 1)
+    index = _upload(tile.offset // step_bytes, visited[0].device)
     for region, (first, end) in zip(visited, pairwise(cuts), strict=True):
-        starts = (len(region) - reach_bytes) // word + 1
+        starts = (len(region) - reach_bytes) // step_bytes + 1
         yield region.view(_WORDS[word]).as_strided((starts, *shape), strides), index[first:end]
+
+
+def _upload(values: Ints, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _alignment(tensor: torch.Tensor, offset: int) -> int:

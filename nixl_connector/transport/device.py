@@ -1,10 +1,16 @@
-"""Ordering against the model's work: a stream and events on CUDA. On CPU, work is done when it returns."""
+"""The cache's device: memory on it, and ordering against the model's work by a stream and events.
+
+On CPU, work is done when it returns.
+"""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
+import numpy as np
 import torch
 
 from nixl_connector.handoff.errors import SetupError
+from nixl_connector.transport import cuda_memory
 
 IsPassed = Callable[[], bool]
 Task = Iterator[None]  # Yields whenever it has to wait.
@@ -18,6 +24,7 @@ class Device:
         self.is_gpu = device.type == "cuda"
         # High priority: a copy is short, and a request or the wire is waiting for it.
         self._stream = torch.cuda.Stream(device, priority=-1) if self.is_gpu else None  # type: ignore[no-untyped-call]
+        self._allocations = ExitStack()
 
     def select(self) -> None:
         """Needed on each thread that touches NIXL, or UCX finds no CUDA context and gives up cuda_ipc."""
@@ -44,6 +51,21 @@ class Device:
     def synchronize(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize(self.torch)
+
+    def allocate(self, nbytes: int, cache_region: torch.Tensor, *, pinned: bool = False) -> torch.Tensor:
+        """Zeroed bytes, so that the first hand-off does not pay for page faults. Valid until `free_all`."""
+        if not self.is_gpu:  # NumPy asks for huge pages, which are quicker to register, pin and copy.
+            return torch.from_numpy(np.empty(nbytes, np.uint8)).zero_()
+        if pinned or torch.version.hip:  # ROCm calls its devices "cuda" too, but has no CUDA driver.
+            return torch.zeros(
+                nbytes, dtype=torch.uint8, device="cpu" if pinned else self.torch, pin_memory=pinned
+            )
+        self.synchronize()  # Which also makes the device's context current.
+        return cuda_memory.allocate(nbytes, cache_region, self._allocations).zero_()
+
+    def free_all(self) -> None:
+        """Gives GPU memory back to the driver now, whoever still refers to it."""
+        self._allocations.close()
 
     def free_bytes(self) -> int | None:
         return torch.cuda.mem_get_info(self.torch)[0] if self.is_gpu else None

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import msgspec
@@ -20,8 +20,9 @@ from nixl_connector.layout.extents import page_extents
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import Lane, pair
 from nixl_connector.transport import copying, ports
-from nixl_connector.transport.agent import Agent, TransportError
+from nixl_connector.transport.agent import Agent
 from nixl_connector.transport.device import Device, Task, until
+from nixl_connector.transport.lookout import Lookout, Watched, light_beacon, new_beacon
 from nixl_connector.transport.probe import Probe
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.transport.staging import Staging
@@ -40,8 +41,7 @@ _decode_order = msgspec.msgpack.Decoder(orders.Order).decode
 @dataclass(frozen=True, slots=True)
 class _Source:
     lanes: tuple[Lane, ...]
-    peers: list[str]  # NIXL's names for the workers that write to this one.
-    knows_all: bool  # If not, their death cannot be proven.
+    writers: list[Watched]  # Its workers that write to this one.
 
 
 class Mover:
@@ -56,19 +56,33 @@ class Mover:
         receives: bool,
         host: str = "127.0.0.1",
     ) -> None:
-        Device(regions[0].device).select()
-        self._agent = Agent(settings)
-        self._staging = Staging(self._agent, geometry, regions, settings, receives)
-        self._writer = Writer(self._agent, self._staging, settings.transfer_path, self._report)
         self._joined = orders.Join(0, ())
         self._targets: dict[str, Link] = {}
         self._sources: dict[str, _Source] = {}
         self._tasks: list[Task] = []
         self._new_tasks: deque[Task] = deque()
         self._running = True
-        self._reactor = Reactor()
-        self._socket, self.port = ports.listen(self._staging.card, host)
-        self._reactor.watch(self._socket, lambda frames: self._obey(_decode_order(frames[0])))
+        device = Device(regions[0].device)
+        device.select()
+        # Undone from the last to the first: the memory and the beacon must outlast the agent.
+        with ExitStack() as started:
+            started.callback(device.free_all)
+            beacon = started.enter_context(new_beacon())
+            self._agent = Agent(settings)
+            started.callback(self._agent.close)
+            started.callback(device.synchronize)
+            self._staging = Staging(self._agent, device, geometry, regions, settings, receives)
+            started.callback(self._staging.close)
+            started.callback(self._tasks.clear)  # They hold views of the slots.
+            light_beacon(beacon, self._staging.card.agent)
+            self._lookout = Lookout(self._agent, settings, receives=receives)
+            started.callback(self._lookout.close)
+            self._writer = Writer(self._agent, self._staging, settings.transfer_path, self._report)
+            self._reactor = Reactor()
+            started.callback(self._reactor.close)
+            self._socket, self.port = ports.listen(self._staging.card, host)
+            self._reactor.watch(self._socket, lambda frames: self._obey(_decode_order(frames[0])))
+            self._close = started.pop_all().close
         self._thread = threading.Thread(target=self._run, name="nixl-mover", daemon=True)
         self._thread.start()
 
@@ -87,9 +101,12 @@ class Mover:
         copying.zero(self._staging.regions, page_extents(self.port.card.geometry, group, block))
 
     def stop(self) -> None:
+        """Unregisters the cache, and gives the slots back."""
         self._running = False
         self._reactor.wake()
         self._thread.join(STOP_S)
+        if self._thread.is_alive():
+            log.warning("The mover has not stopped in %g s, and keeps its memory until it does.", STOP_S)
 
     @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
     def _run(self) -> None:
@@ -105,12 +122,11 @@ class Mover:
                 if now >= tidied_at + IDLE_S:
                     tidied_at = now
                     self._agent.tidy()
+                    self._lookout.tidy()
             except Exception:
                 # A bug must not end the thread. Whatever it leaves half done has a deadline.
                 log.exception("The mover failed to carry out an order. %s", Reason.INTERNAL.advice)
-        self._staging.device.synchronize()
-        self._reactor.close()
-        self._agent.close()
+        self._close()
 
     def _step(self) -> bool:
         """Take every task as far as it can go. Returns whether any began or ended."""
@@ -170,24 +186,21 @@ class Mover:
     def _meet_source(self, order: orders.MeetSource) -> None:
         lanes = pair([rank.geometry for rank in order.card.ranks], self._joined.geometries)
         writers = {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}
-        peers = []
-        # Nothing is sent this way. The connections are there to tell when a writer has died.
-        for rank in writers:
-            with suppress(TransportError):
-                peers.append(self._agent.connect(order.card.ranks[rank].agent))
-        self._sources[order.session] = _Source(lanes, peers, len(peers) == len(writers))
+        watched = [self._lookout.watch(order.card.ranks[rank].agent) for rank in writers]
+        self._sources[order.session] = _Source(lanes, watched)
 
     def _watch(self, session: str) -> None:
-        source = self._sources[session]
-        # Every peer is tried, since the first try is what shows up a failure.
-        lost = [self._agent.has_lost(peer) for peer in source.peers]
-        if source.knows_all and all(lost):
+        # Every writer is tried, since the first try is what shows up a failure.
+        gone = [self._lookout.is_gone(writer) for writer in self._sources[session].writers]
+        if all(gone):
             self._report(orders.Gone(session))
 
     def _forget(self, session: str) -> None:
         link, source = self._targets.pop(session, None), self._sources.pop(session, None)
-        for peer in [*(link.peers.values() if link else ()), *(source.peers if source else ())]:
+        for peer in link.peers.values() if link else ():
             self._agent.disconnect(peer)
+        for writer in source.writers if source else ():
+            self._lookout.forget(writer)
 
     def _land(self, order: orders.Land) -> Task:
         intact, problem = True, ""
@@ -199,7 +212,7 @@ class Mover:
             found = (
                 None
                 if order.checksum is None
-                else copying.checksum(self._staging.gather(extents, order.slot))
+                else self._staging.checksum(self._staging.gather(extents, order.slot))
             )
             yield from self._staging.device.finish()
             intact = found is None or int(found) == order.checksum

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
+from nixl_connector.handoff.commands import NULL_BLOCK
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.reasons import log
 from nixl_connector.handoff.settings import MIB, Path, Settings
 from nixl_connector.handoff.wire import Area, RankCard
-from nixl_connector.layout.extents import Extents, Tile
+from nixl_connector.layout.extents import Extents, Tile, page_extents
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.transport import copying
 from nixl_connector.transport.agent import Agent, Memory, TransportError
@@ -28,13 +30,13 @@ class Staging:
     def __init__(
         self,
         agent: Agent,
+        device: Device,
         geometry: RankGeometry,
         regions: Sequence[torch.Tensor],
         settings: Settings,
         receives: bool,
     ) -> None:
-        self.device = Device(regions[0].device)
-        self.regions = regions
+        self.device, self.regions = device, regions
         cache = self._register_cache(agent, settings.transfer_path)
         budget_bytes = settings.staging_bytes if not cache else self._within_headroom(settings.staging_bytes)
         self.slot_bytes = min(MAX_SLOT_BYTES, budget_bytes // MIN_SLOTS // _PAGE_BYTES * _PAGE_BYTES)
@@ -44,20 +46,24 @@ class Staging:
         receive_slots = slots - send_slots if receives else 0
         self.free_send_slots = list(range(receive_slots + send_slots, receive_slots, -1))
 
-        place = self.device.torch
-        self._slots = _allocate((1 + receive_slots + send_slots, self.slot_bytes), place, pinned=through_host)
+        count = 1 + receive_slots + send_slots
+        self._slots = self._allocate(count * self.slot_bytes, pinned=through_host).view(count, -1)
         # Kernels gather and scatter on the device. One buffer serves all, as they run in stream order.
-        self._bounce = torch.empty(self.slot_bytes, dtype=torch.uint8, device=place) if through_host else None
+        self._bounce = self._allocate(self.slot_bytes) if through_host else None
+        self._checksum_weights: torch.Tensor | None = None
         try:
             (staging,) = agent.register([self._slots.view(-1)])
         except TransportError as error:
             raise SetupError(
-                f"NIXL cannot register {self._slots.nbytes // MIB} MiB of staging memory ({error}). "
+                f"NIXL cannot register {count * self.slot_bytes // MIB} MiB of staging memory ({error}). "
                 "Raise the memlock limit (`ulimit -l unlimited`), or lower staging_bytes."
             ) from None
         self.cache_memory, self.slot_memory = Memory.of(cache), Memory.of([staging])
+        # On a thread of its own, so that what torch allocates is for the side stream and not in vLLM's pools.
+        with ThreadPoolExecutor(1) as beside:
+            copy_bytes_per_s = beside.submit(self._rehearse, geometry, settings.verify).result()
         self.card = RankCard(
-            geometry, agent.metadata(), cache, staging, self.slot_bytes, receive_slots, self._copy_rate()
+            geometry, agent.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
         )
 
     def gather(self, extents: Extents, slot: int) -> torch.Tensor:
@@ -76,6 +82,25 @@ class Staging:
             packed = self._bounce[: len(packed)].copy_(packed, non_blocking=True)
         copying.scatter(self.regions, extents, packed)
 
+    def checksum(self, data: torch.Tensor) -> torch.Tensor:
+        if self._checksum_weights is None:  # A peer can ask for checksums, so any worker may need them.
+            self._checksum_weights = copying.checksum_weights(self.device.torch)
+        return copying.checksum(data, self._checksum_weights)
+
+    def close(self) -> None:
+        """Drops every tensor. The collector would not: vLLM freezes the heap, and with it our cycles."""
+        del self._slots, self._bounce, self._checksum_weights
+        self.regions = ()
+
+    def _allocate(self, nbytes: int, *, pinned: bool = False) -> torch.Tensor:
+        try:
+            return self.device.allocate(nbytes, self.regions[0], pinned=pinned)
+        except MemoryError as error:
+            raise SetupError(
+                f"No room for {nbytes // MIB} MiB of staging memory on {self.device.torch} ({error}). "
+                "Lower --gpu-memory-utilization or staging_bytes."
+            ) from None
+
     def _register_cache(self, agent: Agent, path: Path) -> tuple[Area, ...]:
         if path is Path.HOST:
             return ()
@@ -91,7 +116,7 @@ class Staging:
             return ()
 
     def _within_headroom(self, wanted_bytes: int) -> int:
-        """vLLM sized its cache without knowing of the slots, and has yet to capture its CUDA graphs."""
+        """What is free now is also for vLLM's activations, and for any graphs that it captures later."""
         free_bytes = self.device.free_bytes()
         if free_bytes is None or wanted_bytes <= free_bytes // 4:
             return wanted_bytes
@@ -101,6 +126,21 @@ class Staging:
             raise SetupError(f"{problem}, too little for staging. {remedy}")
         log.warning("%s, so staging gets %d MiB. %s", problem, free_bytes // 4 // MIB, remedy)
         return free_bytes // 4
+
+    @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
+    def _rehearse(self, geometry: RankGeometry, verify: bool) -> float:
+        """Runs each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
+        self.device.adopt_thread()
+        self.device.synchronize()
+        for group in range(len(geometry.groups)) if self.device.is_gpu else ():
+            page = page_extents(geometry, group, NULL_BLOCK)
+            page = page.slice(0, min(page.nbytes, self.slot_bytes))
+            packed = self.gather(page, 0)
+            if verify:
+                self.checksum(packed)
+            copying.zero(self.regions, page)
+            self.scatter(page, 0)  # Which leaves the page as it was.
+        return self._copy_rate()
 
     def _copy_rate(self) -> float:
         """Bytes a second, measured by gathering from the cache."""
@@ -119,10 +159,3 @@ class Staging:
             self.device.synchronize()
             best_s = min(best_s, time.perf_counter() - started_at)
         return nbytes / best_s
-
-
-def _allocate(shape: tuple[int, int], place: torch.device, *, pinned: bool) -> torch.Tensor:
-    """Zeroed, so that the first hand-off does not pay for the page faults."""
-    if place.type == "cpu":  # NumPy asks for huge pages, which are quicker to register, pin and copy.
-        return torch.from_numpy(np.empty(shape, np.uint8)).zero_()
-    return torch.zeros(shape, dtype=torch.uint8, device="cpu" if pinned else place, pin_memory=pinned)

@@ -9,7 +9,6 @@ from nixl_connector.handoff import orders, wire
 from nixl_connector.handoff.settings import Path
 from nixl_connector.layout.extents import Extents, Runs
 from nixl_connector.layout.planner import Lane
-from nixl_connector.transport import copying
 from nixl_connector.transport.agent import Agent, Memory, TransportError
 from nixl_connector.transport.device import Task
 from nixl_connector.transport.staging import Staging
@@ -184,7 +183,7 @@ class Writer:
 
     def _gather(self, link: Link, job: Job, source: Extents, slot: int) -> Task:
         packed = self._staging.gather(source, slot)
-        checksum = copying.checksum(packed) if link.verify else None
+        checksum = self._staging.checksum(packed) if link.verify else None
         yield from self._staging.device.finish()
         job.checksum = None if checksum is None else int(checksum)
 

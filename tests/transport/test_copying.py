@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from nixl_connector.layout.extents import Extents, Tile
-from nixl_connector.transport.copying import checksum, gather, scatter, zero
+from nixl_connector.transport import copying
+from nixl_connector.transport.copying import checksum_weights, gather, scatter, zero
 from tests.layout.reference import random_extents
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -18,13 +19,25 @@ def noise(seed, nbytes, device="cpu"):
     return torch.tensor(np.frombuffer(random.Random(seed).randbytes(nbytes), np.uint8), device=device)
 
 
+def checksum(data):
+    return copying.checksum(data, checksum_weights(data.device))
+
+
+@pytest.fixture(params=[False, True], ids=["usual", "deterministic"])
+def algorithms(request):
+    # The public function imports torch's compiler, which takes seconds.
+    torch._C._set_deterministic_algorithms(request.param)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
 def one_run(nbytes):
     return Extents((Tile(np.array([0]), np.array([0]), (), nbytes),))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(100))
-def test_copies_touch_the_stream_and_nothing_else(seed, device):
+def test_copies_touch_the_stream_and_nothing_else(seed, device, algorithms):
     rng = random.Random(seed)
     extents, places = random_extents(rng, REGION_BYTES)
     if seed % 3 == 0:

@@ -35,12 +35,14 @@ STAGING_BYTES = 128 * MIB  # The least that gives slots of full size.
 def run(trial: Trial) -> Outcome:
     os.environ |= trial.environ
     settings = read_settings(trial.config | {"staging_bytes": STAGING_BYTES})
-    device = torch.device("cuda", 0) if trial.device == "cuda" else torch.device("cpu")
-    Device(device).select()
+    device = Device(torch.device("cuda", 0) if trial.device == "cuda" else torch.device("cpu"))
+    device.select()
     agent, (geometry,) = Agent(settings), build([Attention()], Deployment())
     try:
-        regions = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for nbytes in geometry.region_bytes]
-        staging = Staging(agent, geometry, regions, settings, receives=False)
+        regions = [
+            torch.zeros(nbytes, dtype=torch.uint8, device=device.torch) for nbytes in geometry.region_bytes
+        ]
+        staging = Staging(agent, device, geometry, regions, settings, receives=False)
         with Line(Trust(trial.secrets)) as line:
             profile = peers.inquire(line, trial.peer)
             # One worker at a time: all at once would share this process's one adapter.
@@ -59,6 +61,7 @@ def run(trial: Trial) -> Outcome:
         )
     finally:
         agent.close()
+        device.free_all()
 
 
 def _pair(line: Line, address: Address, theirs: wire.Card, ours: wire.RankCard) -> wire.Welcome:
