@@ -1,4 +1,4 @@
-"""`python -m tests.cuda conformance --device cuda` runs a command of nixl-connector on the stand-in driver."""
+"""`python -m tests.cuda conformance --device cuda` runs a nixl-connector command on the stand-in driver."""
 
 import os
 import subprocess
