@@ -70,8 +70,7 @@ class Lookout:
 
 
 def light_beacon(beacon: socket.socket, metadata: bytes) -> None:
-    """Takes a name that the kernel keeps until the socket closes or the process ends. It receives nothing."""
-    beacon.shutdown(socket.SHUT_RD)
+    """Takes a name that the kernel keeps until the socket closes or the process ends. It is never read."""
     beacon.bind(_beacon_name(metadata))
 
 

@@ -19,19 +19,9 @@ def checked_params(params: Mapping[str, str], environ: MutableMapping[str, str])
             del environ[variable]
     if "engine_config" not in params:
         return dict(params)
-    entries = []
-    for entry in params["engine_config"].split(","):
-        key, _, value = entry.partition("=")
-        if not _ignore_if_endless(key, value):
-            entries.append(entry)
-        if key == "TLS" and not _allows_cuda_ipc(value) and _allows_cuda_ipc(environ.get("UCX_TLS", value)):
-            log.warning(
-                "UCX_TLS=%s overrides %s of engine_config, so peers can map this engine's GPU memory, and "
-                "it will not be freed when the engine sleeps. Unset UCX_TLS, or leave cuda_ipc out of it.",
-                environ["UCX_TLS"],
-                entry,
-            )
-    return {**params, "engine_config": ",".join(entries)}
+    entries = params["engine_config"].split(",")
+    kept = [entry for entry in entries if not _ignore_if_endless(*entry.partition("=")[::2])]
+    return {**params, "engine_config": ",".join(kept)}
 
 
 def _ignore_if_endless(key: str, value: str) -> bool:
@@ -50,8 +40,3 @@ def _ignore_if_endless(key: str, value: str) -> bool:
             MAX_PEER_TIMEOUT_S,
         )
     return is_endless
-
-
-def _allows_cuda_ipc(transports: str) -> bool:
-    is_listed = not {"all", "cuda", "cuda_ipc"}.isdisjoint(transports.removeprefix("^").split(","))
-    return is_listed != transports.startswith("^")

@@ -100,21 +100,3 @@ def test_an_agent_starts_without_an_endless_timeout(engine_here, monkeypatch):
     monkeypatch.setenv("UCX_RC_TIMEOUT", "inf")
     engine_here(spec(receives=True))
     assert "UCX_RC_TIMEOUT" not in os.environ
-
-
-@pytest.mark.parametrize(
-    ("tls", "warns"),
-    [
-        ("all", True),
-        ("rc,cuda", True),
-        ("^tcp", True),
-        ("rc,cuda_copy", False),
-        ("^cuda_ipc", False),
-        (None, False),
-    ],
-)
-def test_a_variable_that_brings_cuda_ipc_back_is_warned_of(tls, warns, caplog):
-    ucx_config.checked_params(
-        {"engine_config": "RCACHE_ENABLE=n,TLS=^cuda_ipc"}, {"UCX_TLS": tls} if tls else {}
-    )
-    assert ("when the engine sleeps" in caplog.text) == warns
