@@ -15,9 +15,11 @@ from nixl_connector.engine.setup import transfer_path
 from nixl_connector.engine.versions.reach import caller
 from nixl_connector.handoff.reasons import log
 from nixl_connector.handoff.settings import MIB, Path, read_settings
+from nixl_connector.transport.device import Device
 from nixl_connector.transport.staging import MAX_SEND_SLOTS, MAX_SLOT_BYTES
 
-_placeholder: torch.Tensor | None = None  # The process's, as there is no connector yet to own it.
+# The process's, as there is no connector yet to own it.
+_placeholder: tuple[Device, torch.Tensor] | None = None
 
 
 def reserve(transfer: Any) -> None:
@@ -28,10 +30,12 @@ def reserve(transfer: Any) -> None:
     worker = caller(lambda owner: "init_snapshot" in getattr(owner, "__dict__", ()))
     if worker is None or not _takes_all_memory(worker.vllm_config.cache_config):
         return
-    nbytes = _slots_bytes(transfer, worker.device.type)
+    nbytes = _slots_bytes(transfer, worker.vllm_config.device_config.device_type)
+    # Outside torch, as the slots will be. Else vLLM would count it into the cap that it sets on torch.
+    device = Device(worker.device)
     try:
-        _placeholder = torch.empty(nbytes, dtype=torch.uint8, device=worker.device)
-    except torch.OutOfMemoryError:
+        _placeholder = device, device.allocate(nbytes, torch.empty(1, device=worker.device))
+    except (MemoryError, torch.OutOfMemoryError):
         return  # The slots will shrink to fit, and `release` warns.
     log.info("Keeping %d MiB out of the KV cache for staging.", nbytes // MIB)
 
@@ -40,8 +44,9 @@ def release(vllm_config: Any) -> None:
     """Give the memory back, just before the slots are allocated."""
     global _placeholder
     if _placeholder is not None:
+        _placeholder[0].free_all()
         _placeholder = None
-        torch.cuda.empty_cache()  # The slots are sized from what the driver has free.
+        torch.cuda.empty_cache()  # On ROCm it was torch's, and the slots go by what the driver has free.
     elif _takes_all_memory(vllm_config.cache_config):
         log.warning(
             "No memory was kept out of the KV cache for staging, which therefore uses vLLM's safety margin. "

@@ -1,7 +1,5 @@
 """The slots beside an extensible cache. vLLM's own worker asks and sizes; the memory is a stand-in."""
 
-import weakref
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -28,20 +26,21 @@ def is_extensible():
     return has_cache
 
 
-def size_cache(config, device_type="cpu"):
-    """What a GPU worker does before it builds the connector. Returns the tensors that were held meanwhile."""
+def size_cache(config):
+    """What a GPU worker does before it builds the connector. Returns the sizes held outside torch's pool."""
     from vllm.v1.worker import gpu_worker
 
-    held, empty = [], torch.empty
+    from nixl_connector.transport.device import Device
 
-    def allocate(nbytes, *, dtype, device):
-        assert device is worker.device
-        tensor = empty(nbytes, dtype=dtype, device="meta")
-        held.append(weakref.ref(tensor))
-        return tensor
+    held = []
+
+    def allocate(device, nbytes, _cache_region):
+        held.append(nbytes)
+        device._allocations.callback(held.remove, nbytes)
+        return torch.empty(nbytes, dtype=torch.uint8, device="meta")
 
     worker = object.__new__(gpu_worker.Worker)
-    worker.vllm_config, worker.device, worker.init_snapshot = config, SimpleNamespace(type=device_type), None
+    worker.vllm_config, worker.device, worker.init_snapshot = config, torch.device("cpu"), None
     with (
         mock.patch.multiple(
             gpu_worker,
@@ -49,15 +48,11 @@ def size_cache(config, device_type="cpu"):
             all_reduce_int=lambda _group, value, _operation: value,
             get_world_group=mock.DEFAULT,
         ),
-        mock.patch.object(torch, "empty", allocate),
+        mock.patch.object(Device, "allocate", allocate),
     ):
         for _ in range(2):  # vLLM asks the connector several times.
             assert worker.extensible_kv_cache_unsupported_reason() is None
     return held
-
-
-def held_bytes(held):
-    return sum(tensor().nbytes for tensor in held if tensor() is not None)
 
 
 @pytest.mark.parametrize("role", ["kv_producer", "kv_consumer"])
@@ -68,29 +63,29 @@ def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vll
 
     from nixl_connector.cli.bench.rig.worker import Worker
 
-    initialize, held, cache_bytes = Worker.initialize_from_config, [], []
+    initialize, cache_bytes = Worker.initialize_from_config, []
 
     def size_and_initialize(worker, configs):
         cache_config = worker._config.cache_config
         cache_config.enable_extensible_kv_cache = True
-        held.extend(size_cache(worker._config))
+        held = size_cache(worker._config)
         cache_bytes.append(
             measure_kv_cache_bytes(
                 init_free_memory=DEVICE_BYTES,
-                free_memory=DEVICE_BYTES - WEIGHTS_BYTES - held_bytes(held),
+                free_memory=DEVICE_BYTES - WEIGHTS_BYTES - sum(held),
                 committed_bytes=0,
                 requested_memory=int(DEVICE_BYTES * cache_config.resolved_gpu_memory_utilization),
                 transient_peak_bytes=PEAK_BYTES,
             )
         )
         initialize(worker, configs)
-        held.extend(size_cache(worker._config))  # Too late: there is a connector.
+        assert not held
+        assert not size_cache(worker._config)  # Too late: there is a connector.
 
     other = start("kv_both")
     monkeypatch.setattr(Worker, "initialize_from_config", size_and_initialize)
     engine = start(role, {"staging_bytes": None}, aggregated=True)
     slots_bytes = engine.workers[0].connector.worker._mover._staging._slots.nbytes
-    assert held_bytes(held) == 0
     assert DEVICE_BYTES - WEIGHTS_BYTES - cache_bytes[0] - slots_bytes == PEAK_BYTES + MARGIN_BYTES
     assert "safety margin" not in caplog_vllm.text
     p, d = (engine, other) if role == "kv_producer" else (other, engine)
@@ -106,12 +101,13 @@ def test_room_is_made_only_where_the_operator_has_made_none(tmp_path, caplog_vll
     from nixl_connector.transport.staging import MAX_SLOT_BYTES
 
     config = build_config(RigOptions("kv_consumer"), RigExecutor, tmp_path)
+    config.device_config.device_type = "cuda"
 
     def reserved(extensible=True, utilization=None, buffer_device="cuda"):
         config.cache_config.enable_extensible_kv_cache = extensible
         config.cache_config.gpu_memory_utilization = utilization
         config.kv_transfer_config.kv_buffer_device = buffer_device
-        nbytes = held_bytes(size_cache(config, "cuda"))
+        nbytes = sum(size_cache(config))
         headroom.release(config)
         return nbytes
 
