@@ -23,8 +23,11 @@ def describe_groups(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]
     travelling = travelling_groups(kv_cache_config)
     shards = vllm_config.parallel_config.decode_context_parallel_size
     interleave = versions.dcp_interleave_tokens(vllm_config, kv_cache_config) if shards > 1 else 1
+    caching = vllm_config.cache_config.enable_prefix_caching
     return tuple(
-        _describe_group(group, shards, interleave) if index in travelling else Group(Kind.FULL, MAX_TOKENS)
+        _describe_group(group, shards, interleave, caching)
+        if index in travelling
+        else Group(Kind.FULL, MAX_TOKENS)
         for index, group in enumerate(map(versions.cache_group, kv_cache_config.kv_cache_groups))
     )
 
@@ -38,7 +41,7 @@ def travelling_groups(kv_cache_config: Any) -> tuple[int, ...]:
     )
 
 
-def _describe_group(group: versions.CacheGroup, shards: int, interleave: int) -> Group:
+def _describe_group(group: versions.CacheGroup, shards: int, interleave: int, caching: bool) -> Group:
     if group.policy is None:
         raise SetupError(f"vLLM's cache class {group.class_name} is not one that we can read. {_UPGRADE}")
     if group.policy == "recurrent":
@@ -60,6 +63,8 @@ def _describe_group(group: versions.CacheGroup, shards: int, interleave: int) ->
         chunked=group.policy == "chunked",
         shards=shards,
         interleave_tokens=interleave,
+        replayed=not group.prefix_cacheable,
+        prefix_cached=caching and group.prefix_cacheable,
     )
 
 

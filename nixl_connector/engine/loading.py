@@ -1,6 +1,7 @@
 """The target's half of the scheduler side: what each request asks of a peer, and where that is to land."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from nixl_connector.engine.cache import Cache
 from nixl_connector.engine.freshness import Freshness
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.step import Recv
+from nixl_connector.engine.versions.caches import free_unread_blocks
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.errors import BadInput
 from nixl_connector.handoff.names import Prompt
@@ -72,8 +74,19 @@ class Loader:
         if not external_tokens:
             self._recvs.remove(request.request_id)
             return
-        tables = self._cache.tables(blocks.get_block_ids(), receiving.local_tokens + external_tokens)
-        if (mark := self._recvs.load(request.request_id, external_tokens, tables)) is not None:
+        end = receiving.local_tokens + external_tokens
+        # A source with a prefix hit lacks the blocks that a drafter will never read. Left unfilled here,
+        # they would enter the prefix cache.
+        if free_unread_blocks(self._engine.manager, request.request_id, end + self._cache.kept_back_tokens):
+            blocks = self._engine.manager.get_blocks(request.request_id)
+        tables = self._cache.tables(blocks.get_block_ids(), end)
+        starts = {
+            index: _first_empty(blocks.blocks[index], receiving.local_tokens // group.block_tokens)
+            * group.block_tokens
+            for index, group in self._cache.groups.items()
+            if group.kind is not Kind.STATE
+        }
+        if (mark := self._recvs.load(request.request_id, external_tokens, tables, starts)) is not None:
             self._marks.append(Recv(mark, self._pages_to_zero(tables)))
 
     def build_step(self) -> list[Recv]:
@@ -89,3 +102,21 @@ class Loader:
             for index, group in self._cache.groups.items()
             if group.kind is not Kind.STATE
         )
+
+
+def _first_empty(blocks: Sequence[Any], position: int) -> int:
+    """Where the blocks start that vLLM has newly allocated in one group, given where the local hit ends.
+
+    A hit does not cover a group that is not prefix-cached, so there they start before it.
+    """
+    # A block that was hit may have lost its hash since, and must not be written while others read it.
+    while (
+        position
+        and not (block := blocks[position - 1]).is_null
+        and block.block_hash is None
+        and block.ref_cnt == 1
+    ):
+        position -= 1
+    while position < len(blocks) and blocks[position].is_null:
+        position += 1
+    return position

@@ -1,6 +1,6 @@
 """What the scheduler's thread and the hub tell each other. Neither ever waits for the other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -96,6 +96,7 @@ class Load:
     start: int
     end: int
     tables: list[list[int]]
+    starts: dict[int, int] = field(default_factory=dict)  # Of groups whose empty blocks start elsewhere.
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,4 +111,6 @@ def needed_positions(group: Group, tokens: int) -> range:
 def _reaches_back(group: Group, held_tokens: int, tokens: int) -> bool:
     if group.kind is Kind.STATE:
         return tokens == held_tokens
+    if group.replayed:
+        return group.needed(0, tokens)[0] >= group.needed(0, held_tokens)[0]
     return needed_positions(group, tokens).start >= needed_positions(group, held_tokens).start

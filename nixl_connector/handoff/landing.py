@@ -107,7 +107,7 @@ class Landing:
         load.cut_tokens = ready_tokens
         by_lane = []
         for index, lane in enumerate(source.lanes):
-            first, end = lane.span(order.start, order.end)
+            first, end = lane.span(order.starts.get(lane.target_group, order.start), order.end)
             first = max(first, self._boundary(lane, before))
             if ready_tokens < order.end:
                 end = min(end, self._boundary(lane, ready_tokens))

@@ -105,15 +105,20 @@ class RecvSet:
         lacking = receiving.tokens - local_tokens
         return lacking if lacking >= receiving.wish.least_tokens else 0
 
-    def load(self, request_id: str, tokens: int, tables: Tables) -> int | None:
-        """vLLM has allocated for `tokens` matched tokens. Returns the mark to pass before writing."""
+    def load(
+        self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int] | None = None
+    ) -> int | None:
+        """vLLM has allocated for `tokens` matched tokens. Returns the mark to pass before writing.
+
+        `starts` has, by group, the first token of the blocks to fill. By default that is where the hit ends.
+        """
         receiving = self.requests[request_id]
         if receiving.phase in (Phase.MISSED, Phase.DOOMED):
             self._report_miss(receiving)
             return None
         receiving.phase, start, mark = Phase.LOADING, receiving.local_tokens, next(self.scheduling.numbers)
         receiving.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
-        self.scheduling.post(commands.Load(receiving.ask, mark, start, start + tokens, tables))
+        self.scheduling.post(commands.Load(receiving.ask, mark, start, start + tokens, tables, starts or {}))
         return mark
 
     def remove(self, request_id: str) -> None:

@@ -17,16 +17,18 @@ MAX_BYTES = 1 << 44
 
 
 class Incompatible(Exception):
-    """Two caches differ in a way that no copy can bridge."""
+    """Two caches differ in a way that no copy can bridge. `setting` is what decides a derived field."""
 
-    def __init__(self, field: str, source: object, target: object) -> None:
-        super().__init__(field, source, target)
+    def __init__(self, field: str, source: object, target: object, setting: str = "") -> None:
+        super().__init__(field, source, target, setting)
         self.field = field
         self.source = source
         self.target = target
+        self.setting = setting
 
     def __str__(self) -> str:
-        return f"{self.field} is {self.source!r} on the sender but {self.target!r} on the receiver"
+        values = f"{self.field} is {self.source!r} on the sender but {self.target!r} on the receiver"
+        return f"{values}, which follows from {self.setting}" if self.setting else values
 
 
 class Kind(StrEnum):
@@ -50,6 +52,10 @@ class Group:
     """Decode context parallelism deals the tokens out to this many ranks..."""
     interleave_tokens: int = 1
     """...this many at a time."""
+    replayed: bool = False
+    """The window is computed anew after a prefix hit, and its blocks may be unwritten behind it."""
+    prefix_cached: bool = False
+    """Its blocks enter the prefix cache, where another prompt may come to read any of their tokens."""
 
     def __post_init__(self) -> None:
         windowed = self.kind is Kind.WINDOW

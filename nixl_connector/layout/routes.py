@@ -116,6 +116,8 @@ def _check_route(
         for what in ("window_tokens", "chunked"):
             if getattr(theirs, what) != getattr(ours, what):
                 raise Incompatible(f"{what} of {name!r}", getattr(theirs, what), getattr(ours, what))
+    if theirs.replayed and ours.prefix_cached:
+        raise Incompatible(f"the window of {name!r}", "replayed", "prefix-cached", "--swa-bounded-replay")
     if route.overlap.unbroken_tokens % packed_tokens:
         raise Incompatible(
             f"(DCP size, interleave) of {name!r}, which packs {packed_tokens} tokens together,",

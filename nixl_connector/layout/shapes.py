@@ -20,6 +20,8 @@ class Attention:
     """Of key and value together."""
     format: str = "bfloat16"
     window_tokens: int = 0
+    replayed: bool = False
+    """The window is left out of the prefix cache."""
     cell_tokens: int = 1
     """Tokens that a compressed cache keeps as one entry."""
     scale_bytes: int = 0
@@ -79,7 +81,7 @@ def _group(layer: Layer, deployment: Deployment) -> Group:
     if isinstance(layer, Recurrent):
         return Group(Kind.STATE, deployment.block_tokens)
     if layer.window_tokens and deployment.hybrid:
-        return Group(Kind.WINDOW, deployment.block_tokens, layer.window_tokens)
+        return Group(Kind.WINDOW, deployment.block_tokens, layer.window_tokens, replayed=layer.replayed)
     shards = deployment.dcp
     interleave_tokens = deployment.interleave_tokens if shards > 1 else 1
     return Group(

@@ -192,6 +192,70 @@ def test_only_the_window_is_sent(start):
     assert d.metrics()["vllm:nixl_received_bytes_total"] == 2 * (640 + 48) * SLIDING.layer_bytes_per_token
 
 
+REPLAYED = {"model": Model(mla=True, sliding_window=128, window_is_replayed=True), "block_size": 32}
+
+
+def received_tokens(d):
+    """Summed over the layers."""
+    return d.metrics()["vllm:nixl_received_bytes_total"] / d.options.model.layer_bytes_per_token
+
+
+@pytest.mark.parametrize("hit_on_p", [False, True])
+def test_a_window_that_is_not_prefix_cached_is_loaded_whole_after_a_hit(start, hit_on_p):
+    p = start("kv_producer", max_batched_tokens=80, max_seqs=8, prefix_caching=hit_on_p, **REPLAYED)
+    d = start("kv_consumer", async_scheduling=True, **REPLAYED)
+    hand_off(p, d, range(513))
+    for new_tokens in (2, 33, 40, 127, 200):
+        before, prompt = received_tokens(d), [*range(512), *[new_tokens] * new_tokens]
+        source = p.add(prompt, PREFILL_LEG)
+        job = finish(d.add(prompt, early_ticket(p)), p, d)
+        assert (finish(source, p).local_tokens, job.local_tokens) == (512 * hit_on_p, 512)
+        assert outcome(job) == ("length", new_tokens - 1)
+        end = -(-(len(prompt) - 1) // 32) * 32
+        assert received_tokens(d) - before == (end - 512) + (end - (len(prompt) - 128) // 32 * 32)
+
+
+def test_a_prefix_cached_window_is_loaded_from_the_hit_on(start):
+    p, d = start("kv_producer", model=SLIDING), start("kv_consumer", model=SLIDING)
+    finish(d.add(range(129)), d)
+    job = hand_off(p, d, range(140))
+    assert (job.local_tokens, job.external_tokens, received_tokens(d)) == (128, 11, SLIDING.layers * BLOCK)
+
+
+def test_a_shared_prefix_is_not_served_from_before_a_replay(start):
+    """P replays from token 344 on. The block that starts at 256 has the window of 320 tokens unwritten."""
+    options = {"model": Model(mla=True, sliding_window=40, window_is_replayed=True), "block_size": 128}
+    p, d = start("kv_producer", **options), start("kv_consumer", load_failure_policy="recompute", **options)
+    finish(p.add(range(385)), p)
+    p.order_free_blocks(seed=1)  # Or the window would get the very block that it had before.
+    ticket = prefill(p, range(386))
+    assert outcome(finish(d.add(range(330), ticket), p, d)) == ("length", 0)
+    assert fallbacks(d) == {"mismatch": 1}
+
+
+def test_a_replayed_window_is_kept_out_of_a_prefix_cache(start, caplog_vllm):
+    cached = {"model": Model(mla=True, sliding_window=128), "block_size": 32}
+    p, d = start("kv_producer", **REPLAYED), start("kv_consumer", **cached)
+    assert outcome(hand_off(p, d, range(300))) == ("error", 0)
+    assert "--swa-bounded-replay" in caplog_vllm.text
+    uncached = start("kv_consumer", prefix_caching=False, **cached)
+    assert outcome(hand_off(p, uncached, range(300))) == ("length", 299)
+
+
+def test_a_drafters_window_after_a_hit_on_the_source(start):
+    """vLLM has the DFlash manager from 0.35 on. Before, such a drafter has a plain window."""
+    model = Model(sliding_window=40, window_is_drafters=True)
+    p, d = start("kv_producer", model=model), start("kv_consumer", model=model)
+    for length in range(200, 200 + BLOCK):
+        prompt = range(100 * length, 101 * length)
+        finish(p.add(prompt), p)
+        source = finish(p.add(prompt, PREFILL_LEG), p)
+        assert source.local_tokens > length - 40
+        assert outcome(finish(d.add(prompt, source.ticket), p, d)) == ("length", length - 1)
+        # It reads one token further back, and must not hit on a block that the load has left out.
+        finish(d.add(prompt[:-1]), d)
+
+
 def test_another_model_is_refused_by_name(start, policy, caplog_vllm):
     p, d = start("kv_producer", {"model_id": "tuned"}), start("kv_consumer", load_failure_policy=policy)
     assert outcome(hand_off(p, d, range(100))) == MISSED[policy]

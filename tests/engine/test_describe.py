@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
 EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 64}
+cached = partial(Group, prefix_cached=True)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def test_heads_are_not_taken_for_copies_when_their_count_is_in_doubt(engine):
 
 def test_only_the_window_moves(engine):
     source, target = engine("gemma3"), engine("gemma3", tp=2)
-    assert set(source.groups) == {Group(Kind.WINDOW, 32, window_tokens=96), Group(Kind.FULL, 32)}
+    assert set(source.groups) == {cached(Kind.WINDOW, 32, window_tokens=96), cached(Kind.FULL, 32)}
     assert assert_hands_off(source, target, 192) == 2 * (192 + 96) * 4 * 2 * 64 * 2
 
 
@@ -86,7 +87,7 @@ def test_chunked_local_attention(engine):
         layer.__class__, layer.attention_chunk_size = ChunkedLocalAttention, 64
 
     source, target = (engine("llama", adapt=chunk_a_layer, tp=tp) for tp in (1, 2))
-    assert Group(Kind.WINDOW, 32, window_tokens=64, chunked=True) in source.groups
+    assert cached(Kind.WINDOW, 32, window_tokens=64, chunked=True) in source.groups
     assert_hands_off(source, target, 96)
 
 

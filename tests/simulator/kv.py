@@ -14,7 +14,13 @@ SLOT_BYTES = 64 * 1024  # 32 tokens of a layer, so that every load has several p
 _FULL = shapes.Attention(heads=2, head_bytes=1024)
 _WINDOW = shapes.Attention(heads=2, head_bytes=1024, window_tokens=24)
 _STATE = shapes.Recurrent(heads=2, groups=2)
-MODELS = {"full": (_FULL,), "window": (_FULL, _WINDOW), "state": (_STATE, _FULL)}
+_REPLAYED = shapes.Attention(heads=2, head_bytes=1024, window_tokens=40, replayed=True)
+MODELS = {
+    "full": (_FULL,),
+    "window": (_FULL, _WINDOW),
+    "replayed": (_FULL, _REPLAYED),
+    "state": (_STATE, _FULL),
+}
 
 
 @cache

@@ -47,6 +47,11 @@ class Request:
         return f"{self.id} ({len(self.token_ids)} tokens, {self.local_tokens} cached, {self.ticket})"
 
 
+def _hit_in(group, local_tokens):
+    """How much of a prefix hit a group has."""
+    return 0 if group.replayed else local_tokens
+
+
 class Scheduler:
     def __init__(self, world, engine):
         self._world, self._engine, self.cache = world, engine, engine.cache
@@ -164,11 +169,14 @@ class Scheduler:
     def _load(self, request, start, end):
         request.state, request.computed = State.LOADING, end
         request.ask, tables = self.recvs.requests[request.id].ask, self._tables(request, end)
-        first = start // self.cache.block_tokens
+        starts = {index: _hit_in(group, start) for index, group in self._groups.items()}
         self.granted[request.ask] = {
-            block: self.cache.lives[block] for table in tables for block in table[first:] if block
+            block: self.cache.lives[block]
+            for index, table in enumerate(tables)
+            for block in table[starts[index] // self.cache.block_tokens :]
+            if block
         }
-        self._mark(self.recvs.load(request.id, end - start, tables))
+        self._mark(self.recvs.load(request.id, end - start, tables, starts))
 
     def _hear(self, request, report):
         require(request and request.state is State.LOADING, "one report", "vLLM was not waiting for it")
@@ -222,7 +230,7 @@ class Scheduler:
         """(group, blocks, first token, right values) for those of the tokens that each group keeps."""
         found = []
         for index, group in self._groups.items():
-            first, table = group.needed(start, end)[0], request.tables[index]
+            first, table = group.needed(_hit_in(group, start), end)[0], request.tables[index]
             if group.kind is not Kind.STATE:
                 first = start if whole else first
                 table = table[first // self.cache.block_tokens :]

@@ -119,6 +119,10 @@ def everything_is_recomputed(_):
     return lambda recvs, request_id, local_tokens: 0
 
 
+def a_hit_is_taken_to_cover_every_group(real):
+    return lambda recvs, request_id, tokens, tables, starts: real(recvs, request_id, tokens, tables)
+
+
 PLANTED = [
     (Flight, "exposes_blocks", blocks_are_not_quarantined, "one writer"),
     (Source, "is_dead_to", silence_proves_death, "one writer"),
@@ -128,6 +132,7 @@ PLANTED = [
     (SaveSet, "_revoke", blocks_are_reused_without_telling_the_hub, "never wrong"),
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
     (Receiver, "landed", checksums_are_ignored, "never wrong"),
+    (RecvSet, "load", a_hit_is_taken_to_cover_every_group, "never wrong"),
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
     (Sender, "keep", holds_never_expire, "never stranded"),
     (Receiver, "_time_out", loads_never_time_out, "never stuck"),

@@ -41,6 +41,7 @@ class CacheGroup:
     """Has the policy's attributes, such as `sliding_window`."""
     block_size: int
     dcp_sharded: bool
+    prefix_cacheable: bool
     specs: dict[str, Any]
     """By layer. Up to 0.34 the scheduler's copy repeats the first layer's spec for all."""
 
@@ -54,7 +55,20 @@ def cache_group(group: Any) -> CacheGroup:
         settings = sized = next(iter(by_layer.values()), group.kv_cache_spec)
         specs = {layer: by_layer.get(layer, settings) for layer in group.layer_names}
         name = type(settings).__name__
-    return CacheGroup(_POLICY_OF_CLASS.get(name), name, settings, sized.block_size, sized.dcp_sharded, specs)
+    sharing = sized.dcp_sharded, sized.prefix_cacheable
+    return CacheGroup(_POLICY_OF_CLASS.get(name), name, settings, sized.block_size, *sharing, specs)
+
+
+def free_unread_blocks(kv_cache_manager: Any, request_id: str, prompt_tokens: int) -> bool:
+    """Free what lies behind the window of a DFlash drafter, which attends only from beyond the prompt.
+
+    Returns whether there is such a drafter.
+    """
+    managers = kv_cache_manager.coordinator.single_type_managers
+    drafters = [manager for manager in managers if type(manager).__name__ == "DFlashSlidingWindowManager"]
+    for manager in drafters:
+        manager.remove_skipped_blocks(request_id, prompt_tokens)
+    return bool(drafters)
 
 
 def is_known_spec(spec: Any) -> bool:

@@ -80,8 +80,13 @@ def layer_spec(options: RigOptions, layer: int) -> Any:
     has_layer_configs = hasattr(specs, "KVCacheLayerConfig")
     page = {"block_size": options.block_size, "head_size": model.head_size, "dtype": torch.bfloat16}
     heads = max(1, model.kv_heads // options.tp)
-    if model.mla:
-        spec = specs.MLAAttentionSpec(**page, num_kv_heads=1, max_tp_shards=1, cache_dtype_str="auto")
+    latent = {"num_kv_heads": 1, "max_tp_shards": 1, "cache_dtype_str": "auto"}
+    if model.mla and window is not None and not has_layer_configs:
+        spec = specs.SlidingWindowMLASpec(
+            **page, **latent, sliding_window=window, bounded_replay=model.window_is_replayed
+        )
+    elif model.mla:
+        spec = specs.MLAAttentionSpec(**page, **latent)
     elif has_layer_configs:
         spec = specs.AttentionSpec(**page, num_kv_heads=heads)
     elif window is None:
@@ -92,7 +97,10 @@ def layer_spec(options: RigOptions, layer: int) -> Any:
         return spec
     if window is None:
         return managers.FullAttentionManager.layer_config(spec)
-    return managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
+    manager = (
+        managers.DFlashSlidingWindowManager if model.window_is_drafters else managers.SlidingWindowManager
+    )
+    return manager.layer_config(spec, sliding_window=window, bounded_replay=model.window_is_replayed)
 
 
 def _transfer_config(options: RigOptions) -> Any:

@@ -14,6 +14,15 @@ class Layer:
     group: int
     window: int | None
     values: LayerValues
+    is_drafters: bool = False  # It attends only from beyond the request's tokens.
+    is_replayed: bool = False
+
+    def first_read(self, context: "Context") -> int:
+        """The first of a context's tokens that this layer attends to."""
+        if self.window is None:
+            return 0
+        query = context.request_tokens if self.is_drafters else len(context.tokens)
+        return max(query + 1 - self.window, context.replay_start if self.is_replayed else 0)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,8 @@ class Context:
     request_id: str
     tokens: list[int]
     block_ids: list[list[int]]  # One list a cache group.
+    request_tokens: int
+    replay_start: int  # A replayed window has no KV before this.
 
 
 @dataclass
@@ -30,6 +41,12 @@ class _Sequence:
     tokens: list[int]
     prompt_len: int
     block_ids: list[list[int]]
+    replay_start: int
+
+    def context(self, request_id: str, tokens: int) -> Context:
+        return Context(
+            request_id, self.tokens[:tokens], _copy(self.block_ids), len(self.tokens), self.replay_start
+        )
 
 
 class Forward:
@@ -50,7 +67,9 @@ class Forward:
         starts = {}
         for new in step.scheduled_new_reqs:
             tokens = list(new.prefill_token_ids or new.prompt_token_ids)
-            self._sequences[new.req_id] = _Sequence(tokens, len(new.prompt_token_ids), _copy(new.block_ids))
+            self._sequences[new.req_id] = _Sequence(
+                tokens, len(new.prompt_token_ids), _copy(new.block_ids), new.replay_start
+            )
             starts[new.req_id] = new.num_computed_tokens
         cached = step.scheduled_cached_reqs
         for index, request_id in enumerate(cached.req_ids):
@@ -63,11 +82,7 @@ class Forward:
             elif new_block_ids is not None:
                 for block_ids, added in zip(sequence.block_ids, new_block_ids, strict=True):
                     block_ids.extend(added)
-        return [
-            Context(name, self._sequences[name].tokens[:start], _copy(self._sequences[name].block_ids))
-            for name, start in starts.items()
-            if start
-        ]
+        return [self._sequences[name].context(name, start) for name, start in starts.items() if start]
 
     def run(self, step: Any, write: bool) -> dict[str, list[int]]:
         """Returns the token sampled for each scheduled request, or none in mid-prefill."""
@@ -87,9 +102,7 @@ class Forward:
         marks = prefix_marks(context.tokens, self.weights).to(self._device)
         tables, stop = self._tables(context.block_ids), len(context.tokens)
         return sum(
-            layer.values.count_wrong_words(
-                tables[layer.group], marks, max(0, stop + 1 - layer.window) if layer.window else 0, stop
-            )
+            layer.values.count_wrong_words(tables[layer.group], marks, layer.first_read(context), stop)
             for layer in self._layers
         )
 

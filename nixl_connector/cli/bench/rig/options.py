@@ -35,6 +35,10 @@ class Model(msgspec.Struct, frozen=True):
     mla: bool = False
     # Applies to every second layer, which makes two cache groups.
     sliding_window: int | None = None
+    # With `mla`, as in DeepSeek-V4.1: the window is not prefix-cached, and is computed again after a hit.
+    window_is_replayed: bool = False
+    # As for a DFlash drafter, which attends only from beyond the prompt. vLLM has it from 0.35 on.
+    window_is_drafters: bool = False
     # Models that differ here compute different KV from the same tokens.
     weights: int = 0
 

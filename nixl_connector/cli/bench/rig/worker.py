@@ -201,6 +201,8 @@ class Worker:
                 group_index,
                 model.window_of(self._layers[name]),
                 LayerValues(self.caches[name], kv_config.num_blocks, self._layers[name], first_head),
+                is_drafters=model.window_is_drafters,
+                is_replayed=model.window_is_replayed,
             )
             for group_index, group in enumerate(kv_config.kv_cache_groups)
             for name in group.layer_names
