@@ -7,6 +7,7 @@ between peers with the same backend, page shape and share of the heads.
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from nixl_connector.engine.layer import Layer, dtype_name
 from nixl_connector.layout.geometry import Field
 
 # These store what they advertise, and so can exchange KV with each other.
-_PLAIN_BACKENDS = frozenset(
+PLAIN_BACKENDS = frozenset(
     {
         "FLASH_ATTN",
         "FLASH_ATTN_DIFFKV",
@@ -39,23 +40,64 @@ _PLAIN_BACKENDS = frozenset(
         "TRITON_MLA",
     }
 )
+# These are plain too, but peers of the first release know them only as whole pages. Further ones go here.
+REVISED_PLAIN_BACKENDS = frozenset(
+    {"FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"}
+)
+# Any other moves whole. Of those that vLLM picks by default on CUDA, this is why.
+WHOLE_PAGE_BACKENDS = {"TURBOQUANT": "it packs keys and values in a format of its own"}
+# Every TP rank computes the same pages for these, although vLLM does not say so in every version.
+REPLICATED_BACKENDS = frozenset(
+    {
+        "CompressorBackend",
+        "DEEPSEEK_V41_INDEXER",
+        "DEEPSEEK_V41_ROCM_MXFP4_INDEXER",
+        "DEEPSEEK_V41_SPARSE_INDEXER",
+        "FLASHINFER_MLA_SPARSE_DSV41",
+        "FLASHMLA_MEGA_ATTN_DSV41",
+        "FLASHMLA_SPARSE_DSV41",
+        "HYV4_FLASH_INDEXPOOL_TAIL",
+        "KPOOL_TAIL",
+        "MINIMAX_M3_SPARSE_INDEXER",
+        "QWEN4_EXP_EXP_QSA_STATE",
+        "QWEN4_EXP_QSA_INDEXER",
+        "ROCM_FLASHMLA_SPARSE_DSV4",
+        "ROCM_FLASHMLA_SPARSE_DSV41",
+    }
+)
 # Other quantisations may gather a page's scales behind its data.
 _PLAIN_QUANTISATION = re.compile(r"NONE|FP8_PER_TENSOR|\w+_PER_TOKEN_HEAD")
 _CPU_TILE_TOKENS = 32
 _KV_HEAD_COUNT_KEY = re.compile(r"key_value_heads|kv_heads|head_kv|query_groups?|attention_groups")
 
 
-def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool) -> list[Field]:
-    """`fine` cuts pages as small as we know how, which is slower but suits more peers."""
+def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool, revised: bool) -> list[Field]:
+    """`fine` cuts pages as small as we know how, which is slower but suits more peers.
+
+    `revised` uses what the first release did not know. Without it, a field must stay as that described it.
+    """
+    scales = _scales(layer)
+    if not _has_scales_by_head(layer):
+        return _pages(layer, vllm_config, _content_format(layer, scales), fine, revised)
+    content = _content_format(layer, {} if revised else scales)
+    by_head = tuple(zip(*scales.values(), strict=True))
+    return [
+        # A whole page counts as one head, which has all the scales.
+        replace(field, head_scales=(sum(by_head, ()),) if field.heads == 1 else by_head)
+        for field in _pages(layer, vllm_config, content, fine, revised)
+    ]
+
+
+def _pages(layer: Layer, vllm_config: Any, content: str, fine: bool, revised: bool) -> list[Field]:
     spec = layer.spec
     backend = layer.module.get_attn_backend().get_name()
-    content = _content_format(layer)
-    if layer.is_state or spec.num_head_slots is not None or spec.tokens_per_state != 1:
-        return [_whole_pages(layer, f"{content}, {backend}")]
-    if backend == "CPU_ATTN":
+    is_by_token = not layer.is_state and spec.num_head_slots is None and spec.tokens_per_state == 1
+    if is_by_token and backend == "CPU_ATTN":
         return _cpu_pages(layer, content, _head_shards(layer, vllm_config), fine)
-    if backend not in _PLAIN_BACKENDS or not _PLAIN_QUANTISATION.fullmatch(spec.kv_quant_mode.name):
-        return [_whole_pages(layer, f"{content}, {backend}")]
+    is_plain = backend in PLAIN_BACKENDS or (revised and backend in REVISED_PLAIN_BACKENDS)
+    if not (is_by_token and is_plain and _PLAIN_QUANTISATION.fullmatch(spec.kv_quant_mode.name)):
+        shards = 1 if revised and backend in REPLICATED_BACKENDS else spec.max_tp_shards
+        return [_whole_pages(layer, f"{content}, {backend}", shards or layer.ranks.tp_size)]
     return [
         layer.field(
             "",
@@ -70,7 +112,30 @@ def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool) -> list[Fiel
     ]
 
 
-def _content_format(layer: Layer) -> str:
+def _scales(layer: Layer) -> dict[str, list[float]]:
+    """The checkpoint's scales for this rank: one, or one for each head. Those per token are in the page."""
+    if layer.spec.kv_quant_mode.name == "NONE":
+        return {}
+    # vLLM updates the host's copy in this hook. Of several scales, it copies only the largest.
+    is_copied = hasattr(layer.module, "process_weights_after_loading")
+    scales = {}
+    for name in ("k_scale", "v_scale"):
+        if (on_device := getattr(layer.module, f"_{name}", None)) is None:
+            continue
+        on_host = (
+            getattr(layer.module, f"_{name}_float", None) if is_copied and on_device.numel() == 1 else None
+        )
+        scales[name] = on_device.flatten().tolist() if on_host is None else [float(on_host)]
+    return scales
+
+
+def _has_scales_by_head(layer: Layer) -> bool:
+    """Their number does not tell, as a rank may have a single head."""
+    scheme = getattr(getattr(layer.module, "quant_config", None), "kv_cache_scheme", None) or {}
+    return layer.spec.kv_quant_mode.name == "FP8_PER_TENSOR" and scheme.get("strategy") == "attn_head"
+
+
+def _content_format(layer: Layer, scales: dict[str, list[float]]) -> str:
     """What the bytes of one token and head mean."""
     spec = layer.spec
     words = [f"{dtype_name(spec.dtype)} {spec.head_size}+{spec.head_size_v}"]
@@ -85,11 +150,7 @@ def _content_format(layer: Layer) -> str:
     if cache_dtype in ("fp8", "fp8_e4m3"):  # Which e4m3 this means depends on the GPU.
         cache_dtype = dtype_name(current_platform.fp8_dtype())
     words.append(cache_dtype)
-    # Scales per token are in the page. Those per head differ by rank and come from the checkpoint.
-    for name in ("k_scale", "v_scale"):
-        scale = getattr(layer.module, f"_{name}", None)
-        if scale is not None and scale.numel() == 1:
-            words.append(f"{name} {scale.item()!r}")
+    words += (f"{name} {values[0]!r}" for name, values in scales.items() if len(values) == 1)
     return ", ".join(words)
 
 
@@ -121,7 +182,7 @@ def _cpu_pages(layer: Layer, content: str, shards: int, fine: bool) -> list[Fiel
     ]
 
 
-def _whole_pages(layer: Layer, content: str) -> Field:
+def _whole_pages(layer: Layer, content: str, most_shards: int) -> Field:
     """Pages of unknown interior. A rank's page counts as one head, so nothing is ever taken out of it."""
     _, slots, states, _ = layer.view.shape
     slot_bytes = states * layer.spec.state_content_size_bytes
@@ -130,7 +191,7 @@ def _whole_pages(layer: Layer, content: str) -> Field:
     else:
         order, runs = "head", {"row_bytes": slot_bytes, "rows": slots, "row_stride": layer.stride_bytes(1)}
     page = f"whole {order}-major pages of {slots} x {states} x {layer.spec.state_content_size_bytes} bytes"
-    shards = min(layer.spec.max_tp_shards or layer.ranks.tp_size, layer.ranks.tp_size)
+    shards = min(most_shards, layer.ranks.tp_size)
     return layer.field("", f"{content} on {_platform()}, {page}", shards=shards, **runs)
 
 

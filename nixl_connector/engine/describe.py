@@ -9,6 +9,7 @@ from nixl_connector.engine import versions
 from nixl_connector.engine.attention_fields import attention_fields
 from nixl_connector.engine.layer import Layer, Ranks
 from nixl_connector.engine.state_fields import state_fields
+from nixl_connector.engine.versions.caches import REFUSED_CLASSES, is_causal, unknown_fields_in_use
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.layout.geometry import MAX_TOKENS, Field, Group, Kind, RankGeometry
 
@@ -21,6 +22,8 @@ def describe_groups(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]
         raise SetupError("This model keeps no KV cache to hand off. Serve it without --kv-transfer-config.")
 
     travelling = travelling_groups(kv_cache_config)
+    for index in travelling:
+        _require_known(kv_cache_config.kv_cache_groups[index])
     shards = vllm_config.parallel_config.decode_context_parallel_size
     interleave = versions.dcp_interleave_tokens(vllm_config, kv_cache_config) if shards > 1 else 1
     caching = vllm_config.cache_config.enable_prefix_caching
@@ -41,9 +44,23 @@ def travelling_groups(kv_cache_config: Any) -> tuple[int, ...]:
     )
 
 
+def _require_known(vllm_group: Any) -> None:
+    """Classes are known by name, so a field that is new to one could change its meaning unnoticed."""
+    group = versions.cache_group(vllm_group)
+    unknown = [type(spec).__name__ for spec in group.specs.values() if not versions.is_known_spec(spec)]
+    for name in [group.class_name] if group.policy is None else unknown:
+        if name in REFUSED_CLASSES:
+            raise SetupError(f"vLLM's {name} cannot be handed off: {REFUSED_CLASSES[name]}")
+        raise SetupError(f"vLLM's cache class {name} is not one that we can read. {_UPGRADE}")
+    for owner in (vllm_group, group.settings, *group.specs.values()):
+        for name in unknown_fields_in_use(owner):
+            raise SetupError(
+                f"vLLM's {type(owner).__qualname__} has {name}={getattr(owner, name)!r}, and we do not know "
+                f"what that field means for the cache. {_UPGRADE}"
+            )
+
+
 def _describe_group(group: versions.CacheGroup, shards: int, interleave: int, caching: bool) -> Group:
-    if group.policy is None:
-        raise SetupError(f"vLLM's cache class {group.class_name} is not one that we can read. {_UPGRADE}")
     if group.policy == "recurrent":
         return Group(Kind.STATE, group.block_size)
     if group.policy == "ring":  # One block for the life of the request, right only for the latest length.
@@ -118,7 +135,9 @@ def describe_cache(
                 ranks=ranks,
             )
             layers.append(layer)
-        fields, fine_fields = (tuple(_fields(layers, vllm_config, fine)) for fine in (False, True))
+        fields = tuple(_fields(layers, vllm_config))
+        fine_fields = tuple(_fields(layers, vllm_config, fine=True))
+        revised_fields = _fields(layers, vllm_config, revised=True)
         geometry = RankGeometry(
             groups=groups,
             num_blocks=kv_cache_config.num_blocks,
@@ -126,18 +145,22 @@ def describe_cache(
             fields=fields,
             fine_fields=() if fine_fields == fields else fine_fields,
             shard=ranks.dcp_rank,
+            revised_fields=tuple(new for new, old in zip(revised_fields, fields, strict=True) if new != old),
+            causal=all(is_causal(layer.spec, layer.module) for layer in layers),
         )
     except ValueError as error:
         raise SetupError(f"vLLM's KV cache is not laid out as we expect: {error}. {_UPGRADE}") from error
     return geometry, list(regions.values())
 
 
-def _fields(layers: list[Layer], vllm_config: Any, fine: bool) -> Iterator[Field]:
+def _fields(
+    layers: list[Layer], vllm_config: Any, *, fine: bool = False, revised: bool = False
+) -> Iterator[Field]:
     for layer in layers:
         if hasattr(layer.spec, "mamba_type"):
             yield from state_fields(layer, fine=fine)
         else:
-            yield from attention_fields(layer, vllm_config, fine=fine)
+            yield from attention_fields(layer, vllm_config, fine=fine, revised=revised)
 
 
 def _owning_layers(kv_cache_config: Any) -> Iterator[tuple[int, str, Any]]:
@@ -145,9 +168,5 @@ def _owning_layers(kv_cache_config: Any) -> Iterator[tuple[int, str, Any]]:
     owners = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     for index in travelling_groups(kv_cache_config):
         for name, spec in versions.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():
-            if not versions.is_known_spec(spec):
-                raise SetupError(
-                    f"Layer {name} has a {type(spec).__name__}, which we cannot read. {_UPGRADE}"
-                )
             if name in owners:
                 yield index, name, spec

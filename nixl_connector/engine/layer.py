@@ -62,6 +62,7 @@ class Layer:
             total_heads=heads * shards,
             first_head=heads * (self.ranks.tp_rank * shards // self.ranks.tp_size),
             heads=heads,
+            head_scales=(),
             **axes,
         )
 

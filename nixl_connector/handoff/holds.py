@@ -49,9 +49,10 @@ class Hold:
 
 
 class Holds:
-    def __init__(self, groups: dict[int, Group], lookahead_tokens: int) -> None:
+    def __init__(self, groups: dict[int, Group], lookahead_tokens: int, *, causal: bool) -> None:
         self._groups = groups
         self._lookahead_tokens = lookahead_tokens
+        self._causal = causal
         self._by_id: dict[str, Hold] = {}
         self._by_digest: dict[bytes, list[Hold]] = {}
         # Why recent holds ended, to tell those who ask too late. By id, and by name where the operator ended
@@ -92,6 +93,8 @@ class Holds:
 
     def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
         """How many of the first tokens of the prompt called `name` the hold can stand in for."""
+        if not self._causal and name.digest != hold.name.digest:
+            return 0
         tokens = min(hold.tokens, wanted_tokens, hold.name.shared_tokens(name) - self._lookahead_tokens)
         if tokens <= 0 or not all(
             _reaches_back(group, hold.tokens, tokens) for group in self._groups.values()

@@ -45,7 +45,8 @@ class Lease:
 class Sender:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.holds = Holds(travelling_groups(context.card), context.lookahead_tokens)
+        causal = all(rank.geometry.causal for rank in context.card.ranks)
+        self.holds = Holds(travelling_groups(context.card), context.lookahead_tokens, causal=causal)
         self.targets = Targets(context)
         self.leases: dict[int, Lease] = {}
         self._awaiting: dict[int, Lease] = {}

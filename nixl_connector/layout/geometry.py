@@ -111,6 +111,8 @@ class Field:
     heads: int = 1
     """This rank holds [first_head, first_head + heads). Ranks that name the same head hold the same bytes."""
     head_stride: int = 0
+    head_scales: tuple[tuple[float, ...], ...] = ()
+    """For each of `heads`, the scales by which it was quantised, if the checkpoint has them by head."""
 
     def __post_init__(self) -> None:
         _check("the length of a field's name", len(self.name), 1, MAX_TEXT_CHARS)
@@ -120,6 +122,8 @@ class Field:
         for place in ("offset", "block_stride", "page_stride", "cell_stride", "row_stride", "head_stride"):
             _check(place, getattr(self, place), 0, MAX_BYTES)
         _check("first_head", self.first_head, 0, self.total_heads - self.heads)
+        if self.head_scales:
+            _check("the number of heads with scales", len(self.head_scales), self.heads, self.heads)
 
     @property
     def block_axes(self) -> tuple[tuple[int, int], ...]:
@@ -156,6 +160,13 @@ class RankGeometry:
     """The same bytes cut finer, for peers that `fields` do not suit: slower to copy, but more convertible."""
     shard: int = 0
     """The decode-context-parallel rank, which matters to groups with several shards."""
+    revised_fields: tuple[Field, ...] = ()
+    """More convertible accounts of the fields of the same name, for peers that nothing else suits.
+
+    `fields` and `fine_fields` are compared by earlier releases too, so a cache must keep those that it had.
+    """
+    causal: bool = True
+    """A token's KV does not depend on the rest of the prompt, so a prefix of it serves another prompt."""
 
     def __post_init__(self) -> None:
         _check("the number of groups", len(self.groups), 1, MAX_GROUPS)
@@ -169,7 +180,7 @@ class RankGeometry:
         )
         for size in self.region_bytes:
             _check("region_bytes", size, 1, MAX_BYTES)
-        for fields in (self.fields, self.fine_fields):
+        for fields in (self.fields, self.fine_fields, self.revised_fields):
             _check("the number of fields", len(fields), 0, MAX_FIELDS)
             if len({field.name for field in fields}) < len(fields):
                 raise ValueError("two fields of one rank have the same name")
@@ -179,6 +190,17 @@ class RankGeometry:
     def refined(self) -> "RankGeometry":
         """This cache, described as finely as it can be."""
         return replace(self, fields=self.fine_fields, fine_fields=()) if self.fine_fields else self
+
+    def revised(self) -> "RankGeometry":
+        """This cache, with each revised field in the place of its namesakes."""
+        if not self.revised_fields:
+            return self
+        revisions = {field.name: field for field in self.revised_fields}
+        fields, fine_fields = (
+            tuple(revisions.get(field.name, field) for field in fields)
+            for fields in (self.fields, self.fine_fields)
+        )
+        return replace(self, fields=fields, fine_fields=fine_fields, revised_fields=())
 
     def _check_field(self, field: Field) -> None:
         _check("group", field.group, 0, len(self.groups) - 1)

@@ -201,6 +201,16 @@ def pair(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tupl
     Fields that only the source has, such as a drafter's, stay behind.
     """
     try:
+        return _plain_or_fine_lanes(source, target)
+    except Incompatible:
+        if not any(rank.revised_fields for rank in (*source, *target)):
+            raise
+    # Only now, so that a peer which knows no revisions plans the same lanes wherever it plans any.
+    return _plain_or_fine_lanes([rank.revised() for rank in source], [rank.revised() for rank in target])
+
+
+def _plain_or_fine_lanes(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tuple[Lane, ...]:
+    try:
         return _lanes(source, target)
     except Incompatible:
         # If this fails too, the first refusal is the one to report: it speaks of what the operator set.

@@ -1,10 +1,11 @@
 """Which source rank sends which heads of which field to each target rank, and the proof that all are sent."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from nixl_connector.layout import causes
 from nixl_connector.layout.bundles import Match, cell_tokens
 from nixl_connector.layout.geometry import MAX_RANKS, Field, Incompatible, Kind, RankGeometry
 from nixl_connector.layout.sharding import Overlap, Shard
@@ -36,11 +37,20 @@ class _Meaning(NamedTuple):
     """What two copies of a field must agree on for the bytes of one to be valid in the other."""
 
     recurrence: bool
+    format: str  # Before what follows from it, as a refusal names the first that differs.
     tokens_packed_together: int
-    format: str
     total_heads: int
     rows: int
     row_bytes: int
+
+
+_CAUSES = {
+    "recurrence": causes.MODEL,
+    "tokens_packed_together": causes.BLOCK_SIZE,
+    "total_heads": causes.SHARE,
+    "rows": causes.SIZE,
+    "row_bytes": causes.SIZE,
+}
 
 
 class _Engine:
@@ -58,8 +68,8 @@ class _Engine:
                 self.fields[f.name][_Keeper(rank, f.group, kept)] = f
                 meaning = _Meaning(
                     group.kind is Kind.STATE,
-                    cell_tokens(f, group),
                     f.format,
+                    cell_tokens(f, group),
                     f.total_heads,
                     f.rows,
                     f.row_bytes,
@@ -69,12 +79,18 @@ class _Engine:
 
 def match_fields(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> dict[Route, list[Match]]:
     if not (0 < len(source) <= MAX_RANKS and 0 < len(target) <= MAX_RANKS):
-        raise Incompatible(f"the number of ranks, which must be 1 to {MAX_RANKS},", len(source), len(target))
+        raise Incompatible(
+            f"the number of ranks, which must be 1 to {MAX_RANKS},",
+            len(source),
+            len(target),
+            causes.PARALLELISM,
+        )
     offered, wanted = _Engine(source), _Engine(target)
     # Most fields are spread over the ranks just like many others, and those are routed together.
     alike: dict[tuple[tuple[_Keeper, ...], tuple[_Keeper, ...], int], list[str]] = defaultdict(list)
     for name, needers in wanted.fields.items():
         meaning = _agreed(name, offered, wanted)
+        _check_scales(name, offered.fields[name].values(), needers.values())
         alike[tuple(offered.fields[name]), tuple(needers), meaning.tokens_packed_together].append(name)
 
     overlap_of = cache(Overlap.of)
@@ -93,13 +109,23 @@ def match_fields(source: Sequence[RankGeometry], target: Sequence[RankGeometry])
 
 def _agreed(name: str, offered: _Engine, wanted: _Engine) -> _Meaning:
     if name not in offered.meanings:
-        raise Incompatible(f"the layer {name!r}", "absent", "present")
+        raise Incompatible(f"the layer {name!r}", "absent", "present", causes.LAYERS)
     for theirs in offered.meanings[name]:
         for ours in wanted.meanings[name]:
             for what, source, target in zip(_Meaning._fields, theirs, ours, strict=True):
                 if source != target:
-                    raise Incompatible(f"{what} of {name!r}", source, target)
+                    cause = _CAUSES.get(what) or causes.of_format(theirs.format, ours.format)
+                    raise Incompatible(f"{what} of {name!r}", source, target, cause)
     return next(iter(wanted.meanings[name]))
+
+
+def _check_scales(name: str, offered: Iterable[Field], wanted: Iterable[Field]) -> None:
+    theirs = {head: scales for f in offered for head, scales in enumerate(f.head_scales, f.first_head)}
+    for field in wanted:
+        for head, ours in enumerate(field.head_scales, field.first_head):
+            if theirs.get(head, ours) != ours:
+                what = f"(k_scale, v_scale) of head {head} of {name!r}"
+                raise Incompatible(what, theirs[head], ours, causes.CHECKPOINT_SCALES)
 
 
 def _check_route(
@@ -115,14 +141,17 @@ def _check_route(
     if theirs.kind is ours.kind:
         for what in ("window_tokens", "chunked"):
             if getattr(theirs, what) != getattr(ours, what):
-                raise Incompatible(f"{what} of {name!r}", getattr(theirs, what), getattr(ours, what))
+                raise Incompatible(
+                    f"{what} of {name!r}", getattr(theirs, what), getattr(ours, what), causes.WINDOW
+                )
     if theirs.replayed and ours.prefix_cached:
-        raise Incompatible(f"the window of {name!r}", "replayed", "prefix-cached", "--swa-bounded-replay")
+        raise Incompatible(f"the window of {name!r}", "replayed", "prefix-cached", causes.REPLAY)
     if route.overlap.unbroken_tokens % packed_tokens:
         raise Incompatible(
             f"(DCP size, interleave) of {name!r}, which packs {packed_tokens} tokens together,",
             (theirs.shards, theirs.interleave_tokens),
             (ours.shards, ours.interleave_tokens),
+            causes.DCP,
         )
 
 
@@ -145,7 +174,10 @@ def _assign(
                 )
                 if offer is None:
                     raise Incompatible(
-                        f"head {head} of {names[0]!r} in shard {position}", "absent", "present"
+                        f"head {head} of {names[0]!r} in shard {position}",
+                        "absent",
+                        "present",
+                        causes.PARALLELISM,
                     )
                 heads = range(head, min(offer.end_head, need.end_head))
                 for sender, receiver, share in _spread(offers[offer], needers, names):

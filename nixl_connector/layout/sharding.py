@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nixl_connector.layout import causes
 from nixl_connector.layout.extents import Ints
 from nixl_connector.layout.geometry import Incompatible, RankGeometry
 
@@ -52,7 +53,9 @@ class Overlap:
         period = lcm(source.period_tokens, target.period_tokens)
         run = gcd(*(shard.interleave_tokens for shard in (source, target) if shard.ways > 1)) or 1
         if period > run * MAX_RUNS_PER_PERIOD:
-            raise Incompatible("the DCP interleave", source.interleave_tokens, target.interleave_tokens)
+            raise Incompatible(
+                "the DCP interleave", source.interleave_tokens, target.interleave_tokens, causes.DCP
+            )
         starts = source.keeps(target.keeps(np.arange(0, period, run)))
         return Overlap(source, target, period, run, tuple(starts.tolist()))
 

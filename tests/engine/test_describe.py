@@ -1,8 +1,12 @@
 """vLLM's own caches, described and then moved by the planner. test_newest.py repeats this on vLLM 0.35."""
 
 import dataclasses
+import json
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -244,15 +248,127 @@ def fp8(layers, k_scale=1.0, cache_dtype="fp8"):
     for layer in layers.values():
         layer.kv_cache_dtype, layer.kv_cache_torch_dtype = cache_dtype, torch.uint8
         layer._k_scale.fill_(k_scale)
+        layer._k_scale_float = k_scale
+
+
+def fp8_by_head(layers, k_scales=(0.5, 0.25, 2.0, 4.0)):
+    """As vLLM loads a checkpoint of llm-compressor's that has a scale for each of the model's KV heads."""
+    import torch
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+    fp8(layers)
+    scheme = {"type": "float", "num_bits": 8, "strategy": "attn_head", "symmetric": True}
+    for layer in layers.values():
+        layer.quant_config = SimpleNamespace(kv_cache_scheme=scheme)
+        method = compressed_tensors.CompressedTensorsKVCacheMethod(layer.quant_config)
+        method.create_weights(layer)
+        first = get_tp_group().rank_in_group * len(k_scales) // get_tp_group().world_size
+        layer.k_scale.data = torch.tensor(k_scales[first : first + layer.num_kv_heads], dtype=torch.float32)
+        method.process_weights_after_loading(layer)
 
 
 def test_fp8_needs_equal_scales_and_type(engine):
     source = engine("llama", adapt=fp8)
     assert_hands_off(source, engine("llama", tp=2, adapt=partial(fp8, cache_dtype="fp8_e4m3")))
-    with pytest.raises(Incompatible, match=r"k_scale 1\.0.*k_scale 0\.5"):
+    with pytest.raises(Incompatible, match=r"k_scale 1\.0.*k_scale 0\.5.*checkpoint"):
         lanes(source, engine("llama", adapt=partial(fp8, k_scale=0.5)))
-    with pytest.raises(Incompatible, match=r"e4m3.*e5m2"):
+    with pytest.raises(Incompatible, match=r"e4m3.*e5m2.*--kv-cache-dtype"):
         lanes(source, engine("llama", adapt=partial(fp8, cache_dtype="fp8_e5m2")))
+
+
+def test_scales_by_head_are_compared_head_by_head(engine):
+    make = partial(engine, "llama", adapt=fp8_by_head)
+    one_head, two_heads = make(tp=4), make(tp=2)
+    assert_hands_off(one_head, make(tp=4))
+    assert_hands_off(one_head, two_heads)
+    for tp in (1, 4):
+        other = make(tp=tp, adapt=partial(fp8_by_head, k_scales=(0.5, 0.25, 1.0, 4.0)))
+        with pytest.raises(Incompatible, match=r"head 2 .* \(2\.0, 1\.0\) .* \(1\.0, 1\.0\) .*checkpoint"):
+            lanes(one_head, other)
+    with pytest.raises(Incompatible, match="checkpoint"):
+        lanes(one_head, engine("llama", adapt=fp8))
+
+
+def test_a_single_scale_is_read_on_the_host(engine):
+    (worker,) = engine("llama", adapt=partial(fp8, k_scale=0.5)).workers
+    for layer in worker.layers.values():  # Reading these raises.
+        layer._k_scale, layer._v_scale = layer._k_scale.to("meta"), layer._v_scale.to("meta")
+    assert worker.describe()[0].fields[0].format.endswith("k_scale 0.5, v_scale 1.0")
+
+
+@pytest.mark.parametrize(
+    "backend", ["FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"]
+)
+def test_the_default_sparse_backends_feed_each_other(engine, backend):
+    target = engine("deepseek", backend="FLASHMLA_SPARSE", block_size=64)
+    assert assert_hands_off(engine("deepseek", backend=backend, tp=2), target) == 4 * 128 * 576 * 2
+
+
+UNDECLARED_COPIES = changed(block_size=64, tokens_per_state=2, max_tp_shards=None)
+
+
+def test_copies_that_vllm_does_not_declare_are_known_by_their_backend(engine):
+    make = partial(engine, "deepseek", backend="FLASHMLA_SPARSE_DSV41", respec=UNDECLARED_COPIES)
+    source = make(tp=2)
+    assert assert_hands_off(source, make()) == 4 * 64 * 576 * 2
+    assert_hands_off(
+        source, make(tp=2, respec=changed(block_size=64, tokens_per_state=2))
+    )  # As vLLM 0.35 has it.
+    with pytest.raises(Incompatible, match="--tensor-parallel-size"):
+        lanes(make(tp=2, backend="NOVEL"), make(backend="NOVEL"))
+
+
+# What the release before `revised_fields` described, which its engines compare ours with. Never change one.
+RELEASED = Path(__file__).with_name("released_caches.json")
+RELEASED_CASES = {
+    "windows": ("gemma3", {}),
+    "one scale": ("llama", {"adapt": partial(fp8, k_scale=0.5)}),
+    "scales by head": ("llama", {"adapt": fp8_by_head}),
+    "a scale for one head": ("llama", {"adapt": partial(fp8_by_head, k_scales=(0.5,) * 4), "tp": 4}),
+    "sparse": ("deepseek", {"backend": "FLASH_ATTN_MLA_SPARSE_FA4", "respec": changed(block_size=64)}),
+    "copies": ("deepseek", {"backend": "FLASHMLA_SPARSE_DSV41", "respec": UNDECLARED_COPIES}),
+    "copies beside states": (
+        "qwen3-next",
+        {"backend": "QWEN4_EXP_QSA_INDEXER", "block_size": 1024, "mamba_ssm_cache_dtype": "float32"},
+    ),
+}
+
+
+def compared(geometry):
+    """What a peer compares, for each kind of field."""
+
+    def line(f):
+        g = geometry.groups[f.group]
+        heads = f"heads {f.first_head}+{f.heads} of {f.total_heads}"
+        return f"{g.kind} {g.window_tokens}; {f.format}; {heads}; {f.cells} x {f.rows} x {f.row_bytes}"
+
+    return [sorted(set(map(line, fields))) for fields in (geometry.fields, geometry.fine_fields)]
+
+
+def as_released(ranks):
+    """Without what that release neither sends nor reads."""
+    return [
+        dataclasses.replace(
+            rank,
+            groups=tuple(dataclasses.replace(group, prefix_cached=False) for group in rank.groups),
+            fields=tuple(dataclasses.replace(field, head_scales=()) for field in rank.fields),
+            revised_fields=(),
+        )
+        for rank in ranks
+    ]
+
+
+@pytest.mark.parametrize("case", RELEASED_CASES)
+def test_a_like_engine_of_the_release_before_pairs_by_the_same_lanes(engine, case):
+    def plan(source, target):
+        return [(repr(lane), lane.split(*lane.span(0, 64), 1 << 30)) for lane in pair(source, target)]
+
+    kind, options = RELEASED_CASES[case]
+    ours = engine(kind, **{"tp": 2} | options).describe()[0]
+    assert compared(ours[-1]) == json.loads(RELEASED.read_text())[case]
+    theirs = as_released(ours)
+    assert plan(ours, theirs) == plan(theirs, ours) == plan(theirs, theirs)
 
 
 def test_scales_per_token_travel_with_their_values(engine):
@@ -275,7 +391,7 @@ def test_indexer_and_compressed_pages_move_whole_across_tp(engine, compression):
         return engine("deepseek", backend="DEEPSEEK_V32_INDEXER", respec=page, **options)
 
     assert_hands_off(make(tp=2), make(block_size=128, kernel_block=64))
-    with pytest.raises(Incompatible, match="64 on the sender but 32 on the receiver"):
+    with pytest.raises(Incompatible, match=r"on the sender .* follows from --block-size"):
         lanes(make(), make(block_size=32))
 
 
@@ -285,8 +401,13 @@ def test_pages_of_an_unknown_backend_move_only_between_equals(engine, layout):
     source = make()
     assert_hands_off(source, make())
     other_order = "LBHNC" if layout == "LBNHC" else "LBNHC"
-    for difference in ({"tp": 1}, {"block_size": 64}, {"backend": "FLASH_ATTN"}, {"layout": other_order}):
-        with pytest.raises(Incompatible):
+    for setting, difference in {
+        "--tensor-parallel-size": {"tp": 1},
+        "--block-size": {"block_size": 64},
+        "--attention-backend": {"backend": "FLASH_ATTN"},
+        "VLLM_KV_CACHE_LAYOUT": {"layout": other_order},
+    }.items():
+        with pytest.raises(Incompatible, match=f"follows from {setting}"):
             lanes(source, make(**difference))
 
 
@@ -337,13 +458,56 @@ def test_a_group_that_does_not_travel_has_no_fields_and_no_blocks(engine):
     ]
 
 
-def test_an_unknown_spec_stops_start_up(engine):
+def subclassed(class_name):
     def subclass(name, spec):
-        object.__setattr__(spec, "__class__", type("NovelSpec", (type(spec),), {}))
+        object.__setattr__(spec, "__class__", type(class_name, (type(spec),), {}))
         return spec
 
-    with pytest.raises(SetupError, match=r"NovelSpec.*Upgrade"):
-        engine("llama", respec=subclass).describe()
+    return subclass
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("NovelSpec", "Upgrade"), ("HiddenStateCacheSpec", "--speculative-config")]
+)
+def test_a_spec_that_we_do_not_read_stops_start_up(engine, name, advice):
+    with pytest.raises(SetupError, match=f"{name}.*{advice}"):
+        engine("llama", respec=subclassed(name)).describe()
+
+
+def test_a_self_addressed_cache_is_read_as_any_latent(engine):
+    """It is Kimi-K3's, whose module imports only with a GPU."""
+    make = partial(engine, "deepseek", backend="FLASHMLA", respec=subclassed("SelfAddressedMLASpec"))
+    assert assert_hands_off(make(), make(layout="BLHNC")) == 4 * 128 * 576 * 2
+
+
+@pytest.mark.parametrize("owner", ["spec", "settings", "group"])
+def test_an_unknown_field_stops_start_up_unless_it_has_its_default(engine, owner):
+    (worker,) = engine("gemma3").workers
+    groups = worker.cache_config.kv_cache_groups
+    group = versions.cache_group(groups[0])
+    old = {"spec": [*group.specs.values()][-1], "settings": group.settings, "group": groups[0]}[owner]
+    known = type(old).__dataclass_fields__
+    (novel,) = dataclasses.fields(dataclasses.make_dataclass("Novel", [("novel", int, 0)]))
+    with mock.patch.dict(known, novel=novel), mock.patch.object(type(old), "novel", 0, create=True):
+        assert worker.describe()[0].fields
+        with (
+            mock.patch.object(type(old), "novel", 7),
+            pytest.raises(SetupError, match=r"has novel=7.*Upgrade"),
+        ):
+            worker.describe()
+
+
+def test_a_prefix_lm_is_not_causal(engine):
+    from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+
+    def attend_both_ways(layers):
+        for layer in layers.values():
+            layer.__class__ = PrefillPrefixLMAttention
+
+    assert [engine("llama", adapt=a).describe()[0][0].causal for a in (None, attend_both_ways)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_view_of_another_shape_stops_start_up(engine):

@@ -1,5 +1,7 @@
 """A real node whose peer, workers and scheduler are played by the test."""
 
+from dataclasses import replace
+
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.context import Context
 from nixl_connector.handoff.names import Prompt, name_of
@@ -18,8 +20,8 @@ _AREA = wire.Area(4096, 2**21, None)
 _MODEL = [shapes.Attention(heads=2, head_bytes=1024)]
 
 
-def card(engine, verify=False, tp=1):
-    geometries = shapes.build(_MODEL, shapes.Deployment(tp=tp))
+def card(engine, verify=False, tp=1, causal=True):
+    geometries = [replace(rank, causal=causal) for rank in shapes.build(_MODEL, shapes.Deployment(tp=tp))]
     ranks = tuple(wire.RankCard(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
     return wire.Card(engine, {}, ranks, verify)
 
@@ -27,10 +29,10 @@ def card(engine, verify=False, tp=1):
 class Probe:
     """Keeps all that the node puts out. Messages must survive the wire."""
 
-    def __init__(self, engine, **settings):
+    def __init__(self, engine, causal=True, **settings):
         self.now, self.output = 0.0, []
         settings = Settings(**settings)
-        self.node = Node(Context(card(engine, settings.verify), settings, self))
+        self.node = Node(Context(card(engine, settings.verify, causal=causal), settings, self))
 
     def take(self, kind):
         taken = [item for item in self.output if isinstance(item, kind)]

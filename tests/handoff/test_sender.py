@@ -30,6 +30,13 @@ def test_a_claim_is_written_once_and_vouched_for():
     assert source.take(wire.Written) == [wire.Written("s", 0, 0, RECEIPT)]
 
 
+def test_a_prefix_lm_serves_only_the_very_same_prompt():
+    assert (Source().lease(prompt=EDITED).tokens, Source(causal=False).lease().tokens) == (64, 128)
+    source = Source(causal=False)
+    source.hear(wire.Announce("s", 0, name_of(EDITED), 128, "h"))
+    assert reasons(source) == [Reason.MISMATCH]
+
+
 def test_a_write_from_a_revoked_hold_is_not_vouched_for():
     source = Source()
     status = source.lease()

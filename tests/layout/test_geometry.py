@@ -32,9 +32,11 @@ def test_a_geometry_survives_the_wire_and_does_not_grow_with_the_cache():
         ({"name": GEOMETRY.fields[0].name}, "same name"),
     ],
 )
-@pytest.mark.parametrize("fields", ["fields", "fine_fields"])
+@pytest.mark.parametrize("fields", ["fields", "fine_fields", "revised_fields"])
 def test_a_bad_field_from_a_peer_is_rejected(fields, change, complaint):
-    message = msgspec.json.decode(msgspec.json.encode(replace(GEOMETRY, fine_fields=GEOMETRY.fields)))
+    message = msgspec.json.decode(
+        msgspec.json.encode(replace(GEOMETRY, fine_fields=GEOMETRY.fields, revised_fields=GEOMETRY.fields))
+    )
     message[fields][-1] |= change
     with pytest.raises(msgspec.ValidationError, match=complaint):
         msgspec.convert(message, RankGeometry)

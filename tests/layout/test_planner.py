@@ -1,7 +1,10 @@
+import ast
+import inspect
 import random
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,7 +245,48 @@ def test_refusals_name_the_field_and_both_values(source, target, field, values):
         pair(build(*source), build(*target))
     assert field in refusal.value.field
     assert (refusal.value.source, refusal.value.target) == values
-    assert all(text in str(refusal.value) for text in (field, *map(repr, values)))
+    assert all(text in str(refusal.value) for text in (field, *map(repr, values), "follows from --"))
+
+
+def test_every_refusal_of_the_planner_is_given_a_setting():
+    calls = [
+        node
+        for path in Path(inspect.getfile(pair)).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "Incompatible"
+    ]
+    assert {len(call.args) for call in calls} == {4}
+
+
+WHOLE = "uint8 64+64, fp8_e5m2, k_scale 1.0, NOVEL on cuda, whole head-major pages of 2 x 32 x 128 bytes"
+PACKED = "bfloat16 64+64, packed for vec in pages of 128 tokens"
+STATE = "LINEAR float32 [4, 64] on cuda, whole, convolutions DS"
+
+
+@pytest.mark.parametrize(
+    ("format", "old", "new", "setting"),
+    [
+        (WHOLE, "fp8_e5m2", "float8_e4m3fn", "--kv-cache-dtype"),
+        (WHOLE, "64+64", "64+32", "--model"),
+        (WHOLE, "1.0", "0.5", "the KV scales"),
+        (WHOLE, "NOVEL", "OTHER", "--attention-backend"),
+        (WHOLE, "cuda", "xpu", "the kind of device"),
+        (WHOLE.replace("cuda", "rocm 9.4, LAYOUT=0"), "=0", "=1", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"),
+        (WHOLE, "of 2", "of 4", "--tensor-parallel-size"),
+        (WHOLE, "x 32", "x 64", "--block-size"),
+        (WHOLE, "head-", "token-", "VLLM_KV_CACHE_LAYOUT"),
+        (PACKED, ", packed for vec in pages of 128 tokens", "", "--attention-backend"),
+        (PACKED, "vec", "amx", "the processor"),
+        (PACKED, "128", "32", "--block-size"),
+        (STATE, "DS", "SD", "VLLM_SSM_CONV_STATE_LAYOUT"),
+        (STATE, "float32", "bfloat16", "--mamba-cache-dtype"),
+        (STATE, "[4,", "[2,", "--tensor-parallel-size"),
+    ],
+)
+def test_unlike_formats_are_put_down_to_the_setting_that_differs(format, old, new, setting):
+    source, target = (build([Attention(format=f)], Deployment()) for f in (format, format.replace(old, new)))
+    with pytest.raises(Incompatible, match=f"which follows from {setting}"):
+        pair(source, target)
 
 
 @pytest.mark.parametrize(

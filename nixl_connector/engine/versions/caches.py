@@ -2,13 +2,14 @@
 
 import copy
 import inspect
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 # Up to 0.34 the class of a layer's spec names its allocation policy; from 0.35 the group's manager does.
 _POLICY_OF_CLASS = {
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
+    "SelfAddressedMLASpec": "full",  # Only its writer finds the slots in another way.
     "SinkFullAttentionSpec": "full",
     "RSWASpec": "full",
     "SlidingWindowSpec": "sliding",
@@ -27,6 +28,44 @@ _POLICY_OF_CLASS = {
     "CircularBufferManager": "ring",
 }
 _PAGE_CLASSES = {"AttentionSpec", *(name for name in _POLICY_OF_CLASS if name.endswith("Spec"))}
+READABLE_CLASSES = frozenset({*_POLICY_OF_CLASS, *_PAGE_CLASSES})
+
+_ENCODERS = "it holds an encoder's KV. Serve this model without --kv-transfer-config."
+_HISPARSE = "its pages move between the GPU and the host. Turn HiSparse off."
+REFUSED_CLASSES = {
+    "CrossAttentionManager": _ENCODERS,
+    "CrossAttentionSpec": _ENCODERS,
+    "HiddenStateCacheSpec": "it holds hidden states. Drop extract_hidden_states from --speculative-config.",
+    "HiSparseHotManager": _HISPARSE,
+    "HiSparseHotPageSpec": _HISPARSE,
+    "HiSparseHotSpec": _HISPARSE,
+    "HiSparsePageSpec": _HISPARSE,
+    "HiSparseResidentManager": _HISPARSE,
+    "HiSparseResidentSpec": _HISPARSE,
+    "HiSparseSourceManager": _HISPARSE,
+}
+
+# The fields of specs, of managers' parameters and of groups, by what they mean for a hand-off.
+_FIELDS_BY_MEANING = {
+    "what a group holds": "kv_cache_spec kv_cache_specs layer_names manager_config enable_kv_transfer",
+    "which tokens a block has": "block_size dcp_sharded tokens_per_state",
+    "which blocks a load needs": "sliding_window attention_chunk_size extra_retained_tokens",
+    "a window that is not prefix-cached": "bounded_replay rebuilt_by_replay",
+    "KV that depends on the whole prompt": "non_causal",
+    "what a page's bytes are": "dtype dtypes head_size head_size_v kv_quant_mode mamba_type shapes",
+    "where in a page they are": "num_head_slots num_heads num_kv_heads state_alignment state_content_bytes",
+    "which ranks hold copies": "max_tp_shards tp_replicated",
+    "padding, which shows in the strides": "alignment block_stride_alignment page_size_padded",
+    "follows from the backend and the format": "cache_dtype_str kv_head_major_slots model_version",
+    "HiSparse's, which is refused": "cache_role host_resident is_index_group_leader role topk_buffer_width",
+    "blocks beside a running state, which stay behind": "enable_prefix_caching mamba_cache_mode "
+    "num_prefill_checkpoint_blocks num_speculative_blocks prefill_checkpoint_alignment",
+    "blocks that a drafter is given besides its window": "max_in_flight_steps num_lookahead_tokens "
+    "num_speculative_tokens",
+    "blocks that no prompt fills or frees": "rswa_window sink_len",
+    "nothing for the KV": "is_draft is_eagle_group non_causal_multi_token_decode unprojected_specs",
+}
+KNOWN_FIELDS = frozenset(" ".join(_FIELDS_BY_MEANING.values()).split())
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +113,23 @@ def free_unread_blocks(kv_cache_manager: Any, request_id: str, prompt_tokens: in
 def is_known_spec(spec: Any) -> bool:
     """Subclasses do not count: each exists because it stores or addresses something differently."""
     return type(spec).__name__ in _PAGE_CLASSES
+
+
+def unknown_fields_in_use(owner: Any) -> list[str]:
+    """The fields of a spec, a group or a manager's parameters that are new to us and not at their default."""
+    return [
+        field.name
+        for field in fields(owner)
+        if field.name not in KNOWN_FIELDS
+        and getattr(owner, field.name)
+        != (field.default if field.default_factory is MISSING else field.default_factory())
+    ]
+
+
+def is_causal(spec: Any, module: Any) -> bool:
+    """A prefix LM attends to its whole prompt at once. From 0.35 on, its spec no longer says so."""
+    is_prefix_lm = any(base.__name__ == "PrefillPrefixLMAttention" for base in type(module).__mro__)
+    return not (is_prefix_lm or getattr(spec, "non_causal", False))
 
 
 def state_alignment_bytes(spec: Any) -> int:
