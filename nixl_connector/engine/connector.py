@@ -82,7 +82,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
-        self.scheduler.connect([metadata[rank].port for rank in sorted(metadata)])
+        self.scheduler.connect([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
         self.scheduler.arrive(request)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,41 @@ _IDLE_CONFIG_KEYS = {
 
 def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
     """Facts that two engines must share to use each other's KV. A setting that is off has no key."""
+    weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
+    if model_id is None and (speculation := _speculation(vllm_config)) is not None:
+        draft = speculation.draft_model_config
+        if draft is not None and draft.model != vllm_config.model_config.model:
+            weights["draft_model"] = _checkpoint(
+                draft, speculation.draft_load_config or vllm_config.load_config
+            )
+    return {key: _text(value) for key, value in weights.items()} | configured_facts(vllm_config)
+
+
+def resolved_facts(
+    vllm_config: Any, facts: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
+) -> dict[str, str]:
+    """The scheduler's `facts`, with what building the model changed in each worker's `configured_facts`.
+
+    Layers write their choices back, as DeepSeek's do with the cache's dtype, and the scheduler sees that only
+    if it shares the worker's process. A pipeline stage without such a layer changes nothing. Of stages that
+    do, the last one counts, as the last layer would in one process. The geometry has each layer's own format.
+    """
+    ours = configured_facts(vllm_config)
+    resolved: dict[str, str | None] = dict(facts)
+    is_written = bool(_written_config(vllm_config.model_config))  # A worker's host may lack the file.
+    for theirs in by_worker:
+        for key in ours.keys() | theirs.keys():
+            if ours.get(key) != theirs.get(key) and not (is_written and key.startswith("config.")):
+                resolved[key] = theirs.get(key)
+    return {key: value for key, value in resolved.items() if value is not None}
+
+
+def configured_facts(vllm_config: Any) -> dict[str, str]:
+    """All the facts but the weights' fingerprints."""
     model = vllm_config.model_config
     dtype = str(model.dtype).removeprefix("torch.")
     cache_dtype = vllm_config.cache_config.cache_dtype
     settings = {
-        "model": model_id or _checkpoint(model, vllm_config.load_config),
         "dtype": dtype,
         "kv_cache_dtype": {"auto": dtype, "fp8": "fp8_e4m3"}.get(cache_dtype, cache_dtype),
         "quantization": model.quantization,
@@ -50,7 +80,7 @@ def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
         "max_model_len": _long_rope(model),
         **_lora_settings(vllm_config.lora_config),
         **_media_settings(model.multimodal_config),
-        **_draft_settings(vllm_config, model_id),
+        **_draft_settings(vllm_config),
     }
     facts = {key: value for key, value in settings.items() if value}
     facts |= {f"config.{key}": value for key, value in _config(model).items()}
@@ -101,6 +131,14 @@ def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) ->
 
 def _config(model: Any) -> dict[str, Any]:
     """The model's configuration as written, since defaults filled in on loading vary between versions."""
+    if not (written := _written_config(model)):
+        return _flatten(model.hf_config.to_dict())
+    # An override may replace a nested setting or amend it, so each is kept apart from what it overrides.
+    return written | {f"overrides.{key}": value for key, value in _flatten(model.hf_overrides or {}).items()}
+
+
+def _written_config(model: Any) -> dict[str, Any]:
+    """Empty if the files are not here, or a function has altered what they say."""
     written: dict[str, Any] = {}
     if not callable(model.hf_overrides) and "://" not in model.model:
         with suppress(FileNotFoundError):
@@ -111,10 +149,7 @@ def _config(model: Any) -> dict[str, Any]:
             for path in (folder / "config.json", folder / "params.json"):
                 if path.is_file():
                     written |= _flatten(json.loads(path.read_bytes()))
-    if not written:
-        return _flatten(model.hf_config.to_dict())
-    # An override may replace a nested setting or amend it, so each is kept apart from what it overrides.
-    return written | {f"overrides.{key}": value for key, value in _flatten(model.hf_overrides or {}).items()}
+    return written
 
 
 def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,18 +192,16 @@ def _media_settings(media: Any) -> dict[str, Any]:
     }
 
 
-def _draft_settings(vllm_config: Any, model_id: str | None) -> dict[str, Any]:
-    speculation = vllm_config.speculative_config
-    if speculation is None or speculation.method in _DRAFTERS_WITHOUT_KV:
+def _draft_settings(vllm_config: Any) -> dict[str, Any]:
+    if (speculation := _speculation(vllm_config)) is None:
         return {}
-    draft = speculation.draft_model_config
-    separate = model_id is None and draft is not None and draft.model != vllm_config.model_config.model
-    return {
-        "draft_method": speculation.method,
-        "draft_model": separate
-        and _checkpoint(draft, speculation.draft_load_config or vllm_config.load_config),
-        "draft_lookahead_tokens": lookahead_tokens(vllm_config),
-    }
+    return {"draft_method": speculation.method, "draft_lookahead_tokens": lookahead_tokens(vllm_config)}
+
+
+def _speculation(vllm_config: Any) -> Any:
+    """The speculative configuration, if its drafter keeps KV."""
+    speculation = vllm_config.speculative_config
+    return None if speculation is None or speculation.method in _DRAFTERS_WITHOUT_KV else speculation
 
 
 def _text(value: object) -> str:

@@ -14,7 +14,7 @@ from nixl_connector.engine.loading import Loader
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.saving import Saver
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.step import Step
+from nixl_connector.engine.step import Introduction, Step
 from nixl_connector.engine.upkeep import Upkeep
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.reasons import log
@@ -24,13 +24,13 @@ from nixl_connector.handoff.scheduling import Scheduling
 from nixl_connector.handoff.tally import Samples
 from nixl_connector.handoff.ticket import Ticket, is_set, write_ticket
 from nixl_connector.transport.hub import Hub
-from nixl_connector.transport.ports import Port
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class SchedulerSide:
     hub: Hub
+    _resolved_facts: dict[str, str]
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: versions.Engine) -> None:
         self._vllm_config = vllm_config
@@ -63,19 +63,23 @@ class SchedulerSide:
         engine.poll_before_each_step(lambda: self.recvs.is_active and bool(self.hub.events))
         engine.doze_between_steps(self.recvs.awaits_hub)
 
-    def connect(self, workers: Sequence[Port]) -> None:
+    def connect(self, workers: Sequence[Introduction]) -> None:
         """Called again on waking, when the workers may or may not have registered anew."""
-        keys = [port.key for port in workers]
+        keys = [worker.port.key for worker in workers]
         if keys == self._workers or len(keys) < len(self._workers):
             return
         if self._workers:
             self._upkeep.start_afresh()
             self.stop()
             self._scheduling.tally.merge(self.hub.take_samples())
+        else:  # Only once, as reloading weights rewrites the configuration.
+            by_worker = [worker.facts for worker in workers]
+            self._resolved_facts = identity.resolved_facts(self._vllm_config, self._facts, by_worker)
         self._workers = keys
         self.hub = Hub(
-            workers,
+            [worker.port for worker in workers],
             facts=self._facts,
+            resolved_facts=self._resolved_facts,
             settings=self._settings,
             trust=self._setup.trust,
             where=self._setup.side_channel,

@@ -18,6 +18,7 @@ from nixl_connector.transport.ports import Port
 @dataclass(frozen=True)
 class Introduction(KVConnectorHandshakeMetadata):
     port: Port
+    facts: dict[str, str]  # As they stand in the worker's configuration, once the model is built.
 
 
 class Save(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
-from nixl_connector.engine import describe, headroom
+from nixl_connector.engine import describe, headroom, identity
 from nixl_connector.engine.setup import WorkerSetup
 from nixl_connector.engine.step import Introduction, Step
 from nixl_connector.layout.geometry import RankGeometry
@@ -19,6 +19,7 @@ class WorkerSide:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: WorkerSetup) -> None:
         load_nixl()  # Now, so that its absence is the one message that stops start-up.
         self._vllm_config, self._kv_cache_config, self._setup = vllm_config, kv_cache_config, setup
+        self._facts = identity.configured_facts(vllm_config)
         self._is_last_stage = get_pp_group().is_last_rank
         self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
         self._mover: Mover | None = None
@@ -48,7 +49,7 @@ class WorkerSide:
             self._mover = None
 
     def introduce(self) -> Introduction | None:
-        return None if self._mover is None else Introduction(self._mover.port)
+        return None if self._mover is None else Introduction(self._mover.port, self._facts)
 
     def begin_step(self, step: Step) -> None:
         """vLLM has queued its own zeroing and copying of blocks by now, but not the forward pass."""

@@ -52,9 +52,12 @@ class Context:
 def lanes_between(source: Card, target: Card, settings: Settings) -> tuple[Lane, ...]:
     """Raises Incompatible unless the target can use the source's KV."""
     if settings.enforce_handshake_compat:
-        for fact in sorted(source.facts.keys() | target.facts.keys()):
-            if source.facts.get(fact) != target.facts.get(fact):
-                raise Incompatible(fact, source.facts.get(fact), target.facts.get(fact))
+        sent, wanted = source.resolved_facts, target.resolved_facts
+        if sent is None or wanted is None:
+            sent, wanted = source.facts, target.facts
+        for fact in sorted(sent.keys() | wanted.keys()):
+            if sent.get(fact) != wanted.get(fact):
+                raise Incompatible(fact, sent.get(fact), wanted.get(fact))
     return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
 
 

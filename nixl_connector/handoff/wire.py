@@ -28,6 +28,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Token = Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+Facts = Annotated[dict[Text, Text], Meta(max_length=256)]
 
 
 class Area(Struct, frozen=True):
@@ -52,9 +53,11 @@ class RankCard(Struct, frozen=True):
 
 class Card(Struct, frozen=True):
     engine: Token  # New at every start: configured ids and addresses outlive a process.
-    facts: Annotated[dict[Text, Text], Meta(max_length=256)]  # What, beyond geometry, determines the KV.
+    facts: Facts  # What, beyond geometry, determines the KV.
     ranks: Annotated[tuple[RankCard, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     verify: bool = False
+    # As the workers resolved them. Earlier releases send none and compare `facts`, which are the scheduler's.
+    resolved_facts: Facts | None = None
 
 
 class LinkCost(Struct, frozen=True):

@@ -39,11 +39,12 @@ class Hub:
         settings: Settings,
         trust: Trust,
         where: SideChannel,
+        resolved_facts: dict[str, str] | None = None,
         lookahead_tokens: int = 0,
         on_news: Callable[[], None] = lambda: None,
     ) -> None:
         ranks = tuple(port.card for port in workers)
-        self.card = wire.Card(secrets.token_hex(12), dict(facts), ranks, settings.verify)
+        self.card = wire.Card(secrets.token_hex(12), dict(facts), ranks, settings.verify, resolved_facts)
         self._loop = _Loop(workers, trust, where, on_news)
         self.address = self._loop.channel.address
         self.events = self._loop.events  # The scheduler takes them from the left.

@@ -6,7 +6,13 @@ from unittest import mock
 
 import pytest
 
-from nixl_connector.engine.identity import MAX_VALUE_CHARS, lookahead_tokens, model_facts
+from nixl_connector.engine.identity import (
+    MAX_VALUE_CHARS,
+    configured_facts,
+    lookahead_tokens,
+    model_facts,
+    resolved_facts,
+)
 from nixl_connector.handoff.errors import SetupError
 from tests import models
 from tests.engine.caches import engine_config
@@ -104,6 +110,15 @@ def test_a_drafter_is_part_of_the_model(llama):
     assert differing(model_facts(first, None), model_facts(second, None)) == {"draft_model"}
     assert differing(model_facts(first, None), facts(llama())) == {"draft_method", "draft_lookahead_tokens"}
     assert lookahead_tokens(first) == 1
+
+
+def test_a_worker_that_lacks_the_configurations_file_changes_only_the_settings(llama):
+    scheduler, worker = engine_config(llama()), engine_config(llama())
+    worker.model_config.model, worker.cache_config.cache_dtype = "on/another-host", "fp8"
+    ours = model_facts(scheduler, None)
+    assert resolved_facts(scheduler, ours, [configured_facts(worker)]) == ours | {
+        "kv_cache_dtype": "fp8_e4m3"
+    }
 
 
 def test_media_settings_are_named(llama):
