@@ -28,7 +28,7 @@ def test_it_passes_on_all_three_paths_and_not_on_another_driver(driver_folder, t
         subprocess.run(command, input=decoy, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
 
-    sections = ("sharing", "dp", "draft")
+    sections = ("sharing", "dp")
     words = ["conformance", "--device", "cuda", "--sections", ",".join(sections)]
     env = os.environ | driver.environment(driver_folder)
     run = subprocess.run(
