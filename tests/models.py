@@ -1,14 +1,18 @@
-"""Tiny random models, one for each kind of cache that vLLM serves on a CPU."""
+"""Tiny random models, one for each kind of cache that vLLM serves without a GPU."""
 
+import json
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VOCABULARY = 2048  # Its commonest tokens. With all, sampling and loading the tokenizer outweigh the model.
 
 # Large weights and untied embeddings make the output depend strongly on the KV.
 COMMON = {
-    "vocab_size": 49152,
+    "vocab_size": VOCABULARY,
     "hidden_size": 256,
     "intermediate_size": 256,
     "num_hidden_layers": 4,
@@ -81,30 +85,70 @@ KINDS = {
 def build(kind: str, directory: Path, seed: int = 0) -> Path:
     """Return the folder of a model of one of `KINDS`, made under `directory` unless already there.
 
-    Serve `granite` and `qwen3-next` in bfloat16, and `granite` without prefix caching.
+    Serve `granite` and `qwen3-next` in bfloat16.
     """
     target = Path(directory) / f"{kind}-{seed}"
-    if target.exists():
-        return target
+    if not target.exists():
+        with new_folder(target) as folder:
+            random_model(kind, seed).save_pretrained(folder)
+            save_tokenizer(folder)
+    return target
 
+
+def build_seeing(directory: Path) -> Path:
+    """Return the folder of a tiny SmolVLM, which reads images as the real one does."""
+    import torch
+    import transformers
+    from huggingface_hub import snapshot_download
+
+    target = Path(directory) / "smolvlm"
+    if not target.exists():
+        with new_folder(target) as folder, torch.random.fork_rng():
+            shutil.copytree(snapshot_download(PROCESSOR, allow_patterns="*.json"), folder, dirs_exist_ok=True)
+            config = transformers.AutoConfig.from_pretrained(folder)
+            tiny = {
+                "hidden_size": 64,
+                "intermediate_size": 64,
+                "num_hidden_layers": 2,
+                "initializer_range": 0.2,
+            }
+            config.text_config.update(tiny | {"num_attention_heads": 2, "num_key_value_heads": 2})
+            config.vision_config.update(tiny | {"num_attention_heads": 1})
+            torch.manual_seed(0)
+            transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    return target
+
+
+def random_model(kind, seed, **changes):
     import torch
     import transformers
 
     class_name, settings = KINDS[kind]
-    config = getattr(transformers, class_name)(**COMMON | settings)
+    config = getattr(transformers, class_name)(**COMMON | settings | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
 
-    # Renamed into place, so that an interrupted or concurrent build leaves no half of a model.
+
+def save_tokenizer(folder):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer_config.json"), folder / "tokenizer_config.json")
+    tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_bytes())
+    pairs = tokenizer["model"]
+    pairs["vocab"] = {token: index for token, index in pairs["vocab"].items() if index < VOCABULARY}
+    pairs["merges"] = [
+        merge
+        for merge in pairs["merges"]
+        if {*merge.split(), merge.replace(" ", "")} <= pairs["vocab"].keys()
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+@contextmanager
+def new_folder(target):
+    """Renamed into place at the end, so that an interrupted build leaves no half of a model."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=target.parent))
-    model.to(torch.bfloat16).save_pretrained(draft)
-    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(draft)
-    try:
-        draft.rename(target)
-    except OSError:
-        shutil.rmtree(draft)
-        if not target.exists():
-            raise
-    return target
+    folder = Path(tempfile.mkdtemp(dir=target.parent))
+    yield folder
+    folder.rename(target)

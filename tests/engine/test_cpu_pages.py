@@ -25,25 +25,54 @@ def engine(tmp_path_factory):
     return make
 
 
+def keys_and_values(worker, name, token):
+    """Each shaped [token, head, size]."""
+    coordinates = (
+        token[:, None, None],
+        global_heads(worker, name)[:, None],
+        np.arange(worker.layers[name].head_size),
+    )
+    return (tags(name + part, *coordinates).to(worker.views[name].dtype) for part in "kv")
+
+
 def write_with_the_kernel(worker, name, token, slot, block_tokens):
     from vllm.platforms import current_platform
 
     current_platform.import_kernels()
     layer, view = worker.layers[name], worker.views[name]
-    coordinates = token[:, None, None], global_heads(worker, name)[:, None], np.arange(layer.head_size)
-    keys, values = (tags(name + part, *coordinates).to(view.dtype) for part in "kv")
-    layer.impl.do_kv_cache_update(layer, keys, values, view, torch.from_numpy(slot))
+    layer.impl.do_kv_cache_update(layer, *keys_and_values(worker, name, token), view, torch.from_numpy(slot))
+
+
+def write_with_a_model_of_amx(worker, name, token, slot, block_tokens):
+    """AMX multiplies tiles of 16 columns by pairs of values. Keys pair up channels, and values tokens."""
+    keys, values = keys_and_values(worker, name, token)
+    (blocks, heads), size = worker.views[name].shape[:2], keys.shape[2]
+    key_pages, value_pages = worker.views[name].view(blocks, heads, 2, -1).unbind(2)
+    block, offset = np.divmod(slot, block_tokens)
+    key_tiles = key_pages.unflatten(2, (block_tokens // 16, size // 2, 16, 2))
+    key_tiles[block, :, offset // 16, :, offset % 16] = keys.unflatten(2, (-1, 2))
+    value_tiles = value_pages.unflatten(2, (size // 16, block_tokens // 2, 16, 2))
+    value_tiles[block, :, :, offset // 2, :, offset % 2] = values.unflatten(2, (-1, 16))
+
+
+PACKINGS = [
+    ("vec", "float32", 64, write_with_the_kernel),
+    ("vec", "bfloat16", 128, write_with_the_kernel),
+    ("vec16", "bfloat16", 80, write_with_the_kernel),
+    ("amx", "bfloat16", 128, write_with_a_model_of_amx),
+]
+if torch.cpu._is_amx_tile_supported():  # Only there does vLLM load a kernel with this packing.
+    PACKINGS.append(("amx", "bfloat16", 128, write_with_the_kernel))
 
 
 @pytest.mark.parametrize(("source_block", "target_block"), [(32, 64), (128, 32), (64, 64)])
-@pytest.mark.parametrize(
-    ("isa", "dtype", "head_dim"),
-    [("vec", "float32", 64), ("vec", "bfloat16", 128), ("vec16", "bfloat16", 80), ("amx", "bfloat16", 128)],
-)
-def test_pages_convert_across_block_size_and_tp(engine, isa, dtype, head_dim, source_block, target_block):
+@pytest.mark.parametrize(("isa", "dtype", "head_dim", "write"), PACKINGS)
+def test_pages_convert_across_block_size_and_tp(
+    engine, isa, dtype, head_dim, write, source_block, target_block
+):
     source = engine(isa, head_dim, dtype=dtype, block_size=source_block)
     target = engine(isa, head_dim, dtype=dtype, block_size=target_block, tp=2)
-    assert_hands_off(source, target, write_attention=write_with_the_kernel)
+    assert_hands_off(source, target, write_attention=write)
 
 
 def test_equal_pages_move_in_one_run_each(engine):

@@ -10,7 +10,7 @@ from nixl_connector.engine.identity import model_facts
 from nixl_connector.layout.planner import pair
 from tests import models
 from tests.engine.caches import Engine
-from tests.newest import run_on_newest
+from tests import vllms
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def introductions(directory, tp):
 def test_the_oldest_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_path):
     directory, file = tmp_path_factory.getbasetemp() / "models", tmp_path / "introductions"
     old_version, old = introductions(directory, tp=1)
-    run_on_newest("-m", "tests.engine.test_versions", directory, file)
+    vllms.run_on(vllms.NEWEST, "-m", "tests.engine.test_versions", directory, file)
     new_version, new = pickle.loads(file.read_bytes())
     assert (old_version[:4], new_version[:4]) == ("0.32", "0.35")
     for (old_facts, old_ranks), (new_facts, new_ranks) in zip(old, new, strict=True):

@@ -1,5 +1,6 @@
 """Real `vllm serve` engines for tests, and the checks that every hand-off must pass."""
 
+import atexit
 import http.client
 import json
 import random
@@ -9,18 +10,20 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nixl_connector.cli.up import host, process
-from tests import models
+from tests import models, vllms
 
-MODEL_DIRECTORY = Path(__file__).parents[2] / ".cache" / "models"
-FORKING_VLLM = str(Path(__file__).with_name("forking_vllm.py"))
+FORKED_VLLM = str(Path(__file__).with_name("forked_vllm.py"))
 START_TIMEOUT_S = 480
+LOG_LINES = 60
 PREFILL_LEG = {"do_remote_decode": True}
+SMALL_STAGING = {"staging_bytes": "16MiB"}  # Quicker to start with, where the path is not the point.
 FLAGS = {
     "--host": "127.0.0.1",
     "--served-model-name": "tiny",
@@ -28,23 +31,53 @@ FLAGS = {
     "--enforce-eager": True,
     "--max-model-len": 2048,
     "--gpu-memory-utilization": 0.05,
-    "--kv-cache-memory-bytes": 200_000_000,
+    "--kv-cache-memory-bytes": 100_000_000,
     "--disable-uvicorn-access-log": True,
 }
 
 
+@cache
+def scratch():
+    """A folder that lasts as long as this process."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return Path(folder.name)
+
+
 def model(kind="llama", seed=0):
-    return models.build(kind, MODEL_DIRECTORY, seed)
+    return models.build(kind, scratch(), seed)
 
 
 def random_prompt(length, seed=None):
     """New on each call unless seeded, so that no test hits what another left in a prefix cache."""
-    return random.Random(seed).choices(range(100, 40_000), k=length)
+    return random.Random(seed).choices(range(100, models.VOCABULARY), k=length)
+
+
+@cache
+def fork_server(version):
+    """The socket of a process that has imported this vLLM. It lasts as long as ours."""
+    path, log = scratch() / f"{version}.socket", scratch() / f"{version}.log"
+    env = host.cpu_environment() | vllms.serving_environment(version)
+    command = [sys.executable, "-m", "tests.engines.fork_server", str(path)]
+    server = process.Server(f"the fork server of vLLM {version}", command, url="", log=log, env=env)
+    atexit.register(process.stop, [server], grace_s=0)
+    server.is_healthy = lambda: "Ready to fork." in server.log_tail()
+    process.wait_healthy([server], START_TIMEOUT_S)
+    return str(path)
+
+
+def arguments(flags):
+    """True is a bare flag, and None leaves one out."""
+    words = []
+    for flag, value in flags.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        words += [] if value is None else [flag] if value is True else [flag, text]
+    return words
 
 
 @dataclass
 class Spec:
-    """`flags` override FLAGS: True is a bare flag, and None removes one. No role: no connector."""
+    """`flags` override FLAGS. No role: no connector."""
 
     role: str | None
     extra: dict = field(default_factory=dict)  # kv_connector_extra_config
@@ -52,9 +85,7 @@ class Spec:
     flags: dict = field(default_factory=dict)
     env: dict = field(default_factory=dict)
     model: Path | str | None = None  # The tiny Llama by default.
-    # A third quicker to start without. TP and DP engines have worker processes regardless.
-    worker_process: bool = False
-    as_shipped: bool = False  # Spawns its processes, as `vllm serve` does, which takes twice as long.
+    vllm: str = vllms.NEWEST
     prefix: tuple = ()  # Put before the command, such as ("ip", "netns", "exec", name).
 
 
@@ -82,16 +113,10 @@ class Engine:
         """Again after a stop, on the same ports. Follow it with `wait_healthy`."""
         if "--uds" in self.flags:
             self.flags["--uds"].unlink(missing_ok=True)
-        vllm = ["-m", "vllm.entrypoints.cli.main"] if self.spec.as_shipped else [FORKING_VLLM]
-        command = [*self.spec.prefix, sys.executable, *vllm, "serve"]
-        command.append(str(self.spec.model or model()))
-        for flag, value in self.flags.items():
-            text = json.dumps(value) if isinstance(value, dict) else str(value)
-            command += [] if value is None else [flag] if value is True else [flag, text]
-        env = host.cpu_environment() | {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(self.spec.worker_process)),
-            "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_NO_USAGE_STATS": "1",
+        command = [*self.spec.prefix, sys.executable, "-S", FORKED_VLLM, "serve"]
+        command += [str(self.spec.model or model()), *arguments(self.flags)]
+        env = {
+            "VLLM_FORK_SERVER": fork_server(self.spec.vllm),
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_port),
         }
         self.server = process.Server(
@@ -125,9 +150,15 @@ class Engine:
         except (OSError, http.client.HTTPException, HttpError):
             return False
 
+    def get(self, path):
+        return self.post(path, None)
+
     def post(self, path, body, **options):
         with self.open(path, body, **options) as response:
             return json.loads(response.read() or "null")
+
+    def ask_workers(self, method, *args):
+        return self.post("/collective_rpc", {"method": method, "args": args})["results"]
 
     def complete(self, prompt, params=None, headers=None, **fields):
         """Greedy, with token ids and logprobs."""
@@ -169,13 +200,16 @@ def fleet(*specs):
             wait_healthy(*engines)
             yield engines
         finally:
-            process.stop([engine.server for engine in engines], grace_s=0)
             for engine in engines:
-                print(f"--- {engine.log.name}", *engine.server.log_tail()[-40:], sep="\n")
+                print(f"--- {engine.log.name}", *engine.server.log_tail()[-LOG_LINES:], sep="\n")
+            process.stop([engine.server for engine in engines], grace_s=0)
 
 
 def wait_healthy(*engines):
+    """Also asserts that each is the vLLM that was asked for."""
     process.wait_healthy([engine.server for engine in engines], START_TIMEOUT_S)
+    for engine in engines:
+        assert engine.get("/version") == {"version": engine.spec.vllm}
 
 
 def eventually(read, expected, timeout_s=10):

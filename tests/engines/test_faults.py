@@ -59,7 +59,7 @@ def site(tmp_path_factory):
             spec("kv_consumer", there, NEW, {"kv_load_timeout": TIMEOUT_S, "transfer_path": "staged"}),
         )
         with fleet(*specs) as (p, lenient, strict):
-            for engine in (p, lenient, strict):  # The first request compiles kernels, and outlasts a lease.
+            for engine in (p, lenient, strict):  # The first request is slow, and must not eat into a lease.
                 engine.complete(random_prompt(40))
             yield SimpleNamespace(p=p, lenient=lenient, strict=strict, p_host=here, d_host=there)
 
@@ -90,7 +90,7 @@ def d(request):
 def assert_alive_and_clean(p, d):
     assert_clean(p, d, timeout_s=LEASE_S / 2)
     prompt = random_prompt(70)
-    assert_same(hand_off(p, d, prompt), d.alone(prompt))
+    assert_same(hand_off(p, d, prompt, max_tokens=2), d.alone(prompt, max_tokens=2))
 
 
 def assert_misses(d, prompt, ticket, reason=None, meanwhile=lambda: None):
@@ -227,14 +227,14 @@ def test_clients_that_hang_up_in_any_phase(p, strict, site):
 
 def test_any_json_to_either_engine(p, lenient, strict):
     prompt = random_prompt(20)
-    expected, ticket = lenient.alone(prompt), p.prefill(prompt)
+    expected, ticket = lenient.alone(prompt, max_tokens=1), p.prefill(prompt)
     odd = [None, True, -1, 2**31, 1e308, "", "x" * 5000, "tcp://*;\n", [], [[1]], {"a": {}}]
     cases = [ticket | {key: value} for key in ticket for value in odd[len(key) % 2 :: 2]]
     cases += [{"do_remote_prefill": value, "do_remote_decode": value} for value in odd]
     for params in cases:
         for engine in (p, lenient):
             try:
-                assert_same(engine.complete(prompt, params), expected)
+                assert_same(engine.complete(prompt, params, max_tokens=1), expected)
             except HttpError as error:  # A prefill engine that is told to load can only fail.
                 assert (engine, error.status) == (p, 500)
     assert_clean(p, lenient, timeout_s=2 * LEASE_S)

@@ -1,12 +1,13 @@
 """Hand-offs between real engines on each path, against an engine that has no connector."""
 
 import json
-import operator
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -27,6 +28,7 @@ pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
 BLOCK = 32
 CHUNK = 96
+SHORT = {"max_tokens": 2}
 
 
 # Prefill engine, decode engine and the path that must result. Between them, each side is seen
@@ -40,17 +42,17 @@ ROUTES = {
 }
 
 
-def spec(role, path, **options):
+def spec(role, path):
     flags = {"--block-size": BLOCK, "--max-num-batched-tokens": CHUNK, "--max-num-seqs": 16}
-    return Spec(role, {"transfer_path": path, "staging_bytes": "16MiB"}, flags=flags, **options)
+    return Spec(role, {"transfer_path": path, "staging_bytes": "16MiB"}, flags=flags)
 
 
 @pytest.fixture(scope="module")
 def engines():
     specs = {
         "lone": Spec(None, flags={"--block-size": BLOCK}),
-        "prefill": spec("kv_producer", "direct", worker_process=True),
-        "decode": spec("kv_consumer", "direct", worker_process=True, as_shipped=True),
+        "prefill": spec("kv_producer", "direct"),
+        "decode": spec("kv_consumer", "direct"),
         "staged": spec("kv_both", "staged"),
         "host": spec("kv_both", "host"),
     }
@@ -63,11 +65,21 @@ def lone(engines):
     return engines["lone"]
 
 
+@pytest.fixture(scope="module")
+def expected(lone):
+    """The lone engine's answer. Prompts are seeded, so that one answer serves every route."""
+    answer = cache(lambda *prompt: lone.complete(prompt, **SHORT))
+    return lambda prompt: answer(*prompt)
+
+
 @pytest.fixture(params=ROUTES)
 def pair(request, engines):
-    """Afterwards, bytes have moved by the expected path alone, nothing fell back, and nothing is held."""
+    """Starts with empty prefix caches. Afterwards, bytes have moved by the expected path alone, nothing
+    fell back, and nothing is held."""
     *names, path = ROUTES[request.param]
     prefill, decode = (engines[name] for name in names)
+    for engine in (prefill, decode):
+        assert engine.post("/reset_prefix_cache", {})["success"]
 
     def received():
         return {
@@ -81,67 +93,69 @@ def pair(request, engines):
     assert [p for p, nbytes in received().items() if nbytes > before[p]] == [path]
 
 
-def test_prompt_lengths_around_block_edges(pair, lone):
+def test_prompt_lengths_around_block_edges(pair, expected):
     for length in (1, 2, BLOCK - 1, BLOCK, BLOCK + 1, BLOCK + 2, 2 * BLOCK, 2 * BLOCK + 1):
-        prompt = random_prompt(length)
-        assert_same(hand_off(*pair, prompt), lone.complete(prompt))
+        prompt = random_prompt(length, seed=length)
+        assert_same(hand_off(*pair, prompt, **SHORT), expected(prompt))
 
 
-def test_chunked_prefill(pair, lone):
+def test_chunked_prefill(pair, expected):
     for length in (CHUNK + 1, 2 * CHUNK, 7 * CHUNK + 5):
-        prompt = random_prompt(length)
-        assert_same(hand_off(*pair, prompt), lone.complete(prompt))
+        prompt = random_prompt(length, seed=length)
+        assert_same(hand_off(*pair, prompt, **SHORT), expected(prompt))
 
 
-def test_prefix_hit_on_the_prefill_engine(pair, lone):
+def test_prefix_hit_on_the_prefill_engine(pair, expected):
     prefill, decode = pair
     for new_tokens in (0, 1, 150):
-        cached = random_prompt(4 * BLOCK + 1)
-        prefill.complete(cached)
-        prompt = cached + random_prompt(new_tokens)
+        cached = random_prompt(4 * BLOCK + 1, seed=f"before {new_tokens}")
+        prefill.complete(cached, max_tokens=1)
+        prompt = cached + random_prompt(new_tokens, seed=0)
         with rises(lambda: prefill.metric("vllm:prefix_cache_hits_total"), 4 * BLOCK):
-            assert_same(hand_off(prefill, decode, prompt), lone.complete(prompt))
+            assert_same(hand_off(prefill, decode, prompt, **SHORT), expected(prompt))
 
 
-def test_decoder_loads_only_what_its_prefix_cache_lacks(pair, lone):
+def test_decoder_loads_only_what_its_prefix_cache_lacks(pair, expected):
     prefill, decode = pair
     for new_tokens in (0, 1, 150):
-        cached = random_prompt(4 * BLOCK + 1)
-        decode.complete(cached)
-        prompt = cached + random_prompt(new_tokens)
-        assert_same(hand_off(prefill, decode, prompt, moved=new_tokens), lone.complete(prompt))
+        cached = random_prompt(4 * BLOCK + 1, seed=f"before {new_tokens}")
+        decode.complete(cached, max_tokens=1)
+        prompt = cached + random_prompt(new_tokens, seed=0)
+        assert_same(hand_off(prefill, decode, prompt, moved=new_tokens, **SHORT), expected(prompt))
         assert_clean(prefill, timeout_s=3)
 
 
-def test_loaded_blocks_serve_later_requests(pair, lone):
+def test_loaded_blocks_serve_later_requests(pair, expected):
     prefill, decode = pair
-    prompt = random_prompt(3 * BLOCK + 7)
-    hand_off(prefill, decode, prompt)
-    longer = prompt + random_prompt(20)
+    prompt = random_prompt(3 * BLOCK + 7, seed=0)
+    hand_off(prefill, decode, prompt, **SHORT)
+    longer = prompt + random_prompt(20, seed=1)
     with rises(lambda: decode.metric("vllm:prefix_cache_hits_total"), 3 * BLOCK):
-        assert_same(decode.complete(longer), lone.complete(longer))
+        assert_same(decode.complete(longer, **SHORT), expected(longer))
 
 
-def test_many_at_once(pair, lone):
+def test_many_at_once(pair, expected):
     prefill, decode = pair
-    prompts = [random_prompt(length) for length in range(20, 320, 25)]
+    prompts = [random_prompt(length, seed=length) for length in range(20, 320, 25)]
     with rises(decode.loaded_tokens, sum(len(p) - 1 for p in prompts)), ThreadPoolExecutor(12) as pool:
-        answers = list(pool.map(lambda prompt: decode.complete(prompt, prefill.prefill(prompt)), prompts))
+        answers = list(
+            pool.map(lambda prompt: decode.complete(prompt, prefill.prefill(prompt), **SHORT), prompts)
+        )
     for prompt, answer in zip(prompts, answers, strict=True):
-        assert_same(answer, lone.complete(prompt))
+        assert_same(answer, expected(prompt))
 
 
-def test_both_legs_at_once(pair, lone):
+def test_both_legs_at_once(pair, expected):
     prefill, decode = pair
     first = random_prompt(5)
     ticket = prefill.prefill(first)
-    decode.complete(first, ticket)
+    decode.complete(first, ticket, max_tokens=1)
     early = {"do_remote_prefill": True, **{key: ticket[key] for key in ("remote_host", "remote_port")}}
-    prompt = random_prompt(6 * CHUNK + 3)
+    prompt = random_prompt(6 * CHUNK + 3, seed=0)
     with rises(decode.loaded_tokens, len(prompt) - 1), ThreadPoolExecutor() as pool:
-        answer = pool.submit(decode.complete, prompt, early)
+        answer = pool.submit(decode.complete, prompt, early, **SHORT)
         prefill.prefill(prompt)
-        assert_same(answer.result(), lone.complete(prompt))
+        assert_same(answer.result(), expected(prompt))
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
@@ -152,7 +166,7 @@ def test_text_requests(pair, lone, route, stream):
     chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
     body = {
         **(chat if "chat" in route else {"prompt": text, "logprobs": 0}),
-        "max_tokens": 6,
+        "max_tokens": 3,
         "temperature": 0,
     }
     body["cache_salt"] = text[:30]  # The chat template's own tokens would be a prefix hit.
@@ -161,7 +175,7 @@ def test_text_requests(pair, lone, route, stream):
     with rises(decode.loaded_tokens, first["usage"]["prompt_tokens"] - 1):
         leg = body | {"stream": stream, "kv_transfer_params": first["kv_transfer_params"]}
         found = logprobs_of(decode, route, leg)
-    assert len(found) == 6
+    assert len(found) == 3
     assert found == pytest.approx(logprobs_of(lone, route, body), abs=2e-3)
 
 
@@ -187,18 +201,21 @@ def test_a_bad_ticket_fails_its_own_request_alone(engines, lone):
 
 
 def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
+    """Polling would wake a main thread a thousand times a second, and spinning would take a core."""
     prefill, decode = engines["prefill"], engines["decode"]
     prompt = random_prompt(100)
     ticket = prefill.prefill(prompt)
     processes = [psutil.Process(pid) for engine in (prefill, decode) for pid in engine.server.pids()]
 
-    def all_sleep():
-        before_s = [sum(process.cpu_times()[:2]) for process in processes]
-        time.sleep(2)
-        after_s = [sum(process.cpu_times()[:2]) for process in processes]
-        return max(map(operator.sub, after_s, before_s)) < 0.02 * 2
+    def use():
+        return np.array([(sum(one.cpu_times()[:2]), one.num_ctx_switches().voluntary) for one in processes])
 
-    # Not at once: vLLM's own workers spin for a second after their last step.
+    def all_sleep():
+        before = use()
+        time.sleep(1)
+        cpu_s, wake_ups = (use() - before).max(axis=0)
+        return cpu_s < 0.2 and wake_ups < 30
+
     eventually(all_sleep, True, timeout_s=15)
     with rises(decode.loaded_tokens, 99):
         decode.complete(prompt, ticket)

@@ -4,7 +4,16 @@ import tempfile
 
 import pytest
 
-from tests.engines.fleet import HttpError, Spec, assert_clean, fleet, hand_off, model, random_prompt
+from tests.engines.fleet import (
+    SMALL_STAGING,
+    HttpError,
+    Spec,
+    assert_clean,
+    fleet,
+    hand_off,
+    model,
+    random_prompt,
+)
 from tests.events.subscriber import Subscriber
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
@@ -24,7 +33,7 @@ def engines():
             "--enable-prefix-caching": True,
             "--kv-events-config": {"enable_kv_cache_events": True, "endpoint": f"ipc://{folder}/{role}"},
         }
-        return Spec(role, extra, flags=flags, model=model("qwen3-next"))
+        return Spec(role, SMALL_STAGING | extra, flags=flags, model=model("qwen3-next"))
 
     with tempfile.TemporaryDirectory() as folder:
         specs = spec("kv_producer", folder), spec("kv_consumer", folder, report_all_hash_boundaries=True)

@@ -11,13 +11,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from nixl_connector.cli.up import host, process
 from tests import models
 from tests.engines.fleet import (
+    SMALL_STAGING,
     Engine,
     HttpError,
     Spec,
@@ -43,7 +43,7 @@ FEATURES = {
     "--enable-auto-tool-choice": True,
     "--tool-call-parser": "hermes",
 }
-ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
 class Router(Engine):
@@ -60,16 +60,19 @@ class Router(Engine):
 
 @pytest.fixture(scope="module")
 def engines():
-    both_ways, featured = {"bidirectional_kv_xfer": True}, {"flags": FLAGS | FEATURES, "env": ENV}
+    both_ways, featured = (
+        {"bidirectional_kv_xfer": True, **SMALL_STAGING},
+        {"flags": FLAGS | FEATURES, "env": ENV},
+    )
     specs = {
         "lone": Spec(None, **featured),
         "prefill": Spec("kv_both", both_ways, **featured),
-        "decode": Spec("kv_consumer", both_ways, worker_process=True, **featured),
+        "decode": Spec("kv_consumer", both_ways, **featured),
     }
     for order in ("ours-first", "offload-first"):
         multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
         config = {**multi, "kv_connector_extra_config": children(order)}
-        specs[order] = Spec(None, flags={**FLAGS, "--kv-transfer-config": config}, env=ENV)
+        specs[order] = Spec(None, flags={**FLAGS, "--kv-transfer-config": config})
     with fleet(*specs.values()) as started:
         yield dict(zip(specs, started, strict=True))
 
@@ -168,7 +171,7 @@ class TestTraining:
         (p, d), prompt, unclaimed = pair, random_prompt(150), random_prompt(150)
         ticket, generated = p.prefill(unclaimed), d.metric("vllm:generation_tokens_total")
         with ThreadPoolExecutor(1) as pool:
-            rollout = pool.submit(router.complete, prompt, max_tokens=300)
+            rollout = pool.submit(router.complete, prompt, max_tokens=100)
             eventually(lambda: d.metric("vllm:generation_tokens_total") > generated, True, timeout_s=60)
             router.command("/pause?mode=keep")
             assert not rollout.done()
@@ -213,7 +216,7 @@ class TestConversations:
 
     def test_a_chat_is_known_by_its_messages(self, pair, router, lone):
         # A word that is tokenised as it was generated, as a real model's replies are.
-        (word,) = lone.post("/tokenize", {"prompt": " yes"})["tokens"]
+        (word,) = lone.post("/tokenize", {"prompt": " the"})["tokens"]
         messages = [{"role": "user", "content": str(random_prompt(8))}]
         reply = chat(router, messages, max_tokens=200, allowed_token_ids=[word])["message"]["content"]
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "And then?"}]

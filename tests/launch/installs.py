@@ -10,8 +10,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = ROOT / "launch"
-# Spares each engine a worker process. The demo's test keeps vLLM's default.
-QUICK_START = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def run(*command, **options):

@@ -1,4 +1,7 @@
-"""One pair of real engines, started by `up` from a git install, behind every kind of router."""
+"""One pair of official engines, started as shipped by `up` from a git install, behind every kind of router.
+
+They spawn their own processes, and the connector's settings are its defaults but for EXTRA_CONFIG.
+"""
 
 import contextlib
 import json
@@ -13,11 +16,12 @@ import openai
 import pytest
 
 from nixl_connector.cli.up.demo import TOKENS, sum_by_label
-from nixl_connector.cli.up.host import free_port
+from nixl_connector.cli.up.host import cpu_environment, free_port
 from nixl_connector.cli.up.process import Server, direct_http, wait_healthy
+from tests import vllms
 from tests.cli.route.mocks import Rig, eventually
-from tests.engines.fleet import model
-from tests.launch.installs import LAUNCH, QUICK_START, run
+from tests.engines.fleet import FLAGS, arguments, model
+from tests.launch.installs import LAUNCH, run
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -36,10 +40,10 @@ PREFILL_PARAMS = {
 def fleet(from_git, tmp_path_factory):
     logs, port = tmp_path_factory.mktemp("logs"), free_port()
     options = ["--router", "vllm-router", "--demo", "--port", port, "--log-dir", logs]
-    options += ["--", "--served-model-name", "tiny"]
+    options += ["--gpus", "0,1", "--", *arguments(FLAGS | {"--host": None})]  # Both are the stand-in.
     options += ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": EXTRA_CONFIG})]
     command = from_git.command("nixl-connector", "up", model(), *options)
-    env = {**from_git.env, "VLLM_SERVER_DEV_MODE": "1", **QUICK_START}
+    env = from_git.env | cpu_environment() | vllms.serving_environment(vllms.NEWEST)
     with contextlib.ExitStack() as stack:
         up = stack.enter_context(
             Server("up", command, url=f"http://127.0.0.1:{port}", log=logs / "up", env=env)
@@ -49,6 +53,8 @@ def fleet(from_git, tmp_path_factory):
             re.search(rf"{side}-0 +ready .* at (\S+)", up.log.read_text())[1]
             for side in ("prefill", "decode")
         )
+        for url in (p, d):
+            assert json.load(direct_http.open(f"{url}/version")) == {"version": vllms.NEWEST}
         port = free_port()
         command = from_git.command("nixl-connector", "route", "--prefill", p, "--decode", d, "--port", port)
         url = f"http://127.0.0.1:{port}"

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,13 +12,14 @@ import pytest
 
 from nixl_connector.cli.up.host import cpu_environment
 from nixl_connector.cli.up.process import wait_healthy
-from tests.engines.fleet import model
+from tests import vllms
+from tests.engines.fleet import FLAGS, FORKED_VLLM, arguments, fork_server, model
 from tests.hosts import two_hosts
-from tests.launch.installs import LAUNCH, QUICK_START
+from tests.launch.installs import LAUNCH
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
-VLLM_ARGUMENTS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", "100000000"]
+VLLM_ARGUMENTS = arguments(FLAGS | {"--host": None})
 
 
 @pytest.fixture
@@ -26,17 +28,22 @@ def hosts(tmp_path):
         yield pair
 
 
-def test_kv_crosses_the_network_and_the_comparison_can_fail(hosts):
+def test_kv_crosses_the_network_and_the_comparison_can_fail(hosts, tmp_path):
     first, second = hosts
     p, d = f"{first.ipv4}:8100", f"{second.ipv4}:8200"
     env = cpu_environment() | {"UCX_NET_DEVICES": "eth0", "UCX_TLS": "tcp", "HF_HUB_OFFLINE": "1"}
-    env |= {"NIXL_CONNECTOR_SECRET": secrets.token_hex(32), **QUICK_START}
-    env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env |= {"NIXL_CONNECTOR_SECRET": secrets.token_hex(32)}
+    env |= {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env |= {"VLLM_FORK_SERVER": fork_server(vllms.NEWEST)}
+    (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, FORKED_VLLM])} "$@"\n')
+    (tmp_path / "vllm").chmod(0o755)
     script = LAUNCH / "several-hosts.sh"
     route = ["nixl-connector", "route", "--prefill", p, "--decode", d]
     prefill = first.serve("p", [script, "prefill", model(), *VLLM_ARGUMENTS], f"http://{p}", env)
     decode = second.serve("d", [script, "decode", model(), *VLLM_ARGUMENTS], f"http://{d}", env)
     wait_healthy([second.serve("router", route, "http://127.0.0.1:8000", env), prefill, decode], 500)
+    for server in (prefill, decode):
+        assert f"LLM engine (v{vllms.NEWEST})" in server.log.read_text()
 
     def compare(lone, *options):
         command = [*second.enter, sys.executable, LAUNCH / "compare.py", "--router", "127.0.0.1:8000"]

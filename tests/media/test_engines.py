@@ -1,4 +1,4 @@
-"""SmolVLM on real engines. The decoder has room for two requests and no prefix cache to hide behind."""
+"""A tiny SmolVLM on real engines. The decoder has room for two requests and no prefix cache."""
 
 import base64
 import io
@@ -8,11 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engines.fleet import PREFILL_LEG, HttpError, Spec, assert_clean, eventually, fleet, rises
+from tests import models, vllms
+from tests.engines.fleet import (
+    PREFILL_LEG,
+    SMALL_STAGING,
+    HttpError,
+    Spec,
+    assert_clean,
+    eventually,
+    fleet,
+    rises,
+    scratch,
+)
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FLAGS = {
     "--max-model-len": 192,
     "--block-size": 32,
@@ -27,12 +37,14 @@ LONG = 56  # Tokens of an answer that outgrows the room which another request le
 CRAMPED = {"--num-gpu-blocks-override": 8, "--no-enable-prefix-caching": True}
 
 
-@pytest.fixture(scope="module")
-def engines():
+@pytest.fixture(scope="module", params=[vllms.NEWEST, vllms.CPU_BUILD])
+def engines(request):
+    """The newest schedules asynchronously. The CPU build has the older runner, which needs our guards."""
     recompute = {"kv_load_failure_policy": "recompute"}
+    both = {"model": models.build_seeing(scratch()), "vllm": request.param}
     with fleet(
-        Spec("kv_producer", model=MODEL, flags=FLAGS),
-        Spec("kv_consumer", model=MODEL, flags=FLAGS | CRAMPED, transfer=recompute),
+        Spec("kv_producer", SMALL_STAGING, flags=FLAGS, **both),
+        Spec("kv_consumer", SMALL_STAGING, recompute, FLAGS | CRAMPED, **both),
     ) as started:
         yield started
 

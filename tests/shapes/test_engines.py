@@ -5,11 +5,12 @@ Engines are slow to start, so each pair differs in several ways at once and is u
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+from tests import vllms
 from tests.engines.fleet import (
+    SMALL_STAGING,
     Spec,
     assert_clean,
     assert_same,
@@ -27,12 +28,14 @@ TP2 = {"--tensor-parallel-size": 2}
 
 
 def spec(kind, flags, **options):
-    return Spec("kv_both", model=model(kind), flags={"--max-model-len": 1024, **flags}, **options)
+    return Spec(
+        "kv_both", SMALL_STAGING, model=model(kind), flags={"--max-model-len": 1024, **flags}, **options
+    )
 
 
-@pytest.fixture(params=["tp1-to-tp2", "tp2-to-tp1"])
+@pytest.fixture(params=["there", "back"])
 def pair(request, engines):
-    yield engines if request.param == "tp1-to-tp2" else engines[::-1]
+    yield engines if request.param == "there" else engines[::-1]
     assert_clean(*engines)
     assert [engine.fallbacks() for engine in engines] == [0, 0]
 
@@ -72,47 +75,77 @@ class TestSlidingWindowAcrossTpAndBlockSize:
             assert_same(hand_off(prefill, decode, prompt, moved), engines[0].alone(prompt))
 
 
-class TestMla:
-    """vLLM's MLA on CPU answers differently at each TP size, hand-off or not. So caches are compared."""
+class ByLogprobs:
+    """The second engine's caches differ from the first's, but its answers do not."""
 
-    BLOCK = 16
+    @pytest.mark.parametrize("length", [2, 33, 150])
+    def test_the_answer_is_right(self, pair, length):
+        prompt = random_prompt(length, seed=f"{length} {pair[0].spec.flags} {pair[0].spec.env}")
+        assert_same(hand_off(*pair, prompt), pair[1].alone(prompt))
+
+
+class TestMlaAcrossTp(ByLogprobs):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls):
+        with fleet(spec("deepseek", {}), spec("deepseek", TP2)) as started:
+            yield started
+
+
+class TestUnevenPipelineStages(ByLogprobs):
+    """No stage has the layers of any other."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def engines(cls):
-        probe = {"--worker-extension-cls": "tests.shapes.probe.CacheProbe"}
-        env = {"PYTHONPATH": str(Path(__file__).parents[2])}
-        with fleet(spec("deepseek", probe, env=env), spec("deepseek", probe | TP2, env=env)) as started:
+        flags = {"--pipeline-parallel-size": 2, "--max-num-batched-tokens": 64, "--max-num-seqs": 4}
+        splits = (spec("llama", flags, env={"VLLM_PP_LAYER_PARTITION": split}) for split in ("1,3", "3,1"))
+        with fleet(*splits) as started:
             yield started
 
-    def test_every_rank_receives_the_prefill_engines_bytes(self, pair):
-        prefill, decode = pair
+    def test_the_stages_are_real(self, engines):
+        assert [len(engine.ask_workers("how_it_runs")) for engine in engines] == [2, 2]
 
-        def pages(engine):
-            return engine.post("/collective_rpc", {"method": "page_digests"})["results"]
 
-        before = pages(prefill)[0]
-        hand_off(prefill, decode, random_prompt(5 * self.BLOCK + 1))
-        written = {layer: set(after) - set(before[layer]) for layer, after in pages(prefill)[0].items()}
-        received = pages(decode)
-        assert len(received) == decode.flags.get("--tensor-parallel-size", 1)
-        for rank in received:  # The sixth block holds the last token, which each side computes for itself.
-            shared = [len(written[layer] & set(rank[layer])) for layer in written]
-            assert len(shared) == 4
-            assert all(count in (5, 6) for count in shared), shared
+class TestFp8AcrossBlockSize(ByLogprobs):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls):
+        fp8 = {"--kv-cache-dtype": "fp8"}
+        with fleet(spec("llama", fp8), spec("llama", fp8 | {"--block-size": 32})) as started:
+            yield started
+
+    def test_a_value_is_one_byte(self, pair):
+        with rises(lambda: pair[1].metric("vllm:nixl_received_bytes_total"), 64 * 4 * 4 * 2 * 64):
+            hand_off(*pair, random_prompt(65))
+
+
+class TestTheCpuBuild(ByLogprobs):
+    """Its attention packs pages in its own way, and its model runner is the older one."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls):
+        small, large = {"--block-size": 32}, {"--block-size": 64, **TP2}
+        cpu = [spec("gemma3", flags, vllm=vllms.CPU_BUILD) for flags in (small, large)]
+        with fleet(*cpu) as started:
+            yield started
 
 
 class Recurrent:
     """These run only in bfloat16, where TP alone can reorder close tokens. So distributions are compared."""
 
     TOLERANCE = 0.15
+    DISTRIBUTION = {"max_tokens": 1, "logprobs": 20, "return_tokens_as_token_ids": True}  # noqa: RUF012
 
     @pytest.mark.parametrize("length", [3, 70, 300])
     def test_the_state_arrives(self, pair, length):
         prefill, decode = pair
         prompt = random_prompt(length, seed=f"{length} {prefill.spec.flags}")
-        options = {"max_tokens": 1, "logprobs": 20, "return_tokens_as_token_ids": True}
-        answers = hand_off(prefill, decode, prompt, **options), decode.alone(prompt, **options)
+        answer = hand_off(prefill, decode, prompt, **self.DISTRIBUTION)
+        self.assert_alike(answer, decode.alone(prompt, **self.DISTRIBUTION))
+
+    def assert_alike(self, *answers):
         found, expected = (answer["choices"][0]["logprobs"]["top_logprobs"][0] for answer in answers)
         errors = [abs(found[token] - expected[token]) for token in found.keys() & expected.keys()]
         assert len(errors) >= 15
@@ -123,9 +156,23 @@ class TestMamba2AcrossTp(Recurrent):
     @pytest.fixture(scope="class")
     @classmethod
     def engines(cls):
-        flags = {"--dtype": "bfloat16", "--no-enable-prefix-caching": True}
+        flags = {"--dtype": "bfloat16", "--enable-prefix-caching": True}
         with fleet(spec("granite", flags), spec("granite", flags | TP2)) as started:
             yield started
+
+    @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
+    def test_a_prefix_hit_on_either_side(self, pair, side):
+        engine = pair[side]
+        cached = random_prompt(700, seed=f"{side} {pair[0].spec.flags}")
+        engine.complete(cached, max_tokens=1)
+        prompt, before = cached + random_prompt(30, seed=0), engine.metric("vllm:prefix_cache_hits_total")
+        loaded, ticket = pair[1].loaded_tokens(), pair[0].prefill(prompt)
+        with rises(lambda: pair[1].metric("vllm:request_success_total"), 1):
+            answer = pair[1].complete(prompt, ticket, **self.DISTRIBUTION)
+        hit = engine.metric("vllm:prefix_cache_hits_total") - before
+        assert hit > 0
+        assert pair[1].loaded_tokens() - loaded == len(prompt) - 1 - side * hit
+        self.assert_alike(answer, pair[1].alone(prompt, **self.DISTRIBUTION))
 
 
 class TestGatedDeltaNetAcrossTpAndConvolutionLayout(Recurrent):
