@@ -8,9 +8,8 @@ import pytest
 
 from nixl_connector.engine.identity import model_facts
 from nixl_connector.layout.planner import pair
-from tests import models
+from tests import models, vllms
 from tests.engine.caches import Engine
-from tests import vllms
 
 pytestmark = pytest.mark.slow
 
