@@ -9,7 +9,7 @@ import pytest
 from nixl_connector.cli.bench.rig.options import CONNECTORS
 from nixl_connector.handoff.errors import SetupError
 from tests.contract.rigs import assert_clean, fallbacks, finish, held_writes, outcome, prefill, run_until
-from tests.media.test_engines import MODEL
+from tests.models import PROCESSOR
 
 pytestmark = pytest.mark.slow
 
@@ -147,7 +147,7 @@ def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused)
     from nixl_connector.engine.setup import read_setup
     from tests.engine.caches import engine_config
 
-    config = engine_config(MODEL, skip_tokenizer_init=False, **arguments)
+    config = engine_config(PROCESSOR, skip_tokenizer_init=False, **arguments)
     config.kv_transfer_config = KVTransferConfig(
         kv_role="kv_both", kv_buffer_device="cpu", **CONNECTORS["ours"]
     )
