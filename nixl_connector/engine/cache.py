@@ -16,6 +16,7 @@ class Cache:
             index: self._all_groups[index] for index in describe.travelling_groups(kv_cache_config)
         }
         self.is_recurrent = any(group.kind is Kind.STATE for group in self.groups.values())
+        self.has_drafter = identity.drafting(vllm_config) is not None
         self.lookahead_tokens = identity.lookahead_tokens(vllm_config)
         # The decoder computes the last token itself, to sample from it. A drafter's KV needs what follows.
         self.kept_back_tokens = max(1, self.lookahead_tokens)

@@ -35,7 +35,7 @@ _IDLE_CONFIG_KEYS = {
 def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
     """Facts that two engines must share to use each other's KV. A setting that is off has no key."""
     weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
-    if model_id is None and (speculation := _speculation(vllm_config)) is not None:
+    if model_id is None and (speculation := drafting(vllm_config)) is not None:
         draft = speculation.draft_model_config
         if draft is not None and draft.model != vllm_config.model_config.model:
             weights["draft_model"] = _checkpoint(
@@ -193,12 +193,12 @@ def _media_settings(media: Any) -> dict[str, Any]:
 
 
 def _draft_settings(vllm_config: Any) -> dict[str, Any]:
-    if (speculation := _speculation(vllm_config)) is None:
+    if (speculation := drafting(vllm_config)) is None:
         return {}
     return {"draft_method": speculation.method, "draft_lookahead_tokens": lookahead_tokens(vllm_config)}
 
 
-def _speculation(vllm_config: Any) -> Any:
+def drafting(vllm_config: Any) -> Any:
     """The speculative configuration, if its drafter keeps KV."""
     speculation = vllm_config.speculative_config
     return None if speculation is None or speculation.method in _DRAFTERS_WITHOUT_KV else speculation

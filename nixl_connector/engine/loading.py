@@ -87,11 +87,16 @@ class Loader:
             if group.kind is not Kind.STATE
         }
         if (mark := self._recvs.load(request.request_id, external_tokens, tables, starts)) is not None:
-            self._marks.append(Recv(mark, self._pages_to_zero(tables)))
+            self._marks.append(Recv(mark, self._pages_to_zero(tables), self._gets_idle_blocks()))
 
     def build_step(self) -> list[Recv]:
         marks, self._marks = self._marks, []
         return marks
+
+    def _gets_idle_blocks(self) -> bool:
+        # A drafter still runs when its step's output is out, and zeroing is queued behind the step in flight.
+        is_touched = self._cache.has_drafter or self._cache.config.needs_kv_cache_zeroing
+        return not is_touched and self._engine.frees_only_idle_blocks
 
     def _pages_to_zero(self, tables: Tables) -> tuple[tuple[int, int], ...]:
         """vLLM leaves loaded blocks unzeroed, and what another group left in a tail could read as NaN."""

@@ -33,6 +33,7 @@ class Recv(NamedTuple):
 
     mark: int
     zero: tuple[tuple[int, int], ...] = ()  # (group, block) for pages that the load may fill only in part.
+    idle: bool = False  # No queued work touches the blocks, so the mark need not wait for the device.
 
 
 @dataclass

@@ -60,7 +60,10 @@ class WorkerSide:
         for recv in step.recvs:
             for group, block in recv.zero:
                 self._mover.zero(group, block)
-        if marks := [recv.mark for recv in step.recvs] + [save.mark for save in step.saves if save.cached]:
+        if idle := [recv.mark for recv in step.recvs if recv.idle]:
+            self._mover.mark(idle, waits=False)
+        marks = [recv.mark for recv in step.recvs if not recv.idle]
+        if marks := marks + [save.mark for save in step.saves if save.cached]:
             self._mover.mark(marks)
         self._after_forward += [save.mark for save in step.saves if not save.cached]
 

@@ -86,14 +86,14 @@ class Mover:
         self._thread = threading.Thread(target=self._run, name="nixl-mover", daemon=True)
         self._thread.start()
 
-    def mark(self, marks: Sequence[int]) -> None:
-        """Tell the hub when the device has done all that the calling thread has queued."""
+    def mark(self, marks: Sequence[int], *, waits: bool = True) -> None:
+        """Tell the hub when the device has done all that the calling thread has queued, or else at once."""
 
         def report_when_passed() -> Task:
             yield from until(is_passed)
             self._report(orders.Passed(tuple(marks)))
 
-        is_passed = self._staging.device.mark()
+        is_passed = self._staging.device.mark() if waits else lambda: True
         self._new_tasks.append(report_when_passed())
         self._reactor.wake()
 

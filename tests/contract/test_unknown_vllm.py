@@ -296,6 +296,7 @@ HOLDERS = {
     "executor": "executor",
     "model_executor": "executor",
     "manager": "cache manager",
+    "coordinator": "cache coordinator",
     "pool": "block pool",
     "block": "block",
     "request": "request",

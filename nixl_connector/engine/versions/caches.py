@@ -105,8 +105,8 @@ def free_unread_blocks(kv_cache_manager: Any, request_id: str, prompt_tokens: in
     """
     managers = kv_cache_manager.coordinator.single_type_managers
     drafters = [manager for manager in managers if type(manager).__name__ == "DFlashSlidingWindowManager"]
-    for manager in drafters:
-        manager.remove_skipped_blocks(request_id, prompt_tokens)
+    for drafter in drafters:
+        drafter.remove_skipped_blocks(request_id, prompt_tokens)
     return bool(drafters)
 
 

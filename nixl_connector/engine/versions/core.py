@@ -39,6 +39,13 @@ class Engine:
             require(self.core, "engine core", "is_running()")
             if release.is_tested():
                 self._find_inbox()
+        self._knows_frees = False
+        if release.is_tested():
+            with only_for_speed("start a load beside the step in flight"):
+                require(self.scheduler, "scheduler", "defer_block_free")
+                require(self.core.vllm_config, "configuration", "max_concurrent_batches")
+                require(self.manager.coordinator, "cache coordinator", "enable_partial_hash_hits")
+                self._knows_frees = True
         release.warn_if_untested()
 
     def _find_inbox(self) -> None:
@@ -139,6 +146,16 @@ class Engine:
     def recomputes_failures(self) -> bool:
         """Inside a MultiConnector vLLM goes by the outer policy, which our own configuration lacks."""
         return bool(self.scheduler.recompute_kv_load_failures)
+
+    @property
+    def frees_only_idle_blocks(self) -> bool:
+        """Whether vLLM keeps a block out of the pool until every step that uses it has ended.
+
+        The copy for a partial hit goes into a new block, and a neighbour may read a block after it is freed.
+        """
+        if not self._knows_frees or self.neighbours or self.manager.coordinator.enable_partial_hash_hits:
+            return False
+        return bool(self.scheduler.defer_block_free or self.core.vllm_config.max_concurrent_batches == 1)
 
     @property
     def has_unpublished_events(self) -> bool:

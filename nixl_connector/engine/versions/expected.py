@@ -47,6 +47,10 @@ def _check_core(core: Any) -> None:
 def _check_blocks(manager: Any) -> None:
     require(manager, "cache manager", "block_pool", "free(request)", "get_block_ids(request_id)")
     require(manager, "cache manager", "kv_cache_config", "empty_kv_cache_blocks")
+    require(manager, "cache manager", "coordinator", "get_blocks(request_id)")
+    require(manager.coordinator, "cache coordinator", "single_type_managers")
+    for of_group in manager.coordinator.single_type_managers:
+        require(of_group, "group's manager", "remove_skipped_blocks(request_id, tokens)")
     require(manager.kv_cache_config, "configuration", "needs_kv_cache_zeroing")
     require(manager.empty_kv_cache_blocks, "list of blocks", "get_block_ids()")
     pool = manager.block_pool
