@@ -3,7 +3,7 @@
 #
 #   [TP=1] launch/one-host.sh MODEL [options of `nixl-connector up`] [-- vLLM arguments]
 #
-# The tests run this on a CPU. It has not run on GPUs.
+# docs/support.md says how far this has been tested.
 set -euo pipefail
 model=${1:?usage: [TP=1] one-host.sh MODEL [options] [-- vLLM arguments]}
 tp=${TP:-1}

@@ -11,7 +11,7 @@
 #   SIDE_CHANNEL_PORT  plus one for each further DP rank (default: 5600 for prefill, 5700 for decode)
 #   EXTRA_CONFIG       the connector's settings, as a JSON object
 #
-# The tests run this in two network namespaces, on a CPU, over TCP. It has not run on GPUs or RDMA.
+# docs/support.md says how far this has been tested.
 set -euo pipefail
 usage="usage: several-hosts.sh prefill|decode MODEL [vLLM arguments]"
 case ${1:-} in

@@ -9,7 +9,7 @@
 #
 #   [PREFILL_NODES=1] sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sbatch MODEL [vLLM arguments]
 #
-# The tests check the commands that it issues. It has not run under Slurm.
+# docs/support.md says how far this has been tested.
 set -euo pipefail
 model=${1:?usage: sbatch launch/slurm.sbatch MODEL [vLLM arguments]}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")

@@ -4,7 +4,7 @@
 #   sed 's|image: vllm-nixl-connector|image: REGISTRY/vllm-nixl-connector|' fleet.yaml | kubectl apply -f -
 #   kubectl port-forward service/router 8000
 #
-# The tests check its labels, its connector settings and the router's arguments. It has not run on a cluster.
+# docs/support.md says how far this has been tested.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: nixl-connector}

@@ -3,7 +3,6 @@ import pytest
 from nixl_connector.handoff.reasons import log
 from tests.contract.rigs import assert_clean, rig
 
-# The CPU engines have neither async scheduling nor, unless told to, the single-process executor.
 EXECUTORS = {
     "single-process": {},
     "multiprocess-async": {"aggregated": True, "async_scheduling": True},
