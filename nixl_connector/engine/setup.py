@@ -79,7 +79,10 @@ def check_while_configuring() -> None:
         _have_ray_copy(SECRET_VARIABLE)
     if vllm_config.kv_transfer_config.kv_connector_module_path != "nixl_connector":
         return
-    has_scheduler = parallel.node_rank_within_dp == 0
+    # A node with no local rank only serves the API, and vLLM would divide by their number.
+    has_scheduler = parallel.nnodes == 1 or (
+        parallel.data_parallel_size_local and parallel.node_rank_within_dp == 0
+    )
     settings = (read_setup if has_scheduler else read_worker_setup)(vllm_config).settings
     if importlib.util.find_spec("nixl") is None:
         raise SetupError(f"NIXL is not installed. {INSTALL_NIXL}")

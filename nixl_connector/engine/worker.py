@@ -22,6 +22,7 @@ class WorkerSide:
         self._facts = identity.configured_facts(vllm_config)
         self._is_last_stage = get_pp_group().is_last_rank
         self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
+        self._reserved_bytes = 0
         self._mover: Mover | None = None
         self._after_forward: list[int] = []
         self._failed: set[str] = set()
@@ -30,7 +31,7 @@ class WorkerSide:
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         """Describe the cache, once: a sleep keeps its addresses, and it may wake before the weights."""
         self._cache = describe.describe_cache(self._vllm_config, self._kv_cache_config, kv_caches)
-        headroom.release(self._vllm_config)
+        self._reserved_bytes = headroom.release(self._vllm_config)
         self.start()
 
     def start(self) -> None:
@@ -41,7 +42,14 @@ class WorkerSide:
         parallel = self._vllm_config.parallel_config
         on_one_host = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
         host = "127.0.0.1" if on_one_host else get_ip()
-        self._mover = Mover(geometry, regions, self._setup.settings, receives=self._setup.receives, host=host)
+        self._mover = Mover(
+            geometry,
+            regions,
+            self._setup.settings,
+            receives=self._setup.receives,
+            host=host,
+            reserved_bytes=self._reserved_bytes,
+        )
 
     def stop(self) -> None:
         if self._mover is not None:

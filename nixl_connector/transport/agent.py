@@ -74,6 +74,7 @@ class Agent:
         self._former: dict[str, None] = {}  # Disconnected once already.
         self._parked: set[str] = set()  # Connected, with no user.
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
+        self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
         for backend in settings.backends:
             self._create_backend(backend, settings)
@@ -94,7 +95,12 @@ class Agent:
     def connect(self, metadata: bytes, *, to_write: bool = True) -> str:
         """Returns the peer's name. Each call needs its own `disconnect`."""
         loaded = metadata if to_write else self._without_keys(metadata)
-        peer = str(self._call(self._agent.loadRemoteMD, loaded).decode(errors="replace"))
+        try:
+            peer = str(self._call(self._agent.loadRemoteMD, loaded).decode(errors="replace"))
+        except TransportError:
+            # NIXL forgets the connection of a peer whose keys fail to load, which would pass for its death.
+            self._unwatchable.update(user for user in self._users if user.encode() in metadata)
+            raise
         if to_write:
             self._writable[peer] = metadata
         if peer in self._broken:  # NIXL would keep the dead endpoint.
@@ -114,6 +120,7 @@ class Agent:
             return
         del self._users[peer]
         self._writable.pop(peer, None)
+        self._unwatchable.discard(peer)
         if peer in self._former and peer not in self._broken:
             self._parked.add(peer)
             return
@@ -150,7 +157,7 @@ class Agent:
             self._call(self._agent.genNotif, peer, b"?")
         except TransportError:
             self._broken.add(peer)
-        return peer in self._broken
+        return peer in self._broken and peer not in self._unwatchable
 
     def tidy(self) -> None:
         self._agent.getNotifs({}, [])  # From peers that check on this one. NIXL queues them without bound.

@@ -90,8 +90,10 @@ def _pieces(
     if len(buffer) < extents.nbytes:
         raise ValueError(f"a buffer of {len(buffer)} bytes cannot hold a stream of {extents.nbytes}")
     start = 0
+    # In deterministic mode CUDA multiplies each word by one, which spoils a complex one that looks like NaN.
+    widest = 8 if in_rows else max(_WORDS)
     for tile in map(_as_rows, extents.tiles) if in_rows else extents.tiles:
-        for boxes, index in _boxes(regions, tile, _alignment(buffer, start), in_rows=in_rows):
+        for boxes, index in _boxes(regions, tile, gcd(widest, _alignment(buffer, start)), in_rows=in_rows):
             end = start + len(index) * tile.box_bytes
             yield boxes, index, buffer[start:end].view(boxes.dtype).view(-1, *boxes.shape[1:])
             start = end

@@ -52,9 +52,10 @@ class Lookout:
 
     def is_gone(self, watched: Watched) -> bool:
         """That can take two calls to show; a freeze never does."""
-        if self._agent is not None and watched.peer is not None and self._agent.has_lost(watched.peer):
-            return True
-        return watched.beacon is not None and _is_lit(watched.beacon) is False
+        is_lost = self._agent is not None and watched.peer is not None and self._agent.has_lost(watched.peer)
+        # On one host a worker can still write with its connection broken, so there the beacon decides.
+        is_lit = None if watched.beacon is None else _is_lit(watched.beacon)
+        return is_lost if is_lit is None else not is_lit
 
     def forget(self, watched: Watched) -> None:
         if self._agent is not None and watched.peer is not None:

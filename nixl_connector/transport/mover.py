@@ -55,6 +55,7 @@ class Mover:
         *,
         receives: bool,
         host: str = "127.0.0.1",
+        reserved_bytes: int = 0,
     ) -> None:
         self._joined = orders.Join(0, ())
         self._targets: dict[str, Link] = {}
@@ -71,7 +72,9 @@ class Mover:
             self._agent = Agent(settings)
             started.callback(self._agent.close)
             started.callback(device.synchronize)
-            self._staging = Staging(self._agent, device, geometry, regions, settings, receives)
+            self._staging = Staging(
+                self._agent, device, geometry, regions, settings, receives, reserved_bytes
+            )
             started.callback(self._staging.close)
             started.callback(self._tasks.clear)  # They hold views of the slots.
             light_beacon(beacon, self._staging.card.agent)

@@ -21,11 +21,20 @@ from nixl_connector.transport.device import Device
 MAX_SLOT_BYTES = 8 * MIB
 MIN_SLOTS = 16
 MAX_SEND_SLOTS = 16
+_SENDERS_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
 _PAGE_BYTES = 4096
 
 
+def most_slot_bytes(settings: Settings, receives: bool) -> int:
+    """The most that the slots take. A worker that only sends has a use for few."""
+    return min(settings.staging_bytes, settings.staging_bytes if receives else _SENDERS_BYTES)
+
+
 class Staging:
-    """Slot 0 is for probes. The hub grants the next ones to peers, and the writer takes the rest."""
+    """Slot 0 is for probes. The hub grants the next ones to peers, and the writer takes the rest.
+
+    `reserved_bytes` of the device's free memory have been kept for the slots alone.
+    """
 
     def __init__(
         self,
@@ -35,10 +44,13 @@ class Staging:
         regions: Sequence[torch.Tensor],
         settings: Settings,
         receives: bool,
+        reserved_bytes: int = 0,
     ) -> None:
         self.device, self.regions = device, regions
         cache = self._register_cache(agent, settings.transfer_path)
-        budget_bytes = settings.staging_bytes if not cache else self._within_headroom(settings.staging_bytes)
+        budget_bytes = settings.staging_bytes
+        if cache:
+            budget_bytes = self._within_headroom(most_slot_bytes(settings, receives), reserved_bytes)
         self.slot_bytes = min(MAX_SLOT_BYTES, budget_bytes // MIN_SLOTS // _PAGE_BYTES * _PAGE_BYTES)
         through_host = self.device.is_gpu and not cache
         slots = budget_bytes // self.slot_bytes - 1 - through_host
@@ -115,10 +127,10 @@ class Staging:
             log.warning("%s, so KV will travel through host memory. Run `nixl-connector doctor`.", problem)
             return ()
 
-    def _within_headroom(self, wanted_bytes: int) -> int:
+    def _within_headroom(self, wanted_bytes: int, reserved_bytes: int) -> int:
         """What is free now is also for vLLM's activations, and for any graphs that it captures later."""
         free_bytes = self.device.free_bytes()
-        if free_bytes is None or wanted_bytes <= free_bytes // 4:
+        if free_bytes is None or wanted_bytes <= max(free_bytes // 4, reserved_bytes):
             return wanted_bytes
         problem = f"Only {free_bytes // MIB} MiB are free on {self.device.torch}"
         remedy = 'Lower --gpu-memory-utilization or staging_bytes, or set kv_buffer_device to "cpu".'

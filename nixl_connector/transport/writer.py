@@ -158,6 +158,8 @@ class Writer:
                 while not self._agent.is_done(transfer):
                     yield
         except Exception as error:
+            if isinstance(error, TransportError):  # Its frames would keep NIXL's agent alive after a stop.
+                error = TransportError(*error.args)
             job.error = job.error if isinstance(job.error, TransportError) else error
         link.pieces -= 1
         spoiled = loan is not None and not self._recall(loan) and job.gathered

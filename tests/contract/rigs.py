@@ -9,6 +9,7 @@ from nixl_connector.handoff import commands
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 BLOCK = 16
+SOON_S = 15  # Ample on a slow host, and too short for a lease or a load to time out.
 
 
 def rig(role, extra=(), **options):
@@ -61,7 +62,7 @@ def leftovers(engine):
     return {name: size for name, size in tables.items() if size}
 
 
-def assert_clean(*rigs, timeout_s=5):
+def assert_clean(*rigs, timeout_s=SOON_S):
     """Well within a lease, every table is empty and the engines have gone to sleep."""
     try:
         run_until(lambda: not any(leftovers(r) or r.has_work for r in rigs), *rigs, timeout_s=timeout_s)

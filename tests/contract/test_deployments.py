@@ -89,6 +89,8 @@ def test_only_the_node_with_the_scheduler_needs_the_secret(config, monkeypatch):
     config.parallel_config.node_rank = 0
     with pytest.raises(SetupError, match=f"{SECRET_VARIABLE} is not set"):
         configure(config)
+    config.parallel_config.data_parallel_size_local = 0  # A head that only serves the API.
+    configure(config)
 
 
 def on_a_gpu(config, *, sleeps, extra=(), buffer_device="cuda"):

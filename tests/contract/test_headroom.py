@@ -7,6 +7,7 @@ import torch
 
 from nixl_connector.cli.bench.rig.options import RigOptions
 from nixl_connector.handoff.settings import MIB, read_settings
+from nixl_connector.transport.device import Device
 from tests.contract.rigs import hand_off, outcome
 
 pytestmark = pytest.mark.slow
@@ -29,8 +30,6 @@ def is_extensible():
 def size_cache(config):
     """What a GPU worker does before it builds the connector. Returns the sizes held outside torch's pool."""
     from vllm.v1.worker import gpu_worker
-
-    from nixl_connector.transport.device import Device
 
     held = []
 
@@ -84,6 +83,7 @@ def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vll
 
     other = start("kv_both")
     monkeypatch.setattr(Worker, "initialize_from_config", size_and_initialize)
+    monkeypatch.setattr(Device, "free_bytes", lambda _: 512 * MIB + MARGIN_BYTES)  # A quarter is too little.
     engine = start(role, {"staging_bytes": None}, aggregated=True)
     slots_bytes = engine.workers[0].connector.worker._mover._staging._slots.nbytes
     assert DEVICE_BYTES - WEIGHTS_BYTES - cache_bytes[0] - slots_bytes == PEAK_BYTES + MARGIN_BYTES
@@ -92,7 +92,7 @@ def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vll
     assert outcome(hand_off(p, d, range(100))) == ("length", 99)
 
 
-def test_room_is_made_only_where_the_operator_has_made_none(tmp_path, caplog_vllm):
+def test_room_is_made_beside_every_extensible_cache(tmp_path, caplog_vllm):
     if not is_extensible():
         return
     from nixl_connector.cli.bench.rig.config import build_config
@@ -108,12 +108,13 @@ def test_room_is_made_only_where_the_operator_has_made_none(tmp_path, caplog_vll
         config.cache_config.gpu_memory_utilization = utilization
         config.kv_transfer_config.kv_buffer_device = buffer_device
         nbytes = sum(size_cache(config))
-        headroom.release(config)
+        assert headroom.release(config) == nbytes
         return nbytes
 
-    assert reserved(utilization=0.9) == reserved(extensible=False) == 0
+    assert reserved(extensible=False) == 0
     assert reserved(buffer_device="cpu") == MAX_SLOT_BYTES
-    assert reserved() == reserved(utilization=1.0) == read_settings({}).staging_bytes
+    # Just under 1, the margin still decides the cache's size.
+    assert reserved() == reserved(utilization=0.99) == read_settings({}).staging_bytes
     assert "safety margin" not in caplog_vllm.text
     headroom.release(config)  # As if a later vLLM had not asked in time.
-    assert "uses vLLM's safety margin. Lower --gpu-memory-utilization" in caplog_vllm.text
+    assert "use vLLM's safety margin. Lower --gpu-memory-utilization" in caplog_vllm.text

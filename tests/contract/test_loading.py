@@ -11,6 +11,7 @@ from nixl_connector.engine.versions import core
 from tests.contract.rigs import (
     BLOCK,
     PREFILL_LEG,
+    SOON_S,
     assert_clean,
     early_ticket,
     fallbacks,
@@ -48,7 +49,7 @@ def test_the_source_is_released_at_once_when_nothing_is_lacking(p, d):
     prompt = range(4 * BLOCK + 1)
     finish(d.add(prompt), d)
     job = d.add(prompt, prefill(p, prompt), max_tokens=1000)
-    run_until(lambda: not p.used_blocks, p, d, timeout_s=5)
+    run_until(lambda: not p.used_blocks, p, d, timeout_s=SOON_S)
     assert (job.finished, job.local_tokens, d.metrics()["vllm:nixl_received_bytes_total"]) == (False, 64, 0)
     d.abort(job)
 

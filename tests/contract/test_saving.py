@@ -7,6 +7,7 @@ import pytest
 from tests.contract.rigs import (
     BLOCK,
     PREFILL_LEG,
+    SOON_S,
     assert_clean,
     early_ticket,
     fallbacks,
@@ -111,7 +112,7 @@ def test_a_decoder_in_mid_stream_is_told_of_an_abort_at_once(start, executor, po
     p.step(), p.step()
     run_until(lambda: d.used_blocks, d)
     p.abort(leg)
-    run_until(lambda: decode.finished, p, d, timeout_s=3)
+    run_until(lambda: decode.finished, p, d, timeout_s=SOON_S)
     assert outcome(decode) == ({"fail": "error", "recompute": "length"}[policy], 0)
     assert fallbacks(d) == {"aborted": 1}
 

@@ -12,6 +12,7 @@ import nixl_connector
 from nixl_connector.cli.doctor.software import VLLM_RELEASES
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.reasons import log
+from tests import vllms
 from tests.contract.renaming import rename
 from tests.contract.rigs import fallbacks, finish, hand_off, held_writes, outcome, prefill, rig, run_until
 from tests.features.trainer import call, change_weights
@@ -88,10 +89,13 @@ def test_what_a_version_string_tells(monkeypatch, version, is_tested, predates_0
     assert (release.is_tested(), release.predates(0, 34)) == (is_tested, predates_0_34)
 
 
-def test_the_doctor_knows_the_same_releases():
+def test_the_doctor_knows_the_same_releases_and_the_tests_run_each():
     from nixl_connector.engine.versions import release
 
     assert VLLM_RELEASES == (release.OLDEST, release.NEWEST)
+    assert list(vllms.OFFICIAL) == [
+        f"0.{minor}.0" for minor in range(release.OLDEST[1], release.NEWEST[1] + 1)
+    ]
 
 
 @pytest.mark.parametrize("version", ["0.36.0", "0.31.0"])

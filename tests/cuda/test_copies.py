@@ -106,7 +106,8 @@ def test_a_scatter_works_with_deterministic_algorithms(process):
     source.call(probes.start, spec(receives=False, deployment=Deployment(tp=2), **PATIENT))
     target.call(probes.start, spec(receives=True, transfer_path="staged", **PATIENT))
     hand_off(source, target)
-    assert "index_copy_" in {call.name for call in movers_calls(target)}
+    # CUDA's kernel for that mode does arithmetic, which only integers survive bit for bit.
+    assert {call.dtype for call in movers_calls(target) if call.name == "index_copy_"} == {torch.int64}
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_other_packings_are_refused(engine):
 
     with pytest.raises(Incompatible, match=r"packed for vec.*packed for amx"):
         pair(geometry("vec"), geometry("amx"))
-    with pytest.raises(Incompatible, match="32 on the sender but 64 on the receiver"):
+    with pytest.raises(Incompatible, match=r"32 tokens.* on the sender .*64 tokens.* --block-size"):
         pair(geometry("neon", block_size=32), geometry("neon", block_size=64))
-    with pytest.raises(Incompatible, match="128 on the sender but 1 on the receiver"):
+    with pytest.raises(Incompatible, match=r"packed for vec.* follows from --attention-backend"):
         pair(geometry("vec"), geometry("vec", backend="FLASH_ATTN"))

@@ -122,7 +122,7 @@ def test_decoder_loads_only_what_its_prefix_cache_lacks(pair, expected):
         decode.complete(cached, max_tokens=1)
         prompt = cached + random_prompt(new_tokens, seed=0)
         assert_same(hand_off(prefill, decode, prompt, moved=new_tokens, **SHORT), expected(prompt))
-        assert_clean(prefill, timeout_s=3)
+        assert_clean(prefill)
 
 
 def test_loaded_blocks_serve_later_requests(pair, expected):

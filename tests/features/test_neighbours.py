@@ -5,7 +5,17 @@ import pytest
 from nixl_connector.cli.bench.rig.options import CONNECTORS
 from nixl_connector.handoff.errors import SetupError
 from tests.contract.renaming import rename
-from tests.contract.rigs import assert_clean, finish, hand_off, held_writes, outcome, prefill, rig, run_until
+from tests.contract.rigs import (
+    SOON_S,
+    assert_clean,
+    finish,
+    hand_off,
+    held_writes,
+    outcome,
+    prefill,
+    rig,
+    run_until,
+)
 from tests.features.multi import children
 from tests.features.trainer import change_weights, reset, update_and_label
 
@@ -29,7 +39,7 @@ def multi(monkeypatch):
     started = []
     yield multi
     try:
-        run_until(lambda: not any(engine.used_blocks for engine in started), *started, timeout_s=5)
+        run_until(lambda: not any(engine.used_blocks for engine in started), *started, timeout_s=SOON_S)
     finally:
         for engine in started:
             engine.close()

@@ -13,6 +13,7 @@ import pytest
 from nixl_connector.cli.bench.rig.options import Model
 from tests.contract.rigs import (
     PREFILL_LEG,
+    SOON_S,
     assert_clean,
     early_ticket,
     fallbacks,
@@ -42,7 +43,7 @@ def frozen_in_mid_load(p, d):
             job = d.add(PROMPT, ticket, max_tokens=3)
             run_until(claims, d)
             node.tick = lambda _: frozen.set() or thawed.wait(30)
-            assert frozen.wait(5)
+            assert frozen.wait(SOON_S)
             yield job
         run_until(lambda: not claims())
     finally:
@@ -120,7 +121,7 @@ def test_blocks_that_a_peer_may_write_stay_pinned_through_a_reset(start, executo
         assert d.used_blocks == 7
         assert reset(d)
         finish(job, d)
-        run_until(lambda: d.used_blocks == {"direct": 7, "staged": 0}[path], d, timeout_s=2)
+        run_until(lambda: d.used_blocks == {"direct": 7, "staged": 0}[path], d, timeout_s=SOON_S)
     assert outcome(job) == (("abort", 0) if aborted else COMPUTED)
     assert_clean(p, d)
     assert finish(d.add(PROMPT), d).local_tokens == (0 if aborted else 96)  # The late writes spoilt nothing.
@@ -180,7 +181,7 @@ def test_a_pause_waits_for_no_lease_and_no_load(start, mode):
             allow_sleep(engine)
             change_weights(engine, 1)
             engine.core.pause_scheduler(mode)
-        run_until(lambda: not (p.has_work or d.has_work), p, d, timeout_s=2)
+        run_until(lambda: not (p.has_work or d.has_work), p, d, timeout_s=SOON_S)
     for engine in (p, d):
         engine.core.resume_scheduler()
     if mode == "keep":
@@ -193,7 +194,7 @@ def test_a_pause_that_keeps_the_cache_keeps_the_holds(start):
     allow_sleep(p)
     ticket = prefill(p, PROMPT)
     p.core.pause_scheduler("keep", clear_cache=False)
-    run_until(lambda: not p.has_work, p, timeout_s=2)
+    run_until(lambda: not p.has_work, p, timeout_s=SOON_S)
     assert outcome(finish(d.add(PROMPT, ticket), d)) == LOADED
     ticket = p.core.wake_up() and prefill(p, range(200, 300))
     p.core.wake_up()  # Which from 0.33 repeats the handshake, though nothing has changed.

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from nixl_connector.cli.bench.rig.options import Model
-from tests.contract.rigs import assert_clean, fallbacks, finish, outcome, run_until
+from tests.contract.rigs import SOON_S, assert_clean, fallbacks, finish, outcome, run_until
 from tests.features.trainer import reset, update_and_label
 
 pytestmark = pytest.mark.slow
@@ -84,10 +84,10 @@ def test_fewer_tokens_than_the_threshold_are_computed(engines, threshold, taken)
 
 def test_a_conversation_is_kept_for_its_time_to_live(engines):
     p, d = engines({"decoder_kv_blocks_ttl": 0.5})
+    started_at = time.monotonic()
     _, job = turn(p, d, OPENING)
-    kept_at = time.monotonic()
-    run_until(lambda: not d.used_blocks, d, timeout_s=5)
-    assert time.monotonic() - kept_at > 0.3
+    run_until(lambda: not d.used_blocks, d, timeout_s=SOON_S)
+    assert time.monotonic() - started_at > 0.5
     leg, _ = turn(p, d, [*OPENING, *job.tokens, *QUESTION], job.ticket)
     assert (outcome(leg), fallbacks(p)) == (("length", 0), {"expired": 1})
 

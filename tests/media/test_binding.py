@@ -8,7 +8,16 @@ import pytest
 
 from nixl_connector.cli.bench.rig.options import CONNECTORS
 from nixl_connector.handoff.errors import SetupError
-from tests.contract.rigs import assert_clean, fallbacks, finish, held_writes, outcome, prefill, run_until
+from tests.contract.rigs import (
+    SOON_S,
+    assert_clean,
+    fallbacks,
+    finish,
+    held_writes,
+    outcome,
+    prefill,
+    run_until,
+)
 from tests.models import PROCESSOR
 
 pytestmark = pytest.mark.slow
@@ -103,7 +112,7 @@ def test_identical_prompts_share_blocks_until_the_last_hold_goes(p, d, cat):
     assert (p.used_blocks, p.model.encoded) == (shared + 3, ["cat"])
     for ticket, left in zip(tickets, (shared + 2, shared + 1, 0), strict=True):
         assert outcome(finish(d.add(params=ticket, **cat), p, d)) == ("length", 99)
-        run_until(lambda left=left: p.used_blocks == left, p, d, timeout_s=5)
+        run_until(lambda left=left: p.used_blocks == left, p, d, timeout_s=SOON_S)
 
 
 @pytest.mark.parametrize("first_ends_by", ["length", "abort"])

@@ -3,14 +3,16 @@
 import os
 import signal
 import time
+from contextlib import closing
 from unittest import mock
 
 import pytest
+import torch
 
 from nixl_connector.handoff.reasons import Reason
 from nixl_connector.handoff.settings import read_settings
 from nixl_connector.transport import lookout, mover, ucx_config
-from nixl_connector.transport.agent import Agent
+from nixl_connector.transport.agent import Agent, TransportError
 from tests.bare import results_of, spec, wait_for
 from tests.transport.forks import PATIENT, Forks, hand_off, here, send
 
@@ -22,6 +24,14 @@ RARE_KEEPALIVE = {"UCX_MM_ERROR_HANDLING": "y", "UCX_KEEPALIVE_INTERVAL": "30m"}
 def forks(tmp_path_factory):
     with Forks(tmp_path_factory.mktemp("forks"), {}) as forks:
         yield forks
+
+
+@pytest.fixture
+def agents():
+    """Ours, a peer's, and our lookout."""
+    settings = read_settings({})
+    with closing(Agent(settings)) as ours, closing(Agent(settings)) as theirs:
+        yield ours, theirs, lookout.Lookout(ours, settings, receives=True)
 
 
 def go_without_beacon():
@@ -80,6 +90,27 @@ def test_a_peer_that_cannot_be_watched_is_warned_of_and_never_taken_for_gone(mon
     assert "cannot be watched" in caplog.text and not watch.is_gone(watched)
     for started in (watch, ours, theirs):
         started.close()
+
+
+@pytest.mark.slow
+def test_a_lit_beacon_outweighs_a_broken_connection(agents):
+    ours, theirs, watch = agents
+    with lookout.new_beacon() as beacon:
+        lookout.light_beacon(beacon, theirs.metadata())
+        watched = watch.watch(theirs.metadata())
+        ours._broken.add(watched.peer)
+        assert not watch.is_gone(watched)
+    assert watch.is_gone(watched)
+
+
+@pytest.mark.slow
+def test_a_peer_whose_keys_fail_to_load_is_not_taken_for_gone(agents):
+    ours, theirs, watch = agents
+    theirs.register([torch.zeros(4096, dtype=torch.uint8)])
+    watched = watch.watch(theirs.metadata())
+    with pytest.raises(TransportError):
+        ours.connect(theirs.metadata()[:-20])
+    assert not any(watch.is_gone(watched) for _ in range(3))
 
 
 @pytest.mark.parametrize("key", ["RC_TIMEOUT", "KEEPALIVE_INTERVAL", "DC_MLX5_TIMEOUT", "UD_VERBS_TIMEOUT"])
