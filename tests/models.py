@@ -74,7 +74,7 @@ KINDS = {
             "linear_key_head_dim": 128,
             "linear_value_head_dim": 128,
             "num_experts": 4,
-            "num_experts_per_tok": 2,
+            "num_experts_per_tok": 4,  # All, or rounding would now and then choose another expert.
             "moe_intermediate_size": 64,
             "shared_expert_intermediate_size": 64,
         },

@@ -4,6 +4,7 @@ import atexit
 import http.client
 import json
 import random
+import re
 import socket
 import sys
 import tempfile
@@ -61,8 +62,9 @@ def fork_server(version):
     command = [sys.executable, "-m", "tests.engines.fork_server", str(path)]
     server = process.Server(f"the fork server of vLLM {version}", command, url="", log=log, env=env)
     atexit.register(process.stop, [server], grace_s=0)
-    server.is_healthy = lambda: "Ready to fork." in server.log_tail()
+    server.is_healthy = lambda: "Ready to fork" in log.read_text()
     process.wait_healthy([server], START_TIMEOUT_S)
+    assert f"Ready to fork {vllms.folder(version)}/vllm/__init__.py" in log.read_text()
     return str(path)
 
 
@@ -201,15 +203,22 @@ def fleet(*specs):
             yield engines
         finally:
             for engine in engines:
-                print(f"--- {engine.log.name}", *engine.server.log_tail()[-LOG_LINES:], sep="\n")
+                print(f"--- {engine.log.name}", *telling_lines(engine.log.read_text()), sep="\n")
             process.stop([engine.server for engine in engines], grace_s=0)
+
+
+def telling_lines(log):
+    """The end of a log and, if the engine has died, its first errors, which its shutdown would push out."""
+    has_died = re.search("EngineCore (encountered a|failed)", log)
+    errors = re.findall(r"^\((?:EngineCore|\w*Worker).* ERROR .*", log, re.MULTILINE) if has_died else []
+    return errors[: 2 * LOG_LINES] + log.splitlines()[-LOG_LINES:]
 
 
 def wait_healthy(*engines):
     """Also asserts that each is the vLLM that was asked for."""
     process.wait_healthy([engine.server for engine in engines], START_TIMEOUT_S)
     for engine in engines:
-        assert engine.get("/version") == {"version": engine.spec.vllm}
+        assert engine.get("/version") == {"version": engine.spec.vllm.partition("+")[0]}
 
 
 def eventually(read, expected, timeout_s=10):

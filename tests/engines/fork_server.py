@@ -15,8 +15,9 @@ import socket
 import sys
 from functools import partialmethod
 
+import vllm
 from vllm import envs
-from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+from vllm.distributed.device_communicators import shm_broadcast
 from vllm.entrypoints.cli.main import main
 from vllm.model_executor.models import registry
 
@@ -38,7 +39,8 @@ def import_ahead():
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # That too would import vLLM anew.
     # Each idle worker would spin for a second after every step, and there are more workers than cores.
-    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
+    shm_broadcast.SpinCondition.__init__ = partialmethod(shm_broadcast.SpinCondition.__init__, busy_loop_s=0)
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 20  # A worker that does not spin can miss its wake-up.
     gc.freeze()  # vLLM collects several times as it starts.
 
 
@@ -48,7 +50,7 @@ def serve(path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(path)
         listener.listen()
-        print("Ready to fork.")
+        print("Ready to fork", vllm.__file__)
         while True:
             caller, _ = listener.accept()
             if not os.fork():

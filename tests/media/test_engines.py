@@ -156,7 +156,7 @@ def test_an_image_that_is_only_metadata_is_served_from_kv_or_fails_alone(pair, r
     rendered = p.post("/v1/chat/completions/render", body("red"))
     rendered["features"]["kwargs_data"] = None
     ticket, prompt = prefill(p, "red")
-    # vLLM takes such items only beside some `ec_transfer_params`.
+    # Up to 0.34 vLLM takes such items only beside some `ec_transfer_params`. With those, 0.35 would die.
     leg = rendered | {"kv_transfer_params": ticket, "ec_transfer_params": {"unused": True}}
     d.post("/reset_encoder_cache", {})
     with rises(d.loaded_tokens, len(prompt) - 1):

@@ -29,9 +29,7 @@ def guard_encoder(vllm_config: Any) -> None:
     rolls_back = hasattr(scheduler.encoder_cache_manager, "try_rollback_allocations")
     if scheduler.policy.value != "fcfs" and not rolls_back:
         _spare_encoding_requests(scheduler)
-    if vllm_config.kv_transfer_config.is_kv_consumer and not hasattr(
-        scheduler, "_reject_on_missing_encoder_input"
-    ):
+    if vllm_config.kv_transfer_config.is_kv_consumer:
         _fail_metadata_only_items(scheduler, vllm_config.model_config)
 
 
@@ -99,6 +97,8 @@ def _fail_metadata_only_items(scheduler: Any, model_config: Any) -> None:
     from vllm.multimodal import inputs
 
     metadata = PlaceholderMetadataResolver(model_config)
+    # From 0.35 on vLLM fails such a request itself, unless it has `ec_transfer_params`.
+    vllm_checks = hasattr(scheduler, "_reject_on_missing_encoder_input")
     require(metadata, "media metadata", "fields_for(modality)")
     require(inputs.MultiModalFeatureSpec, "media item", "data", "modality")
     require(inputs.MultiModalFieldElem, "media value", "data", "field")
@@ -122,7 +122,8 @@ def _fail_metadata_only_items(scheduler: Any, model_config: Any) -> None:
         **kwargs: Any,
     ) -> Any:
         plan = original(request, num_computed_tokens, num_new_tokens, encoder_compute_budget, *args, **kwargs)
-        if all(can_encode(request.mm_features[index]) for index in plan[0]):
+        is_checked = vllm_checks and not request.ec_transfer_params
+        if is_checked or all(can_encode(request.mm_features[index]) for index in plan[0]):
             return plan
         log.warning(
             "Request %r fails: it has no KV for an item that came without its content. "

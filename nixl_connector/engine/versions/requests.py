@@ -69,5 +69,5 @@ def _look_over(request: Any) -> None:
     require(request, "request", "output_token_ids", "all_token_ids", "_all_token_ids", "num_tokens")
     require(request, "request", "num_prompt_tokens", "num_computed_tokens", "num_in_flight_tokens")
     require(request, "request", "block_hashes", "update_block_hashes()", "_prompt_embeds_per_block_hashes")
-    require(request, "request", "sampling_params", "structured_output_request")
+    require(request, "request", "sampling_params", "structured_output_request", "ec_transfer_params")
     require(request.sampling_params, "sampling parameters", "allowed_token_ids")
