@@ -18,7 +18,7 @@ demo:
 		$(if $(filter-out 0 no false,$(ONCE)),--once,--demo) $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 quick: setup
 	$(BIN)/pytest -q -m 'not slow and not engines' $(ARGS)

@@ -45,9 +45,8 @@ def mtp(directory):
         weights = load_file(file) | _under("model.layers.1.", folder, "mtp.layers.0.")
         weights["mtp.fc.weight"] = _takes_the_embedding()
         for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-            weights[f"mtp.{norm}.weight"] = torch.zeros(
-                HIDDEN, dtype=torch.bfloat16
-            )  # They scale by 1 + this.
+            # They scale by 1 + this.
+            weights[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
         save_file({name: weight.clone() for name, weight in weights.items()}, file)
     return target
 

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 PLAIN = "import pytest\ndef test_plain(): pass\n"
 ENGINES = PLAIN + "@pytest.mark.engines\ndef test_engines(): pass\n"
+WORKERS = ["-p", "xdist.plugin", "--numprocesses=2"]
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,9 @@ ENGINES = PLAIN + "@pytest.mark.engines\ndef test_engines(): pass\n"
         ([ENGINES, "import pytest\ndef test_skips(): pytest.skip()"], [], False),
         ([ENGINES, "import pytest\npytest.importorskip('absent_module')"], [], False),
         ([ENGINES], ["-m", "engines"], False),
+        ([ENGINES], WORKERS, True),
+        ([PLAIN], WORKERS, False),
+        ([ENGINES], [*WORKERS, "-m", "engines"], False),
     ],
 )
 def test_only_a_complete_run_passes(tmp_path, files, options, complete):

@@ -4,7 +4,13 @@ import pytest
 
 from tests import vllms
 
-ON_EACH = ["tests/engine/test_classified.py", "tests/engine/test_describe.py"]
+ON_EACH = [
+    "tests/engine/test_classified.py",
+    "tests/engine/test_describe.py",
+    "tests/contract/test_unknown_vllm.py",
+    "tests/contract/test_step_in_flight.py",
+    "tests/contract/test_headroom.py",
+]
 ON_THE_NEWEST = [
     "tests/contract",
     "tests/engine/test_identity.py",

@@ -312,9 +312,8 @@ def test_copies_that_vllm_does_not_declare_are_known_by_their_backend(engine):
     make = partial(engine, "deepseek", backend="FLASHMLA_SPARSE_DSV41", respec=UNDECLARED_COPIES)
     source = make(tp=2)
     assert assert_hands_off(source, make()) == 4 * 64 * 576 * 2
-    assert_hands_off(
-        source, make(tp=2, respec=changed(block_size=64, tokens_per_state=2))
-    )  # As vLLM 0.35 has it.
+    declared = changed(block_size=64, tokens_per_state=2)  # As vLLM 0.35 has it.
+    assert_hands_off(source, make(tp=2, respec=declared))
     with pytest.raises(Incompatible, match="--tensor-parallel-size"):
         lanes(make(tp=2, backend="NOVEL"), make(backend="NOVEL"))
 

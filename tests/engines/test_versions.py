@@ -1,5 +1,7 @@
 """Each official vLLM against the newest, on real engines, as in a fleet that is being upgraded."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests import vllms
@@ -9,6 +11,7 @@ from tests.engines.fleet import (
     assert_clean,
     assert_same,
     fleet,
+    fork_server,
     hand_off,
     model,
     random_prompt,
@@ -19,6 +22,8 @@ pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
 @pytest.fixture(scope="module", params=["llama", "gemma3"])
 def engines(request):
+    with ThreadPoolExecutor() as pool:  # Each takes long to import.
+        list(pool.map(fork_server, vllms.OFFICIAL))
     specs = [Spec("kv_both", SMALL_STAGING, model=model(request.param), vllm=one) for one in vllms.OFFICIAL]
     with fleet(*specs) as started:
         yield dict(zip(vllms.OFFICIAL, started, strict=True))

@@ -120,6 +120,17 @@ class TestFp8AcrossBlockSize(ByLogprobs):
             hand_off(*pair, random_prompt(65))
 
 
+class TestVllmsOwnAttentionKernels:
+    """Everywhere else the stand-in has torch do their work, which must use the cache as they do."""
+
+    def test_they_read_and_write_what_the_stand_in_does(self):
+        own = spec("llama", {"--block-size": 32}, env={"STAND_IN_TRITON_ATTENTION": "1"})
+        with fleet(own, spec("llama", {})) as (triton, in_torch):
+            for pair in ((triton, in_torch), (in_torch, triton)):
+                prompt = random_prompt(40)
+                assert_same(hand_off(*pair, prompt, max_tokens=1), in_torch.alone(prompt, max_tokens=1))
+
+
 class TestTheCpuBuild(ByLogprobs):
     """Its attention packs pages in its own way, and its model runner is the older one."""
 

@@ -162,7 +162,7 @@ def test_peers_that_are_killed_in_mid_write_leave_nothing_behind(process, engine
         others.freeze()
     others.server.process.kill()
     wait_for(lambda: not traces_of_peers(center) and not center.state().used_blocks)
-    wait_for(lambda: open_files() <= files and not known_to_nixl(agent, names), timeout_s=10)
+    wait_for(lambda: open_files() <= files and not known_to_nixl(agent, names))
     wait_for(lambda: center.state().metric(Metric.PEERS) == {"source": 0, "target": 0})
 
 
@@ -207,11 +207,11 @@ def test_idle_peers_are_forgotten_and_can_come_back_without_a_leak(process, engi
             names = list(agent._former)
             assert len(names) == 3 and len(known_to_nixl(agent, names)) == len(agent._parked)
     # UCX keeps the socket of the first connection, and we keep the second.
-    wait_for(lambda: open_files() <= files + 2 * len(peers), timeout_s=10)
+    wait_for(lambda: open_files() <= files + 2 * len(peers))
 
     for peer in peers:
         peer.stop()
-    wait_for(lambda: open_files() <= files and not known_to_nixl(agent, names), timeout_s=10)
+    wait_for(lambda: open_files() <= files and not known_to_nixl(agent, names))
 
 
 def test_staging_stays_within_its_bound(engine_here):

@@ -47,9 +47,8 @@ class StandInWorker(CPUWorker):
     wake_up = Worker.wake_up
 
     def sleep(self, level=1):
-        with mock.patch(
-            "torch.accelerator.get_memory_info", lambda: (0, 0)
-        ):  # It asserts that none was taken.
+        # It asserts that no memory was taken meanwhile.
+        with mock.patch("torch.accelerator.get_memory_info", lambda: (0, 0)):
             Worker.sleep(self, level)
 
     @property
