@@ -1,6 +1,6 @@
 """How `make test` shares the tests between its workers, as most of them wait more than they compute.
 
-A file stays on one worker. Real engines take every core, so their tests come last, and all on one worker.
+A file stays on one worker. So do all tests of real engines, which come last, as they can take every core.
 """
 
 import os
@@ -9,7 +9,8 @@ import pytest
 
 from nixl_connector.cli.up import host
 
-LONGEST = "tests/test_official_vllm.py"  # It goes first, so that it is over before the engines start.
+BESIDE_ENGINES = "tests/test_official_vllm.py"  # One process, which mostly waits.
+ALONE = "tests/engines/test_faults.py"  # Its timeouts are short, so it runs when all else is over.
 
 
 def pytest_configure():
@@ -24,7 +25,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("engines" if has_engines(item) else file_of(item)))
     yield  # To pytest's own ordering, which keeps together the tests that share a fixture.
-    items.sort(key=lambda item: (has_engines(item), file_of(item) != LONGEST))
+    items.sort(key=lambda item: (file_of(item) == BESIDE_ENGINES, has_engines(item), file_of(item) == ALONE))
 
 
 def has_engines(item):

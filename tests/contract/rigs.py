@@ -1,7 +1,9 @@
 """vLLM's real scheduler and NIXL with no model. A rig's forward pass raises if it is given wrong KV."""
 
+import gc
 import os
 from contextlib import contextmanager
+from functools import cache
 
 from nixl_connector.cli.bench.rig.options import PREFILL_LEG, RigOptions
 from nixl_connector.handoff import commands
@@ -12,10 +14,16 @@ BLOCK = 16
 SOON_S = 15  # Ample on a slow host, and too short for a lease or a load to time out.
 
 
-def rig(role, extra=(), **options):
+@cache
+def rig_class():
     from nixl_connector.cli.bench.rig.engine import Rig
 
-    return Rig(RigOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options))
+    gc.freeze()  # As vLLM does. A collection over all its modules would stop every hub for a second.
+    return Rig
+
+
+def rig(role, extra=(), **options):
+    return rig_class()(RigOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options))
 
 
 def run_until(done, *rigs, **options):

@@ -2,7 +2,8 @@
 
 import re
 import threading
-import time
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -104,7 +105,8 @@ def test_many_loads_into_a_cache_that_fits_few(start, executor):
 
 @pytest.mark.parametrize("ticket_kind", ["used", "expired", "other prompt", "never prefilled", "malformed"])
 def test_a_miss_follows_the_policy(start, executor, policy, ticket_kind):
-    p = start("kv_producer", {"kv_lease_duration": 0.5, "kv_grace_period": 0.2})
+    is_claimed = ticket_kind in ("used", "other prompt")  # Then the hold must last until it is.
+    p = start("kv_producer", {} if is_claimed else {"kv_lease_duration": 0.5, "kv_grace_period": 0.2})
     d = start("kv_consumer", load_failure_policy=policy, prefix_caching=False, **executor)
     prompt, ticket = range(100), prefill(p, range(100))
     if ticket_kind == "used":
@@ -148,13 +150,17 @@ def test_a_prompt_list_shows_one_ticket_for_all(p, d):
 @pytest.mark.parametrize("path", ["direct", "staged"])
 def test_a_silent_writer_times_out_and_cannot_harm_the_blocks_next_user(start, executor, policy, path):
     p = start("kv_producer")
-    extra = {"kv_load_timeout": 0.5, "transfer_path": path}
-    d = start("kv_consumer", extra, load_failure_policy=policy, **executor)
-    with held_writes(p):
-        assert outcome(hand_off(p, d, range(100))) == MISSED[policy]
+    d = start("kv_consumer", {"transfer_path": path}, load_failure_policy=policy, **executor)
+    node = d.connector.scheduler.hub.node
+    with held_writes(p) as claims:
+        job = d.add(range(100), prefill(p, range(100)))
+        run_until(claims, d)
+        # Only now, so that a slow host times nothing else out.
+        with mock.patch.object(node.context, "settings", replace(node.context.settings, kv_load_timeout=0.5)):
+            assert outcome(finish(job, p, d)) == MISSED[policy]
     assert fallbacks(d) == {"timeout": 1}
     assert_clean(p, d)
-    time.sleep(0.3)  # The peer is trusted again at the hub's next tick.
+    run_until(lambda: all(source.stalled_at is None for source in node.receiver.sources), p, d)
     assert outcome(hand_off(p, d, range(200, 300))) == ("length", 99)
 
 

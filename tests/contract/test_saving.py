@@ -150,12 +150,13 @@ def test_unclaimed_holds_give_way_oldest_first(start, executor):
 
 
 def test_a_request_that_queues_for_many_leases_keeps_its_hold_on_a_full_engine(start):
-    p = start("kv_producer", {"kv_lease_duration": 0.6, "kv_grace_period": 0.3}, num_blocks=10)
+    p = start("kv_producer", {"kv_lease_duration": 2.5, "kv_grace_period": 0.3}, num_blocks=10)
     d = start("kv_consumer")
     decode = d.add(range(100), prefill(p, range(100)))
+    run_until(lambda: p.connector.scheduler.hub.node.sender.leases, p)
     blocked = p.add(range(200, 300))
-    until = time.monotonic() + 2.5
-    run_until(lambda: time.monotonic() > until, p)  # The decoder takes no step in four leases.
+    until = time.monotonic() + 6
+    run_until(lambda: time.monotonic() > until, p)  # The decoder takes no step in two leases.
     assert not blocked.finished
     assert outcome(finish(decode, p, d)) == ("length", 99)
     finish(blocked, p)

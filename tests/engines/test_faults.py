@@ -231,12 +231,16 @@ def test_any_json_to_either_engine(p, lenient, strict):
     odd = [None, True, -1, 2**31, 1e308, "", "x" * 5000, "tcp://*;\n", [], [[1]], {"a": {}}]
     cases = [ticket | {key: value} for key in ticket for value in odd[len(key) % 2 :: 2]]
     cases += [{"do_remote_prefill": value, "do_remote_decode": value} for value in odd]
-    for params in cases:
-        for engine in (p, lenient):
-            try:
-                assert_same(engine.complete(prompt, params, max_tokens=1), expected)
-            except HttpError as error:  # A prefill engine that is told to load can only fail.
-                assert (engine, error.status) == (p, 500)
+
+    def send(engine, params):
+        try:
+            assert_same(engine.complete(prompt, params, max_tokens=1), expected)
+        except HttpError as error:  # A prefill engine that is told to load can only fail.
+            assert (engine, error.status) == (p, 500)
+
+    with ThreadPoolExecutor(8) as pool:
+        for sent in [pool.submit(send, engine, params) for params in cases for engine in (p, lenient)]:
+            sent.result()
     assert_clean(p, lenient, timeout_s=2 * LEASE_S)
 
 

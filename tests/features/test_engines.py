@@ -200,9 +200,10 @@ class TestConversations:
         p, _ = pair
         history, options = random_prompt(100), {"max_tokens": 100, "conversation_id": "turns"}
         for taken in (0, 199 - 3 * BLOCK, 329 - 7 * BLOCK):
-            with rises(p.loaded_tokens, taken):
+            with rises(p.loaded_tokens, taken), ThreadPoolExecutor() as pool:
+                expected = pool.submit(lone.alone, history, max_tokens=100)
                 answer = router.complete(history, **options)
-            assert_same(answer, lone.alone(history, max_tokens=100))
+            assert_same(answer, expected.result())
             history = history + answer["choices"][0]["token_ids"] + random_prompt(30)
 
     @pytest.mark.parametrize(("kept", "taken"), [(195, 192 - 3 * BLOCK), (140, 0), (10, 0)])

@@ -253,8 +253,8 @@ class TestDataParallelAndSpeculation:
             ThreadPoolExecutor(len(cases)) as clients,
         ):
             answers = list(clients.map(both_legs, prompts, cases))
-        for answer, prompt in zip(answers, prompts, strict=True):
-            assert_same(answer, lone.alone(prompt))
+            for answer, expected in zip(answers, clients.map(lone.alone, prompts), strict=True):
+                assert_same(answer, expected)
 
     def test_ngram_speculation_on_one_side(self, engines):
         plain, speculating = engines
