@@ -3,7 +3,6 @@
 import re
 import threading
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 
@@ -156,8 +155,10 @@ def test_a_silent_writer_times_out_and_cannot_harm_the_blocks_next_user(start, e
         job = d.add(range(100), prefill(p, range(100)))
         run_until(claims, d)
         # Only now, so that a slow host times nothing else out.
-        with mock.patch.object(node.context, "settings", replace(node.context.settings, kv_load_timeout=0.5)):
-            assert outcome(finish(job, p, d)) == MISSED[policy]
+        patient = node.context.settings
+        object.__setattr__(node.context, "settings", replace(patient, kv_load_timeout=0.5))
+        assert outcome(finish(job, p, d)) == MISSED[policy]
+        object.__setattr__(node.context, "settings", patient)
     assert fallbacks(d) == {"timeout": 1}
     assert_clean(p, d)
     run_until(lambda: all(source.stalled_at is None for source in node.receiver.sources), p, d)
