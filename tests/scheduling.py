@@ -3,21 +3,10 @@
 A file stays on one worker. So do all tests of real engines, which come last, as they can take every core.
 """
 
-import os
-
 import pytest
-
-from nixl_connector.cli.up import host
 
 BESIDE_ENGINES = "tests/test_official_vllm.py"  # One process, which mostly waits.
 ALONE = "tests/engines/test_faults.py"  # Its timeouts are short, so it runs when all else is over.
-
-
-def pytest_configure():
-    """A port is chosen a moment before it is bound, so each worker chooses from its own."""
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        share = len(host.PORTS) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-        host.PORTS = host.PORTS[int(worker.removeprefix("gw")) * share :][:share]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,23 +5,46 @@ import os
 import random
 import socket
 import subprocess
+from collections import deque
 
 from nixl_connector.cli.errors import CommandError
 
 # Below Linux's ephemeral range: an engine binds its ports a minute after we chose them, and by
-# then an outgoing connection could have taken an ephemeral one.
-PORTS = range(20000, 32000)
+# then an outgoing connection could have taken an ephemeral one. Also below the default ports of
+# torch, vLLM and vllm-router, and Kubernetes' node ports, which start at 29000.
+PORTS = range(20000, 29000)
+MAX_RESERVATIONS = 128  # Each takes a file descriptor, so the oldest are given up.
 _handed_out: set[int] = set()
+_reservations: deque[socket.socket] = deque()
 
 
 def free_port(count: int = 1) -> int:
-    """The first of `count` consecutive free loopback ports, none of them returned before."""
+    """The first of `count` consecutive free loopback ports, reserved, and none of them returned before."""
     for first in random.SystemRandom().sample(PORTS[:-count], 200):
         ports = range(first, first + count)
-        if _handed_out.isdisjoint(ports) and all(bind_error("127.0.0.1", port) is None for port in ports):
+        if _handed_out.isdisjoint(ports) and all(
+            _reserve(port) and bind_error("127.0.0.1", port) is None for port in ports
+        ):
             _handed_out.update(ports)
             return first
     raise CommandError(f"found no {count} free ports in a row from {PORTS.start} to {PORTS.stop}")
+
+
+def _reserve(port: int) -> bool:
+    """Keeps our other processes from choosing a port whose server has yet to bind it.
+
+    An abstract socket's name is like a port: unique in the network namespace, and free once its process ends.
+    """
+    reservation = socket.socket(socket.AF_UNIX)
+    try:
+        reservation.bind(f"\0nixl-connector-port-{port}")
+    except OSError:
+        reservation.close()
+        return False
+    _reservations.append(reservation)
+    if len(_reservations) > MAX_RESERVATIONS:
+        _reservations.popleft().close()
+    return True
 
 
 def bind_error(host: str, port: int) -> str | None:
