@@ -1,9 +1,15 @@
 """Bare engines in another process, perhaps on another host: the calls, and the caller's end."""
 
 import importlib.metadata
+import secrets
+import shutil
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -11,8 +17,10 @@ from msgspec import Struct
 from nixl_connector.cli.bare.records import Params, Request, Spec, State
 from nixl_connector.cli.errors import CommandError
 from nixl_connector.cli.line import Line, NoAnswer
+from nixl_connector.cli.up.host import free_port
 from nixl_connector.cli.up.process import POLL_S, Server
-from nixl_connector.handoff.trust import Address
+from nixl_connector.handoff.settings import SECRET_VARIABLE
+from nixl_connector.handoff.trust import Address, Trust
 
 READY = "Ready for `nixl-connector conformance --peer`"
 START_TIMEOUT_S = 300
@@ -147,3 +155,23 @@ def wait_ready(host: Server) -> None:
         if time.monotonic() > deadline:
             raise CommandError(f"{host.name} did not start in {START_TIMEOUT_S} s. Its log is {host.log}")
         time.sleep(POLL_S / 4)
+
+
+@contextmanager
+def local_host(
+    name: str, device: str, env: Mapping[str, str], while_it_starts: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Address, Trust]]:
+    """Runs a process for bare engines on loopback, with a secret of its own. Yields once it listens."""
+    address, secret = Address("127.0.0.1", free_port()), secrets.token_hex(32)
+    log = Path(tempfile.mkdtemp(prefix="nixl-connector-"), "engines.log")
+    with ExitStack() as clean_up:
+        clean_up.callback(shutil.rmtree, log.parent)
+        env = {**env, SECRET_VARIABLE: secret}
+        with Server(name, host_command(address, device), url="", log=log, env=env) as host:
+            while_it_starts()
+            try:
+                wait_ready(host)
+            except CommandError:
+                clean_up.pop_all()  # The error sends its reader to the log.
+                raise
+            yield address, Trust((secret.encode(),))

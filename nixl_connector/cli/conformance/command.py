@@ -4,8 +4,6 @@ import argparse
 import logging
 import os
 import re
-import secrets
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from nixl_connector.cli import line
-from nixl_connector.cli.bare.remote import Remote, RemoteError, host_command, release, wait_ready
+from nixl_connector.cli.bare.remote import Remote, RemoteError, local_host, release
 from nixl_connector.cli.conformance.cases import SECTIONS
 from nixl_connector.cli.conformance.results import Results, Verdict
 from nixl_connector.cli.errors import CommandError
-from nixl_connector.cli.up.host import free_port, installed_version
-from nixl_connector.cli.up.process import Server
+from nixl_connector.cli.up.host import installed_version
 from nixl_connector.handoff import settings
 from nixl_connector.handoff.errors import SetupError
 from nixl_connector.handoff.reasons import log
@@ -147,13 +144,8 @@ def _sending_host(peer: Address | None, device: str) -> Iterator[tuple[Remote, T
         else:
             if device == "cpu":  # UCX would open its unguarded ports on every interface.
                 os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            secret, peer = secrets.token_hex(32), Address("127.0.0.1", free_port())
-            trust, env = Trust((secret.encode(),)), {settings.SECRET_VARIABLE: secret}
-            output = Path(stack.enter_context(tempfile.TemporaryDirectory()), "sender.log")
-            host = Server("the sending process", host_command(peer, device), url="", log=output, env=env)
-            stack.enter_context(host)
-            _require(device)
-            wait_ready(host)
+            host = local_host("the sending process", device, {}, while_it_starts=lambda: _require(device))
+            peer, trust = stack.enter_context(host)
         try:
             remote = Remote(stack.enter_context(line.Line(trust)), peer)
         except line.NoAnswer as error:

@@ -1,28 +1,24 @@
 """Checks that write over real NIXL. No call names the transport in use, so it is read from UCX's output."""
 
 import re
-import secrets
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from nixl_connector.cli.bare.records import Spec
-from nixl_connector.cli.bare.remote import Remote, RemoteError, host_command, wait_ready
+from nixl_connector.cli.bare.remote import Remote, RemoteError, local_host
 from nixl_connector.cli.doctor.findings import Finding, Status, from_error
 from nixl_connector.cli.doctor.hardware import RDMA_TRANSPORTS, read_list, usable_ports
 from nixl_connector.cli.doctor.machine import Machine
 from nixl_connector.cli.errors import CommandError
 from nixl_connector.cli.line import Line, NoAnswer
-from nixl_connector.cli.up.host import free_port
-from nixl_connector.cli.up.process import Server, cause_of_death, describe_exit, plain_lines
-from nixl_connector.handoff.settings import SECRET_VARIABLE, Settings
+from nixl_connector.cli.up.process import cause_of_death, describe_exit, plain_lines
+from nixl_connector.handoff.settings import Settings
 from nixl_connector.handoff.trust import Address, Trust
 from nixl_connector.layout.shapes import Attention, Deployment, build
 
@@ -150,12 +146,8 @@ class Links:
 
     def _start_engine(self, stack: ExitStack) -> Trial:
         """In a process of its own, without which UCX would choose neither cma nor cuda_ipc."""
-        secret, address = secrets.token_hex(32), Address("127.0.0.1", free_port())
-        log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine.log")
-        env = {**self.machine.environ, SECRET_VARIABLE: secret}
-        host = Server("the test engine", host_command(address, self.device), url="", log=log, env=env)
-        wait_ready(stack.enter_context(host))
-        trust, config = Trust((secret.encode(),)), self.config | {"staging_bytes": "16MiB"}
+        address, trust = stack.enter_context(local_host("the test engine", self.device, self.machine.environ))
+        config = self.config | {"staging_bytes": "16MiB"}
         remote = Remote(stack.enter_context(Line(trust)), address)
         port = remote.start(Spec(build([Attention()], Deployment()), False, config)).state().port
         return Trial(address._replace(port=port), trust.secrets, self.config, self.device)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nixl_connector.cli.bare import remote
 from nixl_connector.cli.bare.remote import host_command, wait_ready
 from nixl_connector.cli.conformance import command
 from nixl_connector.cli.conformance.cases import SECTIONS, Section
@@ -140,6 +141,19 @@ def test_trouble_at_the_start_names_its_cause(sender, capsys, monkeypatch, words
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert main(["conformance", *(word.format(free=free_port(), taken=sender.url) for word in words)]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_senders_log_is_kept_only_if_an_error_names_it(sender, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with remote.local_host("the sending process", "cpu", {}):
+        assert list(tmp_path.rglob("*.log"))
+    assert not list(tmp_path.iterdir())
+
+    monkeypatch.setattr(remote, "free_port", lambda: int(sender.url.rpartition(":")[2]))
+    assert main(["conformance"]) == 1
+    log = capsys.readouterr().err.partition("Its whole log is ")[2].strip()
+    assert "Address already in use" in Path(log).read_text()
 
 
 @pytest.mark.parametrize(
