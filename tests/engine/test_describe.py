@@ -1,4 +1,4 @@
-"""vLLM's own caches, described and then moved by the planner. test_newest.py repeats this on vLLM 0.35."""
+"""vLLM's caches, described and moved by the planner. test_official_vllm.py repeats this on each wheel."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Facts taken from real vLLM configurations. test_newest.py repeats this on vLLM 0.35."""
+"""Facts taken from real vLLM configurations. test_official_vllm.py repeats this on the newest wheel."""
 
 import json
 import shutil
