@@ -25,6 +25,8 @@ def environment(version):
         "PYTHONPATH": "" if version == CPU_BUILD else str(folder(version)),
         # What vLLM caches about a model's class is keyed by that file alone, and breaks other versions.
         "VLLM_CACHE_ROOT": str(ROOT / ".cache" / f"vllm-{version}"),
+        # The official wheels are installed uncompiled, and many CI images forbid keeping what is compiled.
+        "PYTHONDONTWRITEBYTECODE": "",
     }
 
 

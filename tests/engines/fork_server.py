@@ -25,11 +25,19 @@ MAX_REQUEST_BYTES = 1 << 17
 # vLLM imports these only once it runs.
 LATE_IMPORTS = (
     "vllm.v1.worker.cpu_worker",  # First, as it alters what later ones import.
+    "transformers.models.llama.modeling_llama",
+    "vllm.entrypoints.anthropic.api_router",
     "vllm.entrypoints.cli.launch",
     "vllm.entrypoints.cli.run_batch",
     "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.launchers.run_batch",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
+    "vllm.entrypoints.scale_out.derender.api_router",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "vllm.model_executor.models.transformers",
+    "vllm.v1.engine.async_llm",
 )
 
 

@@ -1,6 +1,7 @@
 """Fits Triton's interpreter to serving: one of its faults is mended, and its fixed costs are cut."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +12,8 @@ from triton.runtime import interpreter
 def adapt():
     _cast_masks()
     _patch_the_language_once()
+    _work_in_place()
+    _look_up_dtypes_once()
     _widen_tiles()
     # It would work out each integer operation again in 64 bits, for an assertion that is off.
     builder = interpreter.interpreter_builder
@@ -29,6 +32,18 @@ def _patch_the_language_once():
     """The interpreter swaps all of `triton.language` for each call and back. Nothing is compiled here."""
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
+
+
+def _work_in_place():
+    """The interpreter copies each argument to the host and back, but here they are on the host already."""
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+
+
+def _look_up_dtypes_once():
+    """The interpreter builds its table of numpy's types anew for each operation."""
+    look_up = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: look_up(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def _widen_tiles():
