@@ -27,7 +27,7 @@ simulate: setup
 	$(BIN)/python -m tests.simulator $(ARGS)
 
 soak: setup
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.with_nixl.soak $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
         check_while_configuring()
         return NixlConnector
     if name in ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector"):
-        from nixl_connector.handoff.errors import SetupError
+        from nixl_connector.errors import SetupError
 
         raise SetupError(
             f"--kv-offloading-size replaces kv_connector with {name}, so no KV would be handed off. "

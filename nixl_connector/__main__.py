@@ -2,7 +2,7 @@
 
 import sys
 
-from nixl_connector.cli.main import main
+from nixl_connector.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

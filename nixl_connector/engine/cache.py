@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nixl_connector.engine import describe, identity
-from nixl_connector.handoff.scheduling import Tables
+from nixl_connector.engine.kv_cache import describe, fingerprint
+from nixl_connector.handoff.scheduler.scheduling import Tables
 from nixl_connector.layout.geometry import Kind
 
 
@@ -16,8 +16,8 @@ class Cache:
             index: self._all_groups[index] for index in describe.travelling_groups(kv_cache_config)
         }
         self.is_recurrent = any(group.kind is Kind.STATE for group in self.groups.values())
-        self.has_drafter = identity.drafting(vllm_config) is not None
-        self.lookahead_tokens = identity.lookahead_tokens(vllm_config)
+        self.has_drafter = fingerprint.drafting(vllm_config) is not None
+        self.lookahead_tokens = fingerprint.lookahead_tokens(vllm_config)
         # The decoder computes the last token itself, to sample from it. A drafter's KV needs what follows.
         self.kept_back_tokens = max(1, self.lookahead_tokens)
 

@@ -11,13 +11,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from nixl_connector.engine import describe, headroom, versions
-from nixl_connector.engine.metrics import PrometheusMetrics, Stats
+from nixl_connector.engine import headroom, patches
+from nixl_connector.engine.kv_cache import describe
+from nixl_connector.engine.metadata import Answer, Introduction, Step
+from nixl_connector.engine.prometheus import PrometheusMetrics, Stats
 from nixl_connector.engine.scheduler import SchedulerSide
 from nixl_connector.engine.setup import read_setup, read_worker_setup
-from nixl_connector.engine.step import Answer, Introduction, Step
 from nixl_connector.engine.worker import WorkerSide
-from nixl_connector.handoff.reasons import Reason
+from nixl_connector.fallbacks import Reason
 
 
 class NixlConnector(KVConnectorBase_V1, SupportsHMA):
@@ -68,17 +69,17 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         labelnames: list[str],
         per_engine_labelvalues: dict[int, list[object]],
     ) -> PrometheusMetrics:
-        versions.claim_stats(cls)
+        patches.claim_stats(cls)
         return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # The scheduler side.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        versions.guard_encoder(self._vllm_config)
+        patches.guard_encoder(self._vllm_config)
         if self._setup.settings.report_all_hash_boundaries:
-            versions.report_hash_boundaries(kv_cache_manager.block_pool, self._kv_cache_config)
-        engine = versions.Engine(kv_cache_manager)
+            patches.report_hash_boundaries(kv_cache_manager.block_pool, self._kv_cache_config)
+        engine = patches.Engine(kv_cache_manager)
         self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer import has_kv_transfer_group
 
+from nixl_connector.config import Path, read_settings
+from nixl_connector.engine.patches.tools import caller
 from nixl_connector.engine.setup import transfer_path
-from nixl_connector.engine.versions.reach import caller
-from nixl_connector.handoff.reasons import log
-from nixl_connector.handoff.settings import MIB, Path, read_settings
-from nixl_connector.transport.device import Device
-from nixl_connector.transport.staging import MAX_SLOT_BYTES, most_slot_bytes
+from nixl_connector.log import log
+from nixl_connector.transport.worker.device import Device
+from nixl_connector.transport.worker.staging import MAX_SLOT_BYTES, most_slot_bytes
+from nixl_connector.values import MIB
 
 # The process's, as there is no connector yet to own it.
 _placeholder: tuple[Device, torch.Tensor] | None = None

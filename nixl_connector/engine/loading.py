@@ -7,25 +7,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nixl_connector.engine import versions
+from nixl_connector.engine import patches
 from nixl_connector.engine.cache import Cache
-from nixl_connector.engine.freshness import Freshness
+from nixl_connector.engine.kv_cache.specs import free_unread_blocks
+from nixl_connector.engine.metadata import Recv
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.step import Recv
-from nixl_connector.engine.versions.caches import free_unread_blocks
+from nixl_connector.engine.weight_versions import Freshness
+from nixl_connector.errors import BadInput
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.errors import BadInput
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.reasons import Reason
-from nixl_connector.handoff.recv_set import RecvSet, Wish
-from nixl_connector.handoff.scheduling import Tables
+from nixl_connector.handoff.scheduler.recv_set import RecvSet, Wish
+from nixl_connector.handoff.scheduler.scheduling import Tables
 from nixl_connector.handoff.ticket import read_ticket
 from nixl_connector.layout.geometry import Kind
 
 
 class Loader:
     def __init__(
-        self, recvs: RecvSet, cache: Cache, setup: Setup, engine: versions.Engine, freshness: Freshness
+        self, recvs: RecvSet, cache: Cache, setup: Setup, engine: patches.Engine, freshness: Freshness
     ) -> None:
         self._recvs, self._post = recvs, recvs.scheduling.post
         self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness

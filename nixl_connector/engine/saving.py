@@ -8,17 +8,17 @@ from weakref import WeakKeyDictionary
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine import next_token, versions
+from nixl_connector.engine import next_token, patches
 from nixl_connector.engine.cache import Cache
-from nixl_connector.engine.freshness import Freshness
+from nixl_connector.engine.metadata import Save
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.step import Save
 from nixl_connector.engine.unsafe import Feature
+from nixl_connector.engine.weight_versions import Freshness
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.reasons import Reason
-from nixl_connector.handoff.save_set import SaveSet
+from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.layout.geometry import Kind
 
 
@@ -28,7 +28,7 @@ class Saver:
         saves: SaveSet,
         cache: Cache,
         setup: Setup,
-        engine: versions.Engine,
+        engine: patches.Engine,
         freshness: Freshness,
         vocab_size: int,
     ) -> None:
@@ -53,14 +53,14 @@ class Saver:
             return
         if self._cache.is_recurrent:
             # Stopping early would drop a prompt logprob, or cut a picture in two.
-            if versions.wants_all_computed(request) or any(
+            if patches.wants_all_computed(request) or any(
                 m.first_token + m.tokens > tokens for m in prompt.media
             ):
                 return
             token = next_token.token_at(request, tokens, self._vocab_size)
             if self._cache.lookahead_tokens and token is not None and request.sampling_params is not None:
                 self._next_tokens[request] = token
-            versions.shorten_prompt(request, tokens)
+            patches.shorten_prompt(request, tokens)
         self._saves.add(request.request_id, prompt, tokens, request.num_prompt_tokens)
 
     def allocated(self, request: Any) -> None:

@@ -8,22 +8,23 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from nixl_connector.engine import identity, metrics, versions
+from nixl_connector.engine import patches, prometheus
 from nixl_connector.engine.cache import Cache
+from nixl_connector.engine.kv_cache import fingerprint
+from nixl_connector.engine.lifecycle import Upkeep
 from nixl_connector.engine.loading import Loader
+from nixl_connector.engine.metadata import Introduction, Step
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.saving import Saver
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.step import Introduction, Step
-from nixl_connector.engine.upkeep import Upkeep
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.reasons import log
-from nixl_connector.handoff.recv_set import RecvSet, Report
-from nixl_connector.handoff.save_set import SaveSet
-from nixl_connector.handoff.scheduling import Scheduling
-from nixl_connector.handoff.tally import Samples
+from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report
+from nixl_connector.handoff.scheduler.save_set import SaveSet
+from nixl_connector.handoff.scheduler.scheduling import Scheduling
 from nixl_connector.handoff.ticket import Ticket, is_set, write_ticket
-from nixl_connector.transport.hub import Hub
+from nixl_connector.log import log
+from nixl_connector.metrics import Samples
+from nixl_connector.transport.control.thread import Hub
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -32,13 +33,13 @@ class SchedulerSide:
     hub: Hub
     _resolved_facts: dict[str, str]
 
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: versions.Engine) -> None:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: patches.Engine) -> None:
         self._vllm_config = vllm_config
         self._setup, self._settings, self._engine = setup, setup.settings, engine
         for why in setup.switched_off.values():
             log.warning(why)
-        metrics.warn_if_unexported()
-        self._facts = identity.model_facts(vllm_config, setup.settings.model_id)
+        prometheus.warn_if_unexported()
+        self._facts = fingerprint.model_facts(vllm_config, setup.settings.model_id)
         self._cache = cache = Cache(vllm_config, kv_cache_config)
 
         self._scheduling = Scheduling(pins=engine, post=lambda command: self.hub.post(command))
@@ -74,7 +75,7 @@ class SchedulerSide:
             self._scheduling.tally.merge(self.hub.take_samples())
         else:  # Only once, as reloading weights rewrites the configuration.
             by_worker = [worker.facts for worker in workers]
-            self._resolved_facts = identity.resolved_facts(self._vllm_config, self._facts, by_worker)
+            self._resolved_facts = fingerprint.resolved_facts(self._vllm_config, self._facts, by_worker)
         self._workers = keys
         self.hub = Hub(
             [worker.port for worker in workers],
@@ -100,7 +101,7 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> None:
         params = request.kv_transfer_params
-        versions.drop_position_delta(params)
+        patches.drop_position_delta(params)
         prefills, decodes = is_set(params, "do_remote_decode"), is_set(params, "do_remote_prefill")
         if not (prefills or decodes) or request.resumable:  # A streamed input has no whole prompt to name.
             return

@@ -9,11 +9,7 @@ from typing import Any
 
 from vllm.distributed import model_parallel_is_initialized
 
-from nixl_connector.engine import unsafe, versions
-from nixl_connector.engine.versions.reach import caller
-from nixl_connector.handoff.errors import SetupError
-from nixl_connector.handoff.reasons import log
-from nixl_connector.handoff.settings import (
+from nixl_connector.config import (
     SECRET_VARIABLE,
     Path,
     Settings,
@@ -22,8 +18,12 @@ from nixl_connector.handoff.settings import (
     read_side_channel,
     read_trust,
 )
-from nixl_connector.handoff.trust import Trust
-from nixl_connector.transport.agent import INSTALL_NIXL
+from nixl_connector.engine import patches, unsafe
+from nixl_connector.engine.patches.tools import caller
+from nixl_connector.errors import SetupError
+from nixl_connector.log import log
+from nixl_connector.transport.worker.nixl_agent import INSTALL_NIXL
+from nixl_connector.trust import Trust
 
 RAY_COPIES_VARIABLE = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 # Memory that stays in UCX's registration cache, or mapped in a peer by CUDA IPC, is not freed by a sleep.
@@ -51,7 +51,7 @@ def read_worker_setup(vllm_config: Any, kv_cache_config: Any = None) -> WorkerSe
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
-    switched_off = unsafe.check(unsafe.Configuration(vllm_config, groups, settings, versions.sibling_names()))
+    switched_off = unsafe.check(unsafe.Configuration(vllm_config, groups, settings, patches.sibling_names()))
     path = transfer_path(transfer, vllm_config.device_config.device_type, settings.transfer_path)
     settings = dataclasses.replace(settings, transfer_path=path)
     settings = dataclasses.replace(settings, ucx_backend_params=_ucx_params(vllm_config, settings))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from nixl_connector.engine import versions
-from nixl_connector.handoff.errors import SetupError
-from nixl_connector.handoff.settings import Settings
+from nixl_connector.config import Settings
+from nixl_connector.engine import patches
+from nixl_connector.errors import SetupError
 
 # These answer the same kv_transfer_params. Two tickets for one request end the engine.
 _HAND_OFF_CONNECTORS = {
@@ -34,7 +34,7 @@ class Configuration:
 
     @property
     def has_state(self) -> bool:
-        groups = map(versions.cache_group, self.cache_groups)
+        groups = map(patches.cache_group, self.cache_groups)
         return any(group.policy in ("recurrent", "ring") for group in groups)
 
     @property

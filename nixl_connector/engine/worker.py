@@ -7,19 +7,20 @@ import torch
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
-from nixl_connector.engine import describe, headroom, identity
+from nixl_connector.engine import headroom
+from nixl_connector.engine.kv_cache import describe, fingerprint
+from nixl_connector.engine.metadata import Introduction, Step
 from nixl_connector.engine.setup import WorkerSetup
-from nixl_connector.engine.step import Introduction, Step
 from nixl_connector.layout.geometry import RankGeometry
-from nixl_connector.transport.agent import load_nixl
-from nixl_connector.transport.mover import Mover
+from nixl_connector.transport.worker.agent import Mover
+from nixl_connector.transport.worker.nixl_agent import load_nixl
 
 
 class WorkerSide:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: WorkerSetup) -> None:
         load_nixl()  # Now, so that its absence is the one message that stops start-up.
         self._vllm_config, self._kv_cache_config, self._setup = vllm_config, kv_cache_config, setup
-        self._facts = identity.configured_facts(vllm_config)
+        self._facts = fingerprint.configured_facts(vllm_config)
         self._is_last_stage = get_pp_group().is_last_rank
         self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
         self._reserved_bytes = 0

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.reasons import Reason
 from nixl_connector.handoff.ticket import Ticket
 
 NULL_BLOCK = 0  # As in vLLM, it stands in a block table where there is no block, and never holds KV.

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nixl_connector.handoff.errors import BadInput
+from nixl_connector.errors import BadInput
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.trust import MAX_PORT, Address, parse_host
+from nixl_connector.trust import MAX_PORT, Address, parse_host
 
 # Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
 _ID_PREFIX = "nc1."

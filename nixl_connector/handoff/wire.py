@@ -10,9 +10,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from nixl_connector.handoff.errors import BadInput
+from nixl_connector.errors import BadInput
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.names import Name
-from nixl_connector.handoff.reasons import Reason
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import Part
 

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 
-from nixl_connector.handoff.reasons import log
+from nixl_connector.log import log
 from tests.simulator.world import World
 
 MAX_FAILURES = 10

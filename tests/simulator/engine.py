@@ -1,9 +1,9 @@
 """One life of one engine, with a shape, settings and a clock of its own."""
 
+from nixl_connector.config import Path, Settings
 from nixl_connector.handoff import wire
-from nixl_connector.handoff.settings import Path, Settings
 from tests.simulator import kv
-from tests.simulator.hub import Hub
+from tests.simulator.control_thread import Hub
 from tests.simulator.loop import NEVER, Gate, Queue
 from tests.simulator.scheduler import Scheduler
 from tests.simulator.worker import Worker

@@ -4,8 +4,8 @@ The fakes check the rest where it happens: "never wrong" in the forward pass, "o
 "one report" as vLLM hears of a load.
 """
 
-from nixl_connector.handoff.asks import AskPhase
-from nixl_connector.handoff.landing import MAX_CACHE_SHARE, MAX_SLOTS
+from nixl_connector.handoff.control.asks import AskPhase
+from nixl_connector.handoff.control.grants import MAX_CACHE_SHARE, MAX_SLOTS
 
 
 class Violation(AssertionError):

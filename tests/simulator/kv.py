@@ -4,9 +4,9 @@ from functools import cache
 from itertools import accumulate
 
 from nixl_connector.handoff.commands import NULL_BLOCK
-from nixl_connector.handoff.context import Context
-from nixl_connector.layout import shapes
+from nixl_connector.handoff.control.context import Context
 from nixl_connector.layout.geometry import Kind
+from nixl_connector.testing import shapes
 from tests.simulator.invariants import require
 
 HEADS = (0, 1)

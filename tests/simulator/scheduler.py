@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders
 from nixl_connector.handoff.commands import NULL_BLOCK
-from nixl_connector.handoff.context import travelling_groups
+from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.reasons import Reason
-from nixl_connector.handoff.recv_set import RecvSet, Report, Wish
-from nixl_connector.handoff.save_set import SaveSet
-from nixl_connector.handoff.scheduling import Scheduling
+from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report, Wish
+from nixl_connector.handoff.scheduler.save_set import SaveSet
+from nixl_connector.handoff.scheduler.scheduling import Scheduling
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.layout.geometry import Kind
 from tests.simulator.invariants import check_scheduler, require

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as replace_field
 
-from nixl_connector.handoff.landing import Flight
+from nixl_connector.handoff.control.grants import Flight
+from nixl_connector.handoff.control.remote_sources import Source
+from nixl_connector.handoff.control.source import Sender
+from nixl_connector.handoff.control.target import Receiver
 from nixl_connector.handoff.names import Name
-from nixl_connector.handoff.reasons import log
-from nixl_connector.handoff.receiver import Receiver
-from nixl_connector.handoff.recv_set import RecvSet
-from nixl_connector.handoff.save_set import SaveSet
-from nixl_connector.handoff.sender import Sender
-from nixl_connector.handoff.sources import Source
+from nixl_connector.handoff.scheduler.recv_set import RecvSet
+from nixl_connector.handoff.scheduler.save_set import SaveSet
+from nixl_connector.log import log
 from tests.simulator import faults
 from tests.simulator.invariants import Violation
 from tests.simulator.world import World

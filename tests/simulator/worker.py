@@ -3,7 +3,7 @@
 from functools import partial
 
 from nixl_connector.handoff import orders, wire
-from nixl_connector.handoff.context import SETTLE_S
+from nixl_connector.handoff.control.context import SETTLE_S
 from tests.simulator.invariants import require
 from tests.simulator.kv import heads_of
 from tests.simulator.loop import NEVER, Gate, Queue

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from functools import partial
 
 from nixl_connector.handoff import wire
-from nixl_connector.handoff.tally import Metric
-from nixl_connector.handoff.trust import Address
+from nixl_connector.metrics import Metric
+from nixl_connector.trust import Address
 from tests.simulator import faults, invariants, kv
 from tests.simulator.engine import PATIENCE_S, Engine
 from tests.simulator.invariants import require

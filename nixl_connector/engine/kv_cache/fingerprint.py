@@ -1,0 +1,211 @@
+"""What, apart from the request and the cache's geometry, determines the bytes of the KV."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+
+from nixl_connector.engine.kv_cache import checkpoint
+from nixl_connector.errors import SetupError
+from nixl_connector.log import log
+
+MAX_VALUE_CHARS = 120
+
+_DRAFTERS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"}
+# These say who saved a checkpoint, or how to sample from it. The dtype in use is a fact of its own.
+_IDLE_CONFIG_KEYS = {
+    "_name_or_path",
+    "auto_map",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "pad_token_id",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
+
+
+def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
+    """Facts that two engines must share to use each other's KV. A setting that is off has no key."""
+    weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
+    if model_id is None and (speculation := drafting(vllm_config)) is not None:
+        draft = speculation.draft_model_config
+        if draft is not None and draft.model != vllm_config.model_config.model:
+            weights["draft_model"] = _checkpoint(
+                draft, speculation.draft_load_config or vllm_config.load_config
+            )
+    return {key: _text(value) for key, value in weights.items()} | configured_facts(vllm_config)
+
+
+def resolved_facts(
+    vllm_config: Any, facts: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
+) -> dict[str, str]:
+    """The scheduler's `facts`, with what building the model changed in each worker's `configured_facts`.
+
+    Layers write their choices back, as DeepSeek's do with the cache's dtype, and the scheduler sees that only
+    if it shares the worker's process. A pipeline stage without such a layer changes nothing. Of stages that
+    do, the last one counts, as the last layer would in one process. The geometry has each layer's own format.
+    """
+    ours = configured_facts(vllm_config)
+    resolved: dict[str, str | None] = dict(facts)
+    is_written = bool(_written_config(vllm_config.model_config))  # A worker's host may lack the file.
+    for theirs in by_worker:
+        for key in ours.keys() | theirs.keys():
+            if ours.get(key) != theirs.get(key) and not (is_written and key.startswith("config.")):
+                resolved[key] = theirs.get(key)
+    return {key: value for key, value in resolved.items() if value is not None}
+
+
+def configured_facts(vllm_config: Any) -> dict[str, str]:
+    """All the facts but the weights' fingerprints."""
+    model = vllm_config.model_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    cache_dtype = vllm_config.cache_config.cache_dtype
+    settings = {
+        "dtype": dtype,
+        "kv_cache_dtype": {"auto": dtype, "fp8": "fp8_e4m3"}.get(cache_dtype, cache_dtype),
+        "quantization": model.quantization,
+        "quantization_config": model.quantization_config,
+        "code_revision": model.code_revision,
+        "model_class_overrides": model.model_class_overrides,
+        "disable_sliding_window": model.disable_sliding_window,
+        "use_non_causal": vllm_config.attention_config.use_non_causal,
+        "max_model_len": _long_rope(model),
+        **_lora_settings(vllm_config.lora_config),
+        **_media_settings(model.multimodal_config),
+        **_draft_settings(vllm_config),
+    }
+    facts = {key: value for key, value in settings.items() if value}
+    facts |= {f"config.{key}": value for key, value in _config(model).items()}
+    return {key: _text(value) for key, value in facts.items()}
+
+
+def lookahead_tokens(vllm_config: Any) -> int:
+    """On how many of the tokens that follow it a position's KV depends. Only a drafter's ever does."""
+    return int(vllm_config.num_prefill_lookahead_tokens)
+
+
+def _checkpoint(model: Any, load_config: Any) -> str:
+    load_format = str(load_config.load_format)
+    if load_format == "dummy":
+        log.warning("The weights are dummies, so KV is exchanged only with other engines that run dummies.")
+        return "dummy weights"
+    source = model.model_weights or model.model
+    try:
+        folder = _on_disk(source, model.revision, load_config.download_dir)
+        files = checkpoint.weight_files(folder, prefer_consolidated=load_format in ("auto", "mistral"))
+        return f"checkpoint {checkpoint.fingerprint(files)}"
+    except (OSError, ValueError, KeyError) as error:
+        raise SetupError(
+            f"Cannot read the weights of {source!r} to tell this checkpoint from others ({error}). "
+            'Name it yourself: set the same "model_id" in kv_connector_extra_config on all its engines, '
+            "and change it whenever the weights change."
+        ) from error
+
+
+def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) -> Path:
+    """A path as it is, or the folder into which a hub's model was downloaded. Never uses the network."""
+    if Path(source).exists():
+        return Path(source)
+    if "://" in source:
+        raise FileNotFoundError("they are in an object store")
+    if envs.VLLM_USE_MODELSCOPE:
+        raise FileNotFoundError("they are in ModelScope's cache")
+    from huggingface_hub import constants
+
+    repository = Path(cache_dir or constants.HF_HUB_CACHE) / f"models--{source.replace('/', '--')}"
+    # vLLM pins the commit as it starts. Under --download-dir the branch's file is then absent or out of date.
+    commit = getattr(revision, "resolved", None)
+    if commit is None:
+        reference = repository / "refs" / (revision or "main")
+        commit = reference.read_text().strip() if reference.is_file() else revision or "main"
+    return repository / "snapshots" / commit
+
+
+def _config(model: Any) -> dict[str, Any]:
+    """The model's configuration as written, since defaults filled in on loading vary between versions."""
+    if not (written := _written_config(model)):
+        return _flatten(model.hf_config.to_dict())
+    # An override may replace a nested setting or amend it, so each is kept apart from what it overrides.
+    return written | {f"overrides.{key}": value for key, value in _flatten(model.hf_overrides or {}).items()}
+
+
+def _written_config(model: Any) -> dict[str, Any]:
+    """Empty if the files are not here, or a function has altered what they say."""
+    written: dict[str, Any] = {}
+    if not callable(model.hf_overrides) and "://" not in model.model:
+        with suppress(FileNotFoundError):
+            # A configuration from another repository has a commit of its own.
+            folder = _on_disk(
+                model.hf_config_path or model.model, model._hf_config_revision or model.revision
+            )
+            for path in (folder / "config.json", folder / "params.json"):
+                if path.is_file():
+                    written |= _flatten(json.loads(path.read_bytes()))
+    return written
+
+
+def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if key == "text_config" and isinstance(value, dict):
+            flat |= {f"{key}.{inner}": setting for inner, setting in _flatten(value).items()}
+        elif key not in _IDLE_CONFIG_KEYS:
+            flat[key] = value
+    return flat
+
+
+def _long_rope(model: Any) -> str | None:
+    """LongRoPE turns every position by other angles once the engine admits long prompts at all."""
+    config = model.hf_text_config
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return f"{'over' if model.max_model_len > limit else 'up to'} {limit}, which selects LongRoPE's factors"
+
+
+def _lora_settings(lora: Any) -> dict[str, Any]:
+    if lora is None:
+        return {}
+    return {
+        "lora_target_modules": sorted(lora.target_modules or ()),
+        "enable_tower_connector_lora": lora.enable_tower_connector_lora,
+    }
+
+
+def _media_settings(media: Any) -> dict[str, Any]:
+    if media is None:
+        return {}
+    processor = {key: value for key, value in (media.mm_processor_kwargs or {}).items() if key != "device"}
+    return {
+        "mm_processor_kwargs": processor,
+        "media_io_kwargs": media.media_io_kwargs,
+        "video_pruning": media.video_pruning_rate and [media.video_pruning_method, media.video_pruning_rate],
+    }
+
+
+def _draft_settings(vllm_config: Any) -> dict[str, Any]:
+    if (speculation := drafting(vllm_config)) is None:
+        return {}
+    return {"draft_method": speculation.method, "draft_lookahead_tokens": lookahead_tokens(vllm_config)}
+
+
+def drafting(vllm_config: Any) -> Any:
+    """The speculative configuration, if its drafter keeps KV."""
+    speculation = vllm_config.speculative_config
+    return None if speculation is None or speculation.method in _DRAFTERS_WITHOUT_KV else speculation
+
+
+def _text(value: object) -> str:
+    """Short enough for a log line, and different for different values."""
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=repr)
+    if len(text) <= MAX_VALUE_CHARS:
+        return text
+    digest = hashlib.sha256(text.encode()).hexdigest()[:32]
+    return f"{text[: MAX_VALUE_CHARS - len(digest) - 4]}... {digest}"

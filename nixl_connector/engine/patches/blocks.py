@@ -1,0 +1,68 @@
+"""Taking KV out of use while requests and peers still have blocks."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from nixl_connector.engine.patches.engine_loop import Engine
+from nixl_connector.engine.patches.requests import set_salt
+
+
+class Blocks:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler, self._pool = engine, engine.scheduler, engine.manager.block_pool
+
+    def users(self) -> list[Any]:
+        """The unfinished requests that have KV, or are loading it."""
+        requests = self._scheduler.requests.values()
+        return [request for request in requests if request.num_computed_tokens and not request.is_finished()]
+
+    def take_back_loads(self, ended: Container[Any]) -> int:
+        """Free the blocks of every load that is over but has not run, which vLLM's reset cannot do.
+
+        That is those which vLLM knows to be over, and those of the requests in `ended`. Returns how many
+        vLLM had taken for a success.
+        """
+        landed = 0
+        for request in self._scheduler.requests.values():
+            had_kv = bool(request.num_computed_tokens)
+            is_reported = request.request_id in self._scheduler.finished_recving_kv_req_ids
+            if request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED):
+                if had_kv and not request.resumable:  # Its load is done, and it lacks room to run.
+                    self._engine.manager.free(request)
+                    request.num_computed_tokens = 0
+                    landed += 1
+            elif is_reported or request in ended:
+                self._engine.manager.free(request)
+                self._engine.recompute(request.request_id)
+                landed += had_kv and is_reported
+        return landed
+
+    @contextmanager
+    def overlooking(self, pinned: Callable[[], Iterable[int]]) -> Iterator[None]:
+        """Let the pool reset although these blocks, and those of steps still in flight, are not free.
+
+        They lose their hashes like all others, and become free when they would have anyway.
+        """
+
+        def count_as_free() -> int:
+            deferred = (block.block_id for _, blocks in self._scheduler.deferred_frees for block in blocks)
+            overlooked = {*pinned(), *deferred} - {self._pool.null_block.block_id}
+            return int(count_free()) + len(overlooked)
+
+        count_free, self._pool.get_num_free_blocks = self._pool.get_num_free_blocks, count_as_free
+        try:
+            yield
+        finally:
+            self._pool.get_num_free_blocks = count_free
+
+    def cached(self) -> set[int]:
+        return {block.block_id for block in self._pool.blocks if block.block_hash is not None}
+
+    def evict_all(self) -> None:
+        """Empty the prefix cache. Unlike a reset, this leaves every request its blocks."""
+        self._pool.evict_blocks(self.cached())
+
+    set_salt = staticmethod(set_salt)

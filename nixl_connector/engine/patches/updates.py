@@ -1,0 +1,52 @@
+"""The calls by which weights change, of which vLLM tells a connector nothing."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from nixl_connector.engine.patches.release import unsupported
+from nixl_connector.log import log
+
+STARTS = ("start_weight_update", "start_draft_weight_update")
+SENDS, FINISHES = "update_weights", "finish_weight_update"
+RELOADS, ZEROES = "reload_weights", "reset_weights"
+_WORKER_CALLS = (*STARTS, SENDS, FINISHES, RELOADS, ZEROES)
+_CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|\w+_weight_transfer_engine")
+
+
+def unknown_worker_updates(executor: Any) -> list[str]:
+    """Checks that the workers have the calls that we listen for. Returns their others that may be updates."""
+    methods = executor.collective_rpc(_methods_of_worker)[0]
+    if methods and (missing := [name for name in _WORKER_CALLS if name not in methods]):
+        raise unsupported(f"vLLM's worker has no {missing[0]}, so a change of weights could go unnoticed")
+    return _unknown_updates("worker", methods, _WORKER_CALLS)
+
+
+def unknown_core_updates(core: Any) -> list[str]:
+    return _unknown_updates("engine core", _methods_by_vllm(core), ["set_weight_version"])
+
+
+def _unknown_updates(what: str, methods: Iterable[str], known: Iterable[str]) -> list[str]:
+    found = sorted(
+        name for name in {*methods} - {*known} if "weight" in name and not _CHANGES_NOTHING.fullmatch(name)
+    )
+    for name in found:
+        log.warning(
+            "vLLM's %s has a method %s that this nixl-connector does not know. Each call of it counts as a "
+            "weight update. Label updates with /update_weight_version, or use a newer nixl-connector.",
+            what,
+            name,
+        )
+    return found
+
+
+def _methods_of_worker(worker: Any) -> list[str]:
+    """Runs in the worker, as the engine core's process need not be able to import its class."""
+    return _methods_by_vllm(getattr(worker, "worker", worker))  # Executors call through a wrapper.
+
+
+def _methods_by_vllm(owner: Any) -> list[str]:
+    """A plugin's own worker has none, nor does a trainer's extension. Their updates show by the label."""
+    classes = (cls for cls in type(owner).__mro__ if cls.__module__.startswith("vllm."))
+    members = (vars(cls).items() for cls in classes if cls.__name__ != "WorkerBase")
+    return [name for items in members for name, member in items if callable(member)]

@@ -1,0 +1,157 @@
+"""A trainer's commands to the engine, of which vLLM tells a connector nothing, or too late."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from nixl_connector.engine.patches import release, updates
+from nixl_connector.engine.patches.engine_loop import Engine
+from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
+from nixl_connector.engine.patches.tools import wrap
+
+_Method = Callable[..., Any]
+
+
+class Listener(Protocol):
+    def reset(self, do_it: Callable[[], bool], *, running: bool, external: bool) -> bool: ...
+
+    def relabel(self, label: str) -> None: ...
+
+    def begin_update(self) -> None: ...
+
+    def end_update(self) -> None: ...
+
+    def load_adapter(self, name: str, path: str) -> None: ...
+
+    def prepare_to_sleep(self) -> None: ...
+
+
+def listen_to_commands(engine: Engine, listener: Listener) -> None:
+    def reset(
+        original: _Method,
+        reset_running_requests: bool = False,
+        reset_connector: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> bool:
+        return listener.reset(
+            lambda: bool(original(reset_running_requests, reset_connector, *args, **kwargs)),
+            running=reset_running_requests,
+            external=reset_connector,
+        )
+
+    wrap(engine.scheduler, "scheduler", "reset_prefix_cache", reset)
+    _listen_to_updates(engine, listener)
+    _listen_to_adapters(engine.core, listener)
+    _listen_to_sleep(engine, listener)
+
+
+def _listen_to_updates(engine: Engine, listener: Listener) -> None:
+    core, is_zeroed = engine.core, False
+    whole_updates = (updates.RELOADS, *updates.unknown_worker_updates(core.model_executor))
+    # From 0.34 an update may borrow such a cache's memory. The workers then register anew, and tell nobody.
+    cache_config = core.vllm_config.cache_config
+    lends_cache = getattr(cache_config, "enable_extensible_kv_cache", not release.predates(0, 34))
+
+    def begin(*, zeroes: bool = False) -> None:
+        nonlocal is_zeroed
+        is_zeroed = zeroes
+        listener.begin_update()
+
+    def end() -> None:
+        nonlocal is_zeroed
+        is_zeroed = False
+        listener.end_update()
+
+    def run(call: Callable[[], Any], *, may_borrow: bool) -> Any:
+        try:
+            return call()
+        finally:
+            if lends_cache and may_borrow:
+                _repeat_handshake(engine)
+
+    def update(original: _Method, *args: Any, **kwargs: Any) -> Any:
+        begin()  # If it fails, it may have loaded some.
+        result = run(partial(original, *args, **kwargs), may_borrow=True)
+        end()
+        return result
+
+    def collective_rpc(original: _Method, method: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(original, method, *args, **kwargs)
+        if method in whole_updates:
+            return update(call)
+        if method == updates.ZEROES:
+            begin(zeroes=True)
+        result = run(call, may_borrow=method in (updates.SENDS, updates.FINISHES))
+        if method in updates.STARTS:
+            begin()
+        elif method == updates.FINISHES:
+            end()
+        return result
+
+    def set_weight_version(original: _Method, weight_version: str, *args: Any, **kwargs: Any) -> Any:
+        result = original(weight_version, *args, **kwargs)
+        if is_zeroed:  # A trainer's own extension has filled them again.
+            end()
+        listener.relabel(weight_version)
+        return result
+
+    wrap(core, "engine core", "collective_rpc", collective_rpc)
+    wrap(core, "engine core", "set_weight_version", set_weight_version)
+    for name in updates.unknown_core_updates(core):
+        wrap(core, "engine core", name, update)
+
+
+def _listen_to_adapters(core: Any, listener: Listener) -> None:
+    def add_lora(original: _Method, lora_request: Any, *args: Any, **kwargs: Any) -> Any:
+        # Each API server adds the adapters given at start-up, and the workers load them once.
+        is_repeat = not lora_request.load_inplace and lora_request.lora_int_id in core.list_loras()
+        result = original(lora_request, *args, **kwargs)
+        if not is_repeat:
+            listener.load_adapter(lora_request.lora_name, lora_request.lora_path)
+        return result
+
+    wrap(core, "engine core", "add_lora", add_lora)
+
+
+def _listen_to_sleep(engine: Engine, listener: Listener) -> None:
+    """A sleep unmaps the cache, which voids its registration. vLLM has hooks for that from 0.33 on."""
+    executor = engine.core.model_executor
+    has_hooks = all(
+        hasattr(KVConnectorBase_V1, hook) for hook in ("unregister_kv_caches", "restore_kv_caches")
+    )
+
+    def unmap(original: _Method, *args: Any, **kwargs: Any) -> Any:
+        if not engine.is_asleep:
+            listener.prepare_to_sleep()
+            if not has_hooks:
+                executor.collective_rpc(_call_worker_side, args=("unregister_kv_caches",))
+        return original(*args, **kwargs)
+
+    def wake_up(original: _Method, *args: Any, **kwargs: Any) -> Any:
+        was_asleep = engine.is_asleep
+        result = original(*args, **kwargs)
+        if was_asleep and not engine.is_asleep:
+            executor.collective_rpc(_call_worker_side, args=("restore_kv_caches",))
+            _repeat_handshake(engine)
+        return result
+
+    wrap(executor, "executor", "sleep", unmap)
+    wrap(executor, "executor", "discard", unmap)  # The engine core discards nothing but the cache.
+    if not has_hooks:
+        wrap(executor, "executor", "wake_up", wake_up)
+
+
+def _repeat_handshake(engine: Engine) -> None:
+    by_worker = engine.core.model_executor.get_kv_connector_handshake_metadata()
+    if all(by_worker):
+        by_rank = {rank: metadata for found in by_worker for rank, metadata in found.items()}
+        engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware(by_rank)
+
+
+def _call_worker_side(_worker: Any, hook: str) -> None:
+    (ours,) = filter(is_ours, connectors_in(get_kv_transfer_group()))
+    getattr(ours, hook)()

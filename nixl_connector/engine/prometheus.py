@@ -1,0 +1,102 @@
+"""The tally's way into vLLM's log line and its /metrics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+from nixl_connector.config import Path
+from nixl_connector.fallbacks import Reason
+from nixl_connector.log import log
+from nixl_connector.metrics import Metric, Shape, Tally
+from nixl_connector.values import MIB
+
+# A series that first appears with the value 1 shows no increase, so alerts would miss its first event.
+_LABEL_VALUES: dict[Metric, list[str]] = {
+    Metric.FALLBACKS: list(Reason),
+    Metric.DROPPED: ["handshake", "malformed", "oversized", "flood", "repeated"],
+    Metric.RECEIVED: [Path.DIRECT, Path.STAGED, Path.HOST],
+    Metric.BANDWIDTH: [Path.DIRECT, Path.STAGED, Path.HOST],
+    Metric.PHASE: ["queue", "wire", "exposed"],
+    Metric.PEERS: ["source", "target"],
+}
+
+
+def warn_if_unexported() -> None:
+    if envs.VLLM_USE_RUST_FRONTEND:
+        log.warning(
+            "vLLM's Rust front end exports none of this connector's vllm:nixl_* series, so alerts on them "
+            "stay silent. Fallbacks are still logged. Unset VLLM_USE_RUST_FRONTEND to get the series."
+        )
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    data: dict[str, Any]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: KVConnectorStats) -> "Stats":
+        total = Tally()
+        total.merge(self.data)
+        total.merge(other.data)
+        return Stats(total.samples)
+
+    def reduce(self) -> dict[str, int | float]:
+        sizes, times_s = self._values(Metric.BYTES), self._values(Metric.XFER_TIME)
+        return {
+            "Loads": len(sizes),
+            "MiB": round(sum(sizes) / MIB, 1),
+            "Mean ms": round(sum(times_s) / max(len(times_s), 1) * 1e3, 1),
+            "Fallbacks": int(sum(self._values(Metric.FALLBACKS))),
+        }
+
+    def _values(self, metric: Metric) -> list[float]:
+        return [value for found in self.data.get(metric.name, {}).values() for value in found]
+
+
+class PrometheusMetrics(KVConnectorPromMetrics):
+    def __init__(
+        self,
+        vllm_config: Any,
+        metric_types: Any,
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        self._families = {metric: self._family(metric, labelnames) for metric in Metric}
+        for engine in per_engine_labelvalues:
+            for metric in Metric:
+                for label in _LABEL_VALUES.get(metric, [""]):
+                    self._series(metric, engine, str(label))
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for name, by_label in transfer_stats_data.items():
+            metric = Metric[name]
+            method = {Shape.COUNTER: "inc", Shape.GAUGE: "set", Shape.HISTOGRAM: "observe"}[
+                metric.value.shape
+            ]
+            for label, found in by_label.items():
+                record = getattr(self._series(metric, engine_idx, label), method)
+                for value in found:
+                    record(value)
+
+    def _family(self, metric: Metric, labelnames: list[str]) -> Any:
+        series = metric.value
+        labels = [*labelnames, series.label] if series.label else labelnames
+        common = {"name": f"vllm:nixl_{series.name}", "documentation": series.help, "labelnames": labels}
+        if series.shape is Shape.HISTOGRAM:
+            return self._histogram_cls(**common, buckets=list(series.buckets))
+        if series.shape is Shape.GAUGE:
+            return self._gauge_cls(**common, multiprocess_mode="mostrecent")
+        return self._counter_cls(**common)
+
+    def _series(self, metric: Metric, engine: int, label: str) -> Any:
+        return self._families[metric].labels(
+            *self.per_engine_labelvalues[engine], *([label] if label else [])
+        )

@@ -1,0 +1,67 @@
+"""What the sender and the receiver of one engine share: who they are, and their way to the outside."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from nixl_connector.config import Settings
+from nixl_connector.handoff.commands import Event
+from nixl_connector.handoff.orders import Order
+from nixl_connector.handoff.wire import Card, FromSource, FromTarget
+from nixl_connector.layout.geometry import Group, Incompatible
+from nixl_connector.layout.planner import Lane, pair
+from nixl_connector.metrics import Tally
+from nixl_connector.trust import Address
+
+RETRY_S = 1.0  # Between repeats of a message that must be answered.
+SETTLE_S = 1.0  # For bytes that were in a socket's buffer when their connection broke.
+HEARTBEAT_S = 5.0
+SILENCE_S = 30.0  # After which an idle peer is forgotten. Never taken as proof that it has stopped writing.
+
+
+class Outlet(Protocol):
+    """None of these may block, raise or call back."""
+
+    def to_target(self, route: bytes, message: FromSource) -> None: ...
+
+    def to_source(self, address: Address, message: FromTarget) -> None:
+        """Dials the address if there is no connection to it."""
+
+    def hang_up(self, address: Address) -> None: ...
+
+    def order(self, rank: int, order: Order) -> None: ...
+
+    def emit(self, event: Event) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    card: Card
+    settings: Settings
+    outlet: Outlet
+    lookahead_tokens: int = 0  # How many following tokens a position's KV depends on.
+    tally: Tally = field(default_factory=Tally)
+
+    def order_all(self, order: Order) -> None:
+        for rank in range(len(self.card.ranks)):
+            self.outlet.order(rank, order)
+
+    def lanes(self, source: Card, target: Card) -> tuple[Lane, ...]:
+        return lanes_between(source, target, self.settings)
+
+
+def lanes_between(source: Card, target: Card, settings: Settings) -> tuple[Lane, ...]:
+    """Raises Incompatible unless the target can use the source's KV."""
+    if settings.enforce_handshake_compat:
+        sent, wanted = source.resolved_facts, target.resolved_facts
+        if sent is None or wanted is None:
+            sent, wanted = source.facts, target.facts
+        for fact in sorted(sent.keys() | wanted.keys()):
+            if sent.get(fact) != wanted.get(fact):
+                raise Incompatible(fact, sent.get(fact), wanted.get(fact))
+    return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
+
+
+def travelling_groups(card: Card) -> dict[int, Group]:
+    """The cache groups that hold KV to hand over, by index."""
+    used = {field.group for rank in card.ranks for field in rank.geometry.fields}
+    return {index: card.ranks[0].geometry.groups[index] for index in sorted(used)}

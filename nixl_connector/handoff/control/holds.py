@@ -1,0 +1,119 @@
+"""The KV that a source keeps for its peers, found by name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff.commands import NULL_BLOCK, Save
+from nixl_connector.handoff.names import Name
+from nixl_connector.layout.geometry import Group, Kind
+
+MAX_EPITAPHS = 4096
+
+
+class HoldPhase(Enum):
+    QUEUED = auto()
+    SAVING = auto()
+    KEPT = auto()  # Its request has finished.
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    id: str
+    name: Name
+    tokens: int
+    phase: HoldPhase = HoldPhase.QUEUED
+    tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
+    block_count: int = 0
+    ready_tokens: int = 0
+    weights: str = ""
+    leases: set[int] = field(default_factory=set)
+    is_optional: bool = False
+    presented: bool = False  # Its ticket has come back, with another prompt.
+    # Both count only while the hold is kept and has no lease.
+    unclaimed_since: float = 0.0
+    expires_at: float = float("inf")
+
+    @property
+    def is_unclaimed(self) -> bool:
+        return self.phase is HoldPhase.KEPT and not self.leases
+
+    def add(self, save: Save) -> None:
+        self.phase = HoldPhase.SAVING
+        self.weights = save.weights
+        for group, first_position, ids in save.blocks:
+            table = self.tables.setdefault(group, [])
+            table += [NULL_BLOCK] * (first_position - len(table)) + ids
+            self.block_count += len(ids) - ids.count(NULL_BLOCK)
+
+
+class Holds:
+    def __init__(self, groups: dict[int, Group], lookahead_tokens: int, *, causal: bool) -> None:
+        self._groups = groups
+        self._lookahead_tokens = lookahead_tokens
+        self._causal = causal
+        self._by_id: dict[str, Hold] = {}
+        self._by_digest: dict[bytes, list[Hold]] = {}
+        # Why recent holds ended, to tell those who ask too late. By id, and by name where the operator ended
+        # them: a prompt list has one ticket for all, and a concurrent leg has none.
+        self._epitaphs: dict[str | bytes, Reason] = {}
+
+    def __iter__(self) -> Iterator[Hold]:
+        return iter(list(self._by_id.values()))
+
+    def get(self, hold_id: str) -> Hold | None:
+        return self._by_id.get(hold_id)
+
+    def named(self, name: Name) -> list[Hold]:
+        return self._by_digest.get(name.digest, [])
+
+    def add(self, hold: Hold) -> None:
+        self._by_id[hold.id] = hold
+        self._by_digest.setdefault(hold.name.digest, []).append(hold)
+
+    def remove(self, hold: Hold, reason: Reason) -> None:
+        del self._by_id[hold.id]
+        self._by_digest[hold.name.digest].remove(hold)
+        if not self._by_digest[hold.name.digest]:
+            del self._by_digest[hold.name.digest]
+        self._epitaphs[hold.id] = reason
+        if not reason.is_failure:
+            self._epitaphs.pop(hold.name.digest, None)  # So that it counts as the latest.
+            self._epitaphs[hold.name.digest] = reason
+        while len(self._epitaphs) > MAX_EPITAPHS:
+            del self._epitaphs[next(iter(self._epitaphs))]
+
+    def why_absent(self, hold_id: str) -> Reason:
+        return self._epitaphs.get(hold_id, Reason.UNKNOWN)
+
+    def why_withdrawn(self, name: Name) -> Reason | None:
+        """The reset or weight update, if any, that lately ended a hold of this name."""
+        return self._epitaphs.get(name.digest)
+
+    def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
+        """How many of the first tokens of the prompt called `name` the hold can stand in for."""
+        if not self._causal and name.digest != hold.name.digest:
+            return 0
+        tokens = min(hold.tokens, wanted_tokens, hold.name.shared_tokens(name) - self._lookahead_tokens)
+        if tokens <= 0 or not all(
+            _reaches_back(group, hold.tokens, tokens) for group in self._groups.values()
+        ):
+            return 0
+        return tokens
+
+
+def needed_positions(group: Group, tokens: int) -> range:
+    """The part of a block table that lets the token after the first `tokens` be computed."""
+    if group.kind is Kind.STATE:
+        return range(1)
+    first, end = group.needed(0, tokens)
+    return range(first // group.block_tokens, -(-end // group.block_tokens))
+
+
+def _reaches_back(group: Group, held_tokens: int, tokens: int) -> bool:
+    if group.kind is Kind.STATE:
+        return tokens == held_tokens
+    if group.replayed:
+        return group.needed(0, tokens)[0] >= group.needed(0, held_tokens)[0]
+    return needed_positions(group, tokens).start >= needed_positions(group, held_tokens).start

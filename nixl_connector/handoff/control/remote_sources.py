@@ -1,0 +1,121 @@
+"""The target's side of pairing: the peers that it asks for KV, and what it knows of their health."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import orders, wire
+from nixl_connector.handoff.control.context import HEARTBEAT_S, RETRY_S, SETTLE_S, Context
+from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.layout.planner import Lane
+from nixl_connector.trust import Address
+
+
+class SourcePhase(Enum):
+    PAIRING = auto()
+    OPEN = auto()
+    REFUSED = auto()  # Remembered for a while, so that each request does not try again.
+    RETIRED = auto()  # Stays while it may still write. New asks pair afresh.
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    session: str
+    address: Address
+    heard_at: float
+    used_at: float
+    call_at: float  # When to greet, renew or close next.
+    phase: SourcePhase = SourcePhase.PAIRING
+    welcome: wire.Welcome | None = None
+    refusal: tuple[Reason, str] = (Reason.PEER_LOST, "")
+    lanes: tuple[Lane, ...] = ()
+    writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
+    path_logged: bool = False
+    stalled_at: float | None = None  # When a load last timed out, unless the peer has since recovered.
+
+    # What it has been granted and not yet answered for, by target rank.
+    claims: int = 0
+    direct_bytes: Counter[int] = field(default_factory=Counter)
+    slots: Counter[int] = field(default_factory=Counter)
+
+    # Its death is proven when its control connection has closed and its workers are gone as well.
+    hung_up: bool = False
+    gone_at: dict[int, float] = field(default_factory=dict)  # By target rank.
+
+    def is_dead_to(self, rank: int, now: float) -> bool:
+        return self.hung_up and now >= self.gone_at.get(rank, now) + SETTLE_S
+
+
+class Sources:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._by_session: dict[str, Source] = {}
+        self._by_address: dict[Address, list[Source]] = {}  # Only the last of each can be unretired.
+        self._numbers = itertools.count()
+
+    def __iter__(self) -> Iterator[Source]:
+        return iter(list(self._by_session.values()))
+
+    def __len__(self) -> int:
+        return len(self._by_session)
+
+    def get(self, session: str) -> Source | None:
+        return self._by_session.get(session)
+
+    def at(self, address: Address) -> list[Source]:
+        return list(self._by_address.get(address, ()))
+
+    def tell(self, source: Source, message: wire.FromTarget) -> None:
+        self._context.outlet.to_source(source.address, message)
+
+    def reach(self, address: Address, now: float) -> Source | None:
+        """The peer now at `address`, greeted if it is new. None if there are too many peers."""
+        known = self.at(address)
+        if known and known[-1].phase is not SourcePhase.RETIRED:
+            known[-1].used_at = now
+            return known[-1]
+        if len(self) >= wire.MAX_PEERS:
+            return None
+        source = Source(f"{self._context.card.engine}-{next(self._numbers)}", address, now, now, now)
+        self._by_session[source.session] = source
+        self._by_address.setdefault(address, []).append(source)
+        self.greet(source, now)
+        return source
+
+    def greet(self, source: Source, now: float) -> None:
+        source.call_at = now + RETRY_S
+        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.card))
+
+    def open(self, source: Source, welcome: wire.Welcome, now: float) -> None:
+        """Raises Incompatible. The source has checked too, but by its own settings."""
+        if welcome.version not in wire.VERSIONS:
+            raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
+        source.lanes = self._context.lanes(welcome.card, self._context.card)
+        routes = {(lane.source_rank, lane.target_rank) for lane in source.lanes}
+        source.writers = Counter(target_rank for _, target_rank in routes)
+        source.phase, source.welcome = SourcePhase.OPEN, welcome
+        source.call_at = now + self._renewal_s(welcome)
+        self._context.order_all(orders.MeetSource(source.session, welcome.card))
+
+    def renew(self, source: Source, asks: tuple[int, ...], now: float) -> None:
+        assert source.welcome is not None
+        source.call_at = now + self._renewal_s(source.welcome)
+        self.tell(source, wire.Renew(source.session, asks))
+
+    def forget(self, source: Source) -> None:
+        del self._by_session[source.session]
+        self._by_address[source.address].remove(source)
+        if source.welcome is not None:
+            if not source.hung_up:
+                self.tell(source, wire.Bye(source.session))
+            self._context.order_all(orders.Forget(source.session))
+        if not self._by_address[source.address]:
+            del self._by_address[source.address]
+            self._context.outlet.hang_up(source.address)
+
+    def _renewal_s(self, welcome: wire.Welcome) -> float:
+        # Several renewals can be lost before either side gives up on the other.
+        return min(HEARTBEAT_S, welcome.lease_s / 6, self._context.settings.kv_load_timeout / 4)

@@ -1,0 +1,127 @@
+"""The source's side of pairing: the peers that may ask it for KV."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import orders, wire
+from nixl_connector.handoff.control.context import SETTLE_S, Context
+from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.layout.planner import Lane
+from nixl_connector.metrics import Metric
+
+# Pairing costs milliseconds on the hub's thread, so a flood of greetings must not be able to fill it.
+HELLOS_PER_S = 50
+HELLO_BURST = wire.MAX_PEERS
+INQUIRIES_PER_S = 5
+
+
+class TargetPhase(Enum):
+    MEETING = auto()  # The workers are connecting and measuring.
+    OPEN = auto()
+    ENDING = auto()  # Takes no more asks, and is forgotten when its last write is over.
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    session: str
+    route: bytes
+    version: int
+    lanes: tuple[Lane, ...]
+    heard_at: float
+    phase: TargetPhase = TargetPhase.MEETING
+    costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
+    leases: dict[int, int] = field(default_factory=dict)  # By ask.
+    writes: int = 0
+    quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
+
+    def note_broken_write(self, now: float) -> None:
+        self.quiet_at = now + SETTLE_S
+
+
+class Targets:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._by_session: dict[str, Target] = {}
+        self._hellos_paid_until = self._described_at = float("-inf")
+
+    def __iter__(self) -> Iterator[Target]:
+        return iter(list(self._by_session.values()))
+
+    def __len__(self) -> int:
+        return len(self._by_session)
+
+    def get(self, session: str) -> Target | None:
+        return self._by_session.get(session)
+
+    def tell(self, target: Target, message: wire.FromSource) -> None:
+        self._context.outlet.to_target(target.route, message)
+
+    def greet(self, route: bytes, hello: wire.Hello, now: float) -> None:
+        if (known := self.get(hello.session)) is not None:
+            known.route, known.heard_at = route, now
+            if known.phase is TargetPhase.OPEN:
+                self._welcome(known)
+        elif self._hellos_paid_until > now + HELLO_BURST / HELLOS_PER_S:
+            self._context.tally.add(Metric.DROPPED, label="flood")
+        elif len(self) >= wire.MAX_PEERS:
+            self._refuse(route, hello.session, Reason.OVERLOADED, f"it has {wire.MAX_PEERS} peers")
+        else:
+            self._hellos_paid_until = max(self._hellos_paid_until, now) + 1 / HELLOS_PER_S
+            self._meet(route, hello, now)
+
+    def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
+        if now < self._described_at + 1 / INQUIRIES_PER_S:
+            self._context.tally.add(Metric.DROPPED, label="flood")
+            return
+        self._described_at, card = now, self._context.card
+        ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in card.ranks)
+        profile = wire.Profile(inquiry.session, wire.VERSIONS, replace(card, ranks=tuple(ranks)))
+        self._context.outlet.to_target(route, profile)
+
+    def met(self, rank: int, report: orders.Met) -> None:
+        target = self.get(report.session)
+        if target is None or target.phase is not TargetPhase.MEETING:
+            return
+        if report.error:
+            self._refuse(target.route, target.session, Reason.TRANSPORT, report.error)
+            self.forget(target)
+            return
+        target.costs[rank] = report.cost
+        if len(target.costs) == len(self._context.card.ranks):
+            target.phase = TargetPhase.OPEN
+            self._welcome(target)
+
+    def forget(self, target: Target) -> None:
+        del self._by_session[target.session]
+        self._context.order_all(orders.Forget(target.session))
+
+    def _meet(self, route: bytes, hello: wire.Hello, now: float) -> None:
+        context = self._context
+        try:
+            if not (versions := set(hello.versions) & set(wire.VERSIONS)):
+                raise Incompatible("the wire version", wire.VERSIONS, hello.versions)
+            lanes = context.lanes(context.card, hello.card)
+        except Incompatible as difference:
+            self._refuse(route, hello.session, Reason.INCOMPATIBLE, str(difference))
+            return
+        self._by_session[hello.session] = Target(hello.session, route, max(versions), lanes, now)
+        context.order_all(
+            orders.MeetTarget(hello.session, hello.card, context.card.verify or hello.card.verify)
+        )
+
+    def _welcome(self, target: Target) -> None:
+        # A load ends with its slowest rank.
+        costs = [cost for cost in target.costs.values() if cost is not None]
+        worst = wire.LinkCost(
+            min((cost.bytes_per_s for cost in costs), default=0),
+            max((cost.descriptor_s for cost in costs), default=0),
+        )
+        lease_s = self._context.settings.kv_lease_duration
+        self.tell(target, wire.Welcome(target.session, target.version, self._context.card, worst, lease_s))
+
+    def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:
+        self._context.outlet.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))

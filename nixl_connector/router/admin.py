@@ -1,0 +1,111 @@
+"""Sends a trainer's command to every engine, in an order that keeps stale KV out."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from nixl_connector.router import bodies
+from nixl_connector.router.dispatch import Fleet
+from nixl_connector.router.errors import ApiError
+from nixl_connector.router.leg import Call, Leg
+from nixl_connector.router.pool import Engine
+
+logger = logging.getLogger(__name__)
+
+ENGINE_TIMEOUT_S = 600  # A pause in the `wait` mode lasts as long as the longest request.
+MAX_TEXT_CHARS = 2000
+
+_SWITCH = {"true": "true", "1": "true", "false": "false", "0": "false"}
+
+
+@dataclass(frozen=True)
+class Command:
+    """Each option is taken from the query or from a JSON object. None marks one that takes any text."""
+
+    options: Mapping[str, Mapping[str, str] | None]
+    decode_first: bool = False
+
+
+# KV flows from prefill to decode. So the source stops, forgets and changes version first, or decode
+# engines could fill up with stale KV again; and it resumes last, when there is someone to take its KV.
+COMMANDS = {
+    "/reset_prefix_cache": Command({"reset_running_requests": _SWITCH, "reset_external": _SWITCH}),
+    "/pause": Command({"mode": {mode: mode for mode in ("abort", "wait", "keep")}, "clear_cache": _SWITCH}),
+    "/resume": Command({}, decode_first=True),
+    "/update_weight_version": Command({"new_version": None}),
+}
+
+
+def engine_request(path: str, query: Mapping[str, str], data: bytes) -> tuple[str, bytes]:
+    """The path and body that each engine is sent, once the client's are found to be sound."""
+    body = bodies.parse_request(data) if data.strip() else {}
+    known = COMMANDS[path].options
+    if unknown := {*query, *body} - known.keys():
+        logger.warning("%s ignores %.200r; it takes %s", path, sorted(unknown), ", ".join(known) or "nothing")
+    options = {}
+    for name, choices in known.items():
+        given: list[Any] = [query[name]] if name in query else []
+        given += [bodies.field(body, name)] if name in body else []
+        values = {_check(name, value, choices) for value in given}
+        if len(values) > 1:
+            raise ApiError(400, f"The query and the body disagree on {name}.")
+        if values:
+            options[name] = values.pop()
+    if path == "/update_weight_version":
+        if not options:
+            raise ApiError(400, 'Give the version, as in {"new_version": "step-100"}.')
+        return path, bodies.encode(options)
+    if path == "/reset_prefix_cache":
+        options.setdefault("reset_running_requests", "false")
+    return str(URL(path).with_query(options)), b""
+
+
+def _check(name: str, value: Any, choices: Mapping[str, str] | None) -> str:
+    if choices is None:
+        if type(value) not in (str, int) or not 0 < len(str(value)) <= MAX_TEXT_CHARS:
+            raise ApiError(400, f"{name} must be a string of 1 to {MAX_TEXT_CHARS} characters.")
+        return str(value)
+    if (choice := choices.get(str(value).strip().lower())) is None:
+        raise ApiError(400, f"{name} must be one of: {', '.join(dict.fromkeys(choices.values()))}.")
+    return choice
+
+
+async def fan_out(fleet: Fleet, command: Command, call: Call, body: bytes) -> tuple[int, dict[str, Any]]:
+    """One side after the other. A failure stops nothing: as much of the fleet as possible obeys."""
+    sides = (fleet.decode, fleet.prefill) if command.decode_first else (fleet.prefill, fleet.decode)
+    results: list[dict[str, Any]] = []
+    for pool in sides:
+        results += await asyncio.gather(*(_send(engine, call, body) for engine in pool.engines))
+    return _status(results), {"success": all(result["success"] for result in results), "engines": results}
+
+
+async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
+    result = {"side": engine.side, "url": engine.url, "success": False, "status": None}
+    leg = Leg(call, engine.ranks[0], body)  # The API server passes a command on to all its ranks.
+    try:
+        await asyncio.wait_for(leg.begun, ENGINE_TIMEOUT_S)
+    except ApiError as error:
+        return {**result, "error": str(error)}
+    except TimeoutError:
+        return {**result, "error": f"No answer in {ENGINE_TIMEOUT_S} s."}
+    finally:
+        leg.close()
+    try:
+        answer = msgspec.json.decode(leg.opening)
+    except ValueError:
+        answer = leg.opening.decode(errors="replace")[:MAX_TEXT_CHARS]
+    declined = isinstance(answer, dict) and answer.get("success") is False
+    result.update(success=leg.status == 200 and not declined, status=leg.status, answer=answer)
+    if leg.status == 404:
+        result["error"] = "The engine lacks this route. Start it with VLLM_SERVER_DEV_MODE=1."
+    return result
+
+
+def _status(results: Sequence[Mapping[str, Any]]) -> int:
+    """As in vLLM, a reset that an engine declines is a 200 that says `"success": false`."""
+    return 200 if all(result["status"] == 200 for result in results) else 502

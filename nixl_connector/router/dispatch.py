@@ -1,0 +1,181 @@
+"""Sends a request's two legs, and decides what happens when one fails."""
+
+import asyncio
+import logging
+import re
+from dataclasses import dataclass
+
+from nixl_connector.router import bodies
+from nixl_connector.router.errors import ApiError, EngineLost
+from nixl_connector.router.leg import Call, Leg
+from nixl_connector.router.pool import Engine, Pool, Rank
+
+logger = logging.getLogger(__name__)
+
+MAX_PREFILL_ENGINES = 2
+# How long a prefill leg may outlast the answer. It is nearly done by then, and its ticket is useful.
+PREFILL_LINGER_S = 2.0
+_BUSY_STATUSES = (408, 429)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    prefill: Pool
+    decode: Pool
+    concurrent: bool
+
+    @property
+    def engines(self) -> list[Engine]:
+        return self.prefill.engines + self.decode.engines
+
+
+class PrefillFailed(Exception):
+    """The prefill leg brought no ticket, through no fault of the client."""
+
+
+class Dispatch:
+    """One client request. The client sees nothing before `run` returns, so any leg can be sent again.
+
+    A decode engine that fails the request has most likely failed to load its KV, and is asked again in
+    the next slower way: an early ticket, then the real one, then none. A failed prefill leg moves to one
+    other engine. So does a request whose decode engine is lost, and no further: it may be what kills them.
+    """
+
+    def __init__(self, fleet: Fleet, call: Call, path: str, body: bodies.Body, request_id: str) -> None:
+        self._fleet = fleet
+        self._call = call
+        self._path = path
+        self._body = body
+        self._request_id = request_id
+        self._earlier_turn: bodies.Ticket | None = None
+        self._home: Rank | None = None
+        self._failed: list[Engine] = []
+        self._prefill: Leg | None = None
+        self._decode: Leg | None = None
+
+    async def run(self, earlier_turn: bodies.Ticket | None, home: Rank | None) -> Leg:
+        """The leg whose answer goes to the client. `home` is the decode rank to use if it is healthy."""
+        self._earlier_turn, self._home = earlier_turn, home
+        try:
+            return await self._attempt()
+        except EngineLost as error:
+            assert self._decode is not None
+            self._warn(self._decode.rank.engine, f"{error.cause}; sending the request again")
+        self.abort()
+        return await self._attempt()
+
+    def abort(self) -> None:
+        """Hangs up on both legs."""
+        for leg in (self._prefill, self._decode):
+            if leg is not None:
+                leg.close()
+        self._prefill = self._decode = None
+
+    def finish(self) -> None:
+        """The client has its whole answer."""
+        if self._prefill is not None and not self._prefill.begun.done():
+            asyncio.get_running_loop().call_later(PREFILL_LINGER_S, self._prefill.close)
+            self._prefill = None
+
+    async def _attempt(self) -> Leg:
+        while bodies.gains_from_prefill(self._body) and len(self._failed) < MAX_PREFILL_ENGINES:
+            rank = self._fleet.prefill.pick(avoid=self._failed)
+            if rank is None:
+                break
+            try:
+                if answer := await self._hand_off(rank):
+                    return answer
+                break
+            except PrefillFailed as error:
+                self._warn(rank.engine, f"{error}; going on without it")
+                self._failed.append(rank.engine)
+                rank.early_ticket = None
+                self.abort()
+        decode = self._send_decode(ticket=None)
+        await decode.begun
+        return decode
+
+    async def _hand_off(self, rank: Rank) -> Leg | None:
+        """None if the decode engine cannot use this prefill."""
+        prefill, early_ticket = self._send_prefill(rank)
+        if early_ticket:
+            decode = self._send_decode(early_ticket)
+            await asyncio.wait([prefill.begun, decode.begun], return_when=asyncio.FIRST_COMPLETED)
+            if not decode.begun.done() and bodies.early_ticket(_ticket_of(prefill) or {}) != early_ticket:
+                decode.close()  # The prefill has failed, or is not where the decode engine was told.
+            # A busy prefill engine can see its leg too late. Its work is still worth having.
+            elif await self._answers(decode, otherwise="with the real ticket"):
+                return decode
+        await asyncio.wait([prefill.begun])
+        if 400 <= prefill.status < 500 and prefill.status not in _BUSY_STATUSES and _answered(prefill):
+            return prefill
+        if (ticket := _ticket_of(prefill)) is None:
+            raise PrefillFailed(_why_no_ticket(prefill))
+        decode = self._send_decode(ticket)
+        return decode if await self._answers(decode, otherwise="without a ticket") else None
+
+    async def _answers(self, decode: Leg, otherwise: str) -> bool:
+        try:
+            await decode.begun
+            if not decode.failed:
+                return True
+        except EngineLost:
+            if not decode.status:  # Else it broke off, as a streamed Responses call does after a failed load.
+                raise
+        self._warn(decode.rank.engine, f"it failed the request; sending it again {otherwise}")
+        decode.close()
+        return False
+
+    def _send_prefill(self, rank: Rank) -> tuple[Leg, bodies.Ticket | None]:
+        """The leg, and an early ticket if the decode leg may leave at once."""
+        body = bodies.for_prefill(self._path, self._body, self._earlier_turn)
+        self._earlier_turn = None  # Its hold is released once claimed, so it serves one leg only.
+        prefill = self._prefill = Leg(self._call, rank, body)
+        # vLLM 0.32 ignores the rank header on the Responses API.
+        if not self._fleet.concurrent or (self._path == bodies.RESPONSES and len(rank.engine.ranks) > 1):
+            return prefill, None
+        prefill.begun.add_done_callback(lambda _: _learn_address(prefill))
+        # In the background mode the answer comes before the work, and would end the prefill leg.
+        return prefill, None if bodies.field(self._body, "background") else rank.early_ticket
+
+    def _send_decode(self, ticket: bodies.Ticket | None) -> Leg:
+        rank = self._decode.rank if self._decode else pick_decode(self._fleet, self._home)
+        self._decode = Leg(self._call, rank, bodies.for_decode(self._body, ticket))
+        return self._decode
+
+    def _warn(self, engine: Engine, what: str) -> None:
+        logger.warning("request %.80r: %s: %s", self._request_id, engine, what)
+
+
+def pick_decode(fleet: Fleet, home: Rank | None) -> Rank:
+    rank = fleet.decode.pick(prefer=home)
+    if rank is None:
+        raise ApiError(503, "No decode engine is answering.")
+    return rank
+
+
+def _answered(leg: Leg) -> bool:
+    return not leg.begun.cancelled() and leg.begun.exception() is None
+
+
+def _ticket_of(prefill: Leg) -> bodies.Ticket | None:
+    if not _answered(prefill) or prefill.status != 200:
+        return None
+    ticket = bodies.field(bodies.parse_object(prefill.opening) or {}, bodies.PARAMS)
+    return ticket if ticket and isinstance(ticket, dict) else None
+
+
+def _why_no_ticket(prefill: Leg) -> str:
+    if not _answered(prefill):
+        return "no answer"
+    if prefill.status != 200:
+        return f"it answered {prefill.status}"
+    return "its answer has no ticket (is it paused, or started without --kv-transfer-config?)"
+
+
+def _learn_address(prefill: Leg) -> None:
+    if (ticket := _ticket_of(prefill)) is None:
+        return
+    # vLLM marks the ids of data-parallel ranks. Without their number we cannot pin one.
+    if prefill.rank.engine.dp_size or not re.search(r"_dp\d+$", str(ticket.get("remote_engine_id"))):
+        prefill.rank.early_ticket = bodies.early_ticket(ticket)

@@ -1,0 +1,70 @@
+"""Reads just enough of an engine's server-sent events. No I/O."""
+
+import enum
+import re
+from typing import Any
+
+import msgspec
+
+from nixl_connector.router import bodies
+
+END = b"\n\n"
+_DATA = re.compile(rb"^(data: ?)(\{.*)$", re.MULTILINE)
+_HAS_TICKET = re.compile(rb'"kv_transfer_params":\s*\{')
+
+
+class Opening(enum.Enum):
+    """What the first events of a stream amount to. vLLM says 200 before the KV has loaded."""
+
+    PREAMBLE = enum.auto()
+    OUTPUT = enum.auto()
+    FAILURE = enum.auto()
+
+
+def classify(events: bytes) -> Opening:
+    for match in _DATA.finditer(events):
+        try:
+            event = msgspec.json.decode(match[2])
+        except (ValueError, RecursionError):
+            return Opening.OUTPUT
+        if isinstance(error := event.get("error"), dict):
+            return Opening.OUTPUT if error.get("code") in range(400, 500) else Opening.FAILURE
+        if event.get("type") in ("error", "response.failed"):
+            return Opening.FAILURE
+        if not _is_preamble(event):
+            return Opening.OUTPUT
+    return Opening.OUTPUT if b"data: [DONE]" in events else Opening.PREAMBLE
+
+
+def _is_preamble(event: dict[str, Any]) -> bool:
+    match event:
+        case {"type": "response.created" | "response.in_progress"}:
+            return True
+        case {"choices": [{"delta": {"role": str(), **rest}} as choice]}:
+            return not any(rest.values()) and not choice.get("finish_reason")
+    return False
+
+
+def take_ticket(events: bytes) -> tuple[bytes, bodies.Ticket | None]:
+    """Splits whole events into what a client may see, and the last ticket among them."""
+    if not _HAS_TICKET.search(events):
+        return events, None
+    last = None
+
+    def strip(match: re.Match[bytes]) -> bytes:
+        nonlocal last
+        visible, ticket = bodies.take_ticket(match[2])
+        last = ticket or last
+        return match[1] + visible
+
+    return _DATA.sub(strip, events), last
+
+
+def response_id(opening: bytes) -> str | None:
+    """The id in an answer of the Responses API, streamed or not."""
+    event = _DATA.search(opening)
+    body = bodies.parse_object(event[2] if event else opening) or {}
+    if "response" in body:
+        body = bodies.parse_object(body["response"]) or {}
+    found = bodies.field(body, "id")
+    return found if isinstance(found, str) else None

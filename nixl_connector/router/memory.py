@@ -1,0 +1,92 @@
+"""What the router remembers between requests: where conversations and stored responses are. No I/O."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+
+from nixl_connector.router import bodies
+from nixl_connector.router.pool import Rank
+
+T = TypeVar("T")
+
+MAX_ENTRIES = 50_000
+
+
+class Table(Generic[T]):
+    """Forgets its oldest entry when full. Keys are digests, so a client cannot choose their size."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[bytes, T] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def put(self, key: bytes, value: T) -> None:
+        self._entries[key] = value
+        self._entries.move_to_end(key)
+        if len(self._entries) > MAX_ENTRIES:
+            self._entries.popitem(last=False)
+
+    def get(self, key: bytes) -> T | None:
+        return self._entries.get(key)
+
+    def pop(self, key: bytes) -> T | None:
+        return self._entries.pop(key, None)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A finished turn whose KV a decode engine still holds."""
+
+    decode: Rank
+    ticket: bodies.Ticket
+
+
+def digest(*parts: str | msgspec.Raw) -> bytes:
+    state = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else memoryview(part)
+        state.update(len(data).to_bytes(8))
+        state.update(data)
+    return state.digest()
+
+
+class Conversation:
+    """Which conversation a request belongs to: the one it names, or else the one its messages continue.
+
+    A wrong guess costs only time, since the prefill engine takes just the prefix proven to match.
+    """
+
+    def __init__(self, body: bodies.Body, headers: Mapping[str, str]) -> None:
+        self._body = body
+        self._owner = headers.get("Authorization", "")
+        names = (bodies.field(body, "conversation_id"), bodies.field(body, "session_id"))
+        self._name = next((str(name) for name in (*names, headers.get("X-Session-ID")) if name), None)
+
+    def key_of_this_turn(self) -> bytes | None:
+        return self._key(self._messages())
+
+    def key_of_last_turn(self) -> bytes | None:
+        """The last turn's request was all that comes before the assistant's latest message."""
+        messages = self._messages()
+        while messages and bodies.field(bodies.parse_object(messages.pop()) or {}, "role") != "assistant":
+            pass
+        return self._key(messages)
+
+    def _key(self, messages: Sequence[msgspec.Raw]) -> bytes | None:
+        if self._name is not None:
+            return digest(self._owner, self._name)
+        return digest(self._owner, "", *messages) if messages else None
+
+    def _messages(self) -> list[msgspec.Raw]:
+        try:
+            return msgspec.json.decode(self._body["messages"], type=list[msgspec.Raw])
+        except (KeyError, ValueError, RecursionError):
+            return []

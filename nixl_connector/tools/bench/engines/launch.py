@@ -1,0 +1,44 @@
+"""Starts one contender's real engines in a private network namespace, and collects their results."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from nixl_connector.errors import CommandError
+from nixl_connector.tools.bench.channel import RunError
+from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
+from nixl_connector.tools.process import Server
+
+# There we may shape the loopback device, without privileges and without touching the host's.
+PRIVATE_NETWORK = ("unshare", "--user", "--map-root-user", "--net")
+TIMEOUT_S = 1200
+
+
+def check_requirements(device: str, vllm_is_cpu_build: bool) -> None:
+    without = "or leave `engines` out of --sections."
+    if device == "cpu" and not vllm_is_cpu_build:
+        raise CommandError(f"this vLLM serves only on GPUs. Add --device cuda, {without}")
+    for program, package in (("unshare", "util-linux"), ("ip", "iproute2"), ("tc", "iproute2")):
+        if shutil.which(program) is None:
+            raise CommandError(f"shaping a link needs `{program}` on the PATH. Install {package}, {without}")
+    probe = subprocess.run([*PRIVATE_NETWORK, "true"], capture_output=True, text=True, timeout=30)
+    if probe.returncode:
+        raise CommandError(f"{probe.stderr.strip()}. Allow user namespaces here, {without}")
+
+
+def measure(contender: str, link: str, device: str, output: Path, results: Results) -> None:
+    logs = output.resolve() / f"engines-{contender}-{link}"
+    with tempfile.TemporaryDirectory() as folder:
+        module = "nixl_connector.tools.bench.engines.measure"
+        command = [*PRIVATE_NETWORK, sys.executable, "-m", module, contender, link, device, folder, str(logs)]
+        with Server("the measurement", command, url="", log=logs / "measure.log") as server:
+            try:
+                if server.process.wait(TIMEOUT_S):
+                    server.raise_if_dead()
+            except (CommandError, subprocess.TimeoutExpired) as error:
+                raise RunError(str(error)) from None
+        found = load(Path(folder) / RESULTS_FILE)
+    results.figures += found.figures
+    results.timelines += found.timelines

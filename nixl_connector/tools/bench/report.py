@@ -1,0 +1,229 @@
+"""Results as tables, for a terminal or as Markdown."""
+
+import statistics
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from nixl_connector.tools.bench.cells import (
+    CONTENDERS,
+    EVENT_DRIVEN_PEERS,
+    MIB,
+    OURS,
+    RAW,
+    SHIPPED_PEERS,
+    Cell,
+)
+from nixl_connector.tools.bench.results import (
+    FABRIC_DESCRIPTOR_S,
+    Results,
+    Row,
+    by_cell,
+    fabric_estimate_s,
+    speed_up,
+    speed_ups,
+)
+
+FABRICS_GBIT_PER_S = (100, 400)
+RAW_SHARE_FROM_BYTES = 32 * MIB
+PEER_SETS = {"vs shipped": SHIPPED_PEERS, "vs event-driven": EVENT_DRIVEN_PEERS}
+
+FIGURE_LABELS = {
+    "hooks_plain_step_us": "Time in hooks, a step with nothing to do (µs)",
+    "hooks_start_on_d_ms": "Time in hooks on D to start a 32k-token hand-off (ms)",
+    "hooks_worst_step_on_d_ms": "The same hand-off, worst step on D (ms)",
+    "hooks_worst_step_on_p_ms": "The same hand-off, worst step of the prefill on P (ms)",
+    "idle_cpu_percent": "Idle engine (% of a core)",
+    "first_contact_small_cache_ms": "First hand-off to a peer, 128 MiB cache (ms extra)",
+    "first_contact_large_cache_ms": "First hand-off to a peer, 1,280 MiB cache (ms extra)",
+    "unsaturated_hand_off_ms": "128 MiB from an idle P (ms)",
+    "saturated_hand_off_ms": "128 MiB from a P saturated with 250 ms steps (ms)",
+    "saturated_work_per_s": "Work of that P between hand-offs (matrix products a second)",
+    "saturated_work_lost_ms": "Work that it loses to each hand-off (ms)",
+    "host_memory_small_cache_mib": "Host memory in host-buffer mode, 1 GiB cache (MiB)",
+    "host_memory_large_cache_mib": "Host memory in host-buffer mode, 3 GiB cache (MiB)",
+    "lone_prefill_ms": "Real engines: lone prefill of 4,096 tokens in 8 chunks (ms)",
+    "shaped_wire_ms": "Real engines: its 128 MiB on the shaped link (ms)",
+    "shaped_first_token_ms": "Real engines: first token across that link (ms)",
+    "wire_waited_percent": "Real engines: share of the wire time that the client waits for (%)",
+    "decode_leg_tcp_ms": "Real engines: decode leg for 128 MiB cached on P, TCP (ms)",
+    "decode_leg_native_ms": "Real engines: decode leg for 128 MiB cached on P, same host (ms)",
+    "local_leg_ms": "Real engines: the same request with its KV already local (ms)",
+    "token_gap_alone_ms": "Real engines: p99 token gap on D without hand-offs (ms)",
+    "token_gap_tcp_ms": "Real engines: p99 token gap on D during hand-offs, TCP (ms)",
+    "token_gap_native_ms": "Real engines: p99 token gap on D during hand-offs, same host (ms)",
+}
+CELL_HEADER = ["geometry", "link", "blocks", "at once", "tokens", "layers", "MiB"]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1  # The rest are numbers.
+
+
+def as_text(results: Results) -> str:
+    parts = []
+    for table in tables(results):
+        lines = ["  ".join(row).rstrip() for row in _aligned(table)]
+        parts.append("\n".join([table.title, *textwrap.wrap(table.note, 110), "", *lines]))
+    return "\n" + "\n\n".join(parts)
+
+
+def as_markdown(results: Results) -> str:
+    parts = []
+    for table in tables(results):
+        rule = ["---" if index < table.text_columns else "--:" for index in range(len(table.header))]
+        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in (table.header, rule, *table.rows)]
+        parts += [f"### {table.title}", textwrap.fill(table.note, 110), "\n".join(lines)]
+    return "\n\n".join(filter(None, parts))
+
+
+def tables(results: Results) -> list[Table]:
+    rows = by_cell(results.matrix)
+    found = [
+        Table("Setting", "", ["what", "value"], [list(item) for item in results.setting.items()], 2),
+        _times("Hand-off time", rows),
+        _descriptors(rows),
+        _scaling(by_cell(results.scaling)),
+        _figures(results),
+        Table("Summary", "Above 1 is in our favour.", ["measure", "cells", "value"], list(_summary(rows))),
+        Table("Failures", "These have no figures above.", ["failure"], [[text] for text in results.failures]),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _times(title: str, rows: dict[Cell, Row]) -> Table:
+    names = _present(rows.values(), [*CONTENDERS, RAW])
+    versus = {label: peers for label, peers in PEER_SETS.items() if speed_ups(rows.values(), peers)}
+    note = (
+        "Median milliseconds from the arrival of the requests on D to the last of their first tokens. "
+        '"vs" is how many times faster we are than the faster of pull and push; "raw" is one NIXL write '
+        "of the same size."
+    )
+    lines = [
+        _cell_columns(cell)
+        + [_number(1e3 * row[name].median_s if name in row else None) for name in names]
+        + [_ratio(speed_up(row, peers)) for peers in versus.values()]
+        for cell, row in rows.items()
+    ]
+    return Table(title, note, [*CELL_HEADER, *names, *versus], lines, 3)
+
+
+def _descriptors(rows: dict[Cell, Row]) -> Table:
+    note = (
+        "Descriptor counts are measured. The times are an ESTIMATE in milliseconds, from a model, not from "
+        f"a fabric: the longer of the bytes at line rate and {FABRIC_DESCRIPTOR_S * 1e6:g} µs a descriptor. "
+        "It leaves out latency and staging copies, and that we choose our path anew on each link. "
+        '"peer" is whichever built-in connector used fewer.'
+    )
+    longest = max((cell.tokens for cell in rows), default=0)
+    lines = []
+    for cell, row in rows.items():
+        counts = {name: timing.descriptors for name, timing in row.items() if timing.descriptors}
+        peer = min((count for name, count in counts.items() if name not in (OURS, RAW)), default=None)
+        if cell.concurrency == 1 and cell.tokens == longest and (peer or OURS in counts):
+            both = (counts.get(OURS), peer)
+            estimates = [
+                count and 1e3 * fabric_estimate_s(cell.wave_bytes, count, rate)
+                for rate in FABRICS_GBIT_PER_S
+                for count in both
+            ]
+            counted = [f"{count:,.0f}" if count else "-" for count in both]
+            lines.append(_cell_columns(cell) + counted + [_number(value) for value in estimates])
+    estimated = [f"est. {rate}G {who}" for rate in FABRICS_GBIT_PER_S for who in (OURS, "peer")]
+    return Table(
+        "Descriptors, and an estimate for fabrics", note, [*CELL_HEADER, OURS, "peer", *estimated], lines, 3
+    )
+
+
+def _scaling(rows: dict[Cell, Row]) -> Table:
+    names = _present(rows.values(), CONTENDERS)
+    note = (
+        "Median milliseconds, and in brackets microseconds a token, which stay level while growth is linear."
+    )
+
+    def entry(cell: Cell, seconds: float) -> str:
+        return f"{_number(1e3 * seconds)} ({_number(1e6 * seconds / cell.tokens / cell.concurrency)})"
+
+    lines = [
+        _cell_columns(cell) + [entry(cell, row[name].median_s) if name in row else "-" for name in names]
+        for cell, row in rows.items()
+    ]
+    return Table("Ten times the tokens and the concurrency", note, [*CELL_HEADER, *names], lines, 3)
+
+
+def _figures(results: Results) -> Table:
+    values = {(figure.name, figure.contender): figure.value for figure in results.figures}
+    names = [name for name in CONTENDERS if any(figure.contender == name for figure in results.figures)]
+    lines = [
+        [label, *(_number(values.get((key, name))) for name in names)]
+        for key, label in FIGURE_LABELS.items()
+        if any((key, name) in values for name in names)
+    ]
+    return Table("Other measures", "", ["measure", *names], lines)
+
+
+def _summary(rows: dict[Cell, Row]) -> Iterator[list[str]]:
+    def where(**wanted: str) -> list[Row]:
+        return [row for cell, row in rows.items() if all(getattr(cell, k) == v for k, v in wanted.items())]
+
+    mean, links = statistics.geometric_mean, dict.fromkeys(cell.link for cell in rows)
+    scopes: list[tuple[str, Callable[[list[float]], float], list[Row]]] = [
+        ("geometric mean", mean, where()),
+        *((f"geometric mean, {link}", mean, where(link=link)) for link in links if len(links) > 1),
+        ("geometric mean, scattered 8 KiB pages", mean, where(geometry="shard", blocks="scattered")),
+        ("worst cell", min, where()),
+    ]
+    for label, peers in PEER_SETS.items():
+        for scope, reduce, chosen in scopes:
+            if ratios := speed_ups(chosen, peers):
+                yield [f"Speed {label} peer, {scope}", str(len(ratios)), _ratio(reduce(ratios))]
+    large = [
+        row for cell, row in rows.items() if cell.link == "tcp" and cell.wave_bytes >= RAW_SHARE_FROM_BYTES
+    ]
+    if shares := speed_ups(large, [RAW]):
+        for scope, share in (
+            ("geometric mean", statistics.geometric_mean(shares)),
+            ("worst cell", min(shares)),
+        ):
+            yield [f"Share of a raw write's rate, TCP from 32 MiB, {scope}", str(len(shares)), f"{share:.0%}"]
+
+
+def _present(rows: Iterable[Row], names: Iterable[str]) -> list[str]:
+    found = {name for row in rows for name in row}
+    return [name for name in names if name in found]
+
+
+def _cell_columns(cell: Cell) -> list[str]:
+    numbers = (cell.concurrency, cell.tokens, cell.layers, round(cell.wave_bytes / MIB))
+    return [cell.geometry, cell.link, cell.blocks, *(f"{number:,}" for number in numbers)]
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def _aligned(table: Table) -> list[list[str]]:
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        [
+            text.ljust(width) if index < table.text_columns else text.rjust(width)
+            for index, (text, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        for row in rows
+    ]
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")

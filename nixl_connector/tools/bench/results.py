@@ -1,0 +1,100 @@
+"""What a run found, as it is written to JSON, and the comparisons drawn from it."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from nixl_connector.errors import CommandError
+from nixl_connector.tools.bench.cells import OURS, Cell
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+
+# Assumed, not measured: what posting one descriptor costs on an RDMA fabric.
+FABRIC_DESCRIPTOR_S = 1e-6
+
+
+class Timing(msgspec.Struct, frozen=True):
+    cell: Cell
+    contender: str
+    seconds: list[float]  # One for each run of the whole wave.
+    descriptors: float | None = None  # In one wave, by the connector's own metric.
+
+    @property
+    def median_s(self) -> float:
+        return statistics.median(self.seconds)
+
+
+class Figure(msgspec.Struct, frozen=True):
+    name: str  # Ends in its unit.
+    contender: str
+    value: float
+
+
+class Timeline(msgspec.Struct, frozen=True):
+    """One request on real engines, in seconds since the client sent it."""
+
+    contender: str
+    chunk_ends_s: list[float]
+    wire: list[tuple[float, int]]  # When, and the bytes carried until then.
+    first_token_s: float
+
+
+class Results(msgspec.Struct):
+    format_version: int = FORMAT_VERSION
+    setting: dict[str, str] = {}  # Command, hardware and versions.
+    matrix: list[Timing] = []
+    scaling: list[Timing] = []
+    figures: list[Figure] = []
+    timelines: list[Timeline] = []
+    failures: list[str] = []
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def load(path: Path) -> Results:
+    try:
+        text = path.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Version).format_version) != FORMAT_VERSION:
+            raise CommandError(f"{path} has format version {version}. This release reads {FORMAT_VERSION}.")
+        return msgspec.json.decode(text, type=Results)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise CommandError(f"{path} is not the results.json of a benchmark run: {error}") from None
+
+
+Row = dict[str, Timing]  # One cell, by contender.
+
+
+def by_cell(timings: Iterable[Timing]) -> dict[Cell, Row]:
+    rows: dict[Cell, Row] = {}
+    for timing in timings:
+        rows.setdefault(timing.cell, {})[timing.contender] = timing
+    return rows
+
+
+def fastest(row: Row, contenders: Sequence[str]) -> Timing | None:
+    return min((row[name] for name in contenders if name in row), key=lambda t: t.median_s, default=None)
+
+
+def speed_up(row: Row, peers: Sequence[str]) -> float | None:
+    """How many times faster we are than the fastest of `peers` in this cell."""
+    peer = fastest(row, peers)
+    return peer.median_s / row[OURS].median_s if peer is not None and OURS in row else None
+
+
+def speed_ups(rows: Iterable[Row], peers: Sequence[str]) -> list[float]:
+    return [ratio for row in rows if (ratio := speed_up(row, peers)) is not None]
+
+
+def fabric_estimate_s(wave_bytes: int, descriptors: float, gbit_per_s: float) -> float:
+    """A model: posting and sending overlap, so the slower of the two sets the time."""
+    return max(wave_bytes * 8 / (gbit_per_s * 1e9), descriptors * FABRIC_DESCRIPTOR_S)

@@ -1,0 +1,106 @@
+"""Runs the chosen sections, one contender at a time, and shows how far it is."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from nixl_connector.tools.bench import measures
+from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
+from nixl_connector.tools.bench.channel import Address, RunError
+from nixl_connector.tools.bench.engines import launch
+from nixl_connector.tools.bench.hosts import Hosts, start_hosts
+from nixl_connector.tools.bench.results import Figure, Results, Timing
+
+SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines")
+
+
+@dataclass(frozen=True)
+class Plan:
+    sections: list[str]
+    contenders: list[str]
+    cells: list[Cell]
+    repeats: int
+    device: str
+    peer: Address | None
+    output: Path
+
+    @property
+    def link(self) -> str:
+        """For the sections that use only one."""
+        return self.cells[0].link
+
+
+Task = tuple[str, Callable[[], None]]
+
+
+def run_plan(plan: Plan, results: Results, console: Console) -> None:
+    """Adds to `results` as it goes, so that an interrupted run keeps what it has."""
+    with ExitStack() as stack:
+        with _shown(console, "loading vLLM"):
+            hosts = stack.enter_context(start_hosts(plan.device, plan.peer, plan.output / "rigs.log"))
+            results.setting |= hosts.describe()
+        tasks = [task for section in plan.sections for task in _tasks(section, plan, hosts, results)]
+        for number, (title, task) in enumerate(tasks, start=1):
+            try:
+                with _shown(console, f"[{number}/{len(tasks)}] {title}"):
+                    task()
+            except RunError as error:
+                results.failures.append(f"{title}: {error}")
+                console.print(f"FAILED {title}: {error}", style="red", markup=False)
+
+
+@contextmanager
+def _shown(console: Console, title: str) -> Iterator[None]:
+    # No spinner: its thread would take processor time from what is being measured.
+    started = time.monotonic()
+    console.print(f"{title} ...", end=" ", markup=False)
+    try:
+        yield
+    finally:
+        console.print(f"{time.monotonic() - started:.1f} s")
+
+
+def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator[Task]:
+    def timings(
+        into: list[Timing], measure: Callable[..., Iterable[Timing]], *args: object
+    ) -> Callable[[], None]:
+        return lambda: into.extend(measure(hosts, *args, plan.repeats))
+
+    def figures(contender: str) -> Callable[[], None]:
+        def measure() -> None:
+            found = measures.FIGURE_SECTIONS[section](hosts, contender, plan.link)
+            results.figures += [Figure(name, contender, value) for name, value in found.items()]
+
+        return measure
+
+    def engines(contender: str, link: str) -> Callable[[], None]:
+        return lambda: launch.measure(contender, link, plan.device, plan.output, results)
+
+    links = list(dict.fromkeys(cell.link for cell in plan.cells))
+    if section in ("matrix", "scaling"):
+        cells, into = (
+            (plan.cells, results.matrix)
+            if section == "matrix"
+            else (scaling_cells(plan.link), results.scaling)
+        )
+        for index, group in enumerate(by_engine_pair(cells)):
+            # The order rotates, so that no contender always runs first or after the same other one.
+            first = index % len(plan.contenders)
+            for name in plan.contenders[first:] + plan.contenders[:first]:
+                title = f"{section}: {group[0].geometry}, {group[0].layers} layers, {group[0].link}: {name}"
+                yield title, timings(into, measures.time_cells, name, group)
+        for link in links if section == "matrix" else ():
+            on_link = [cell for cell in cells if cell.link == link]
+            yield f"{section}: {link}: {RAW}", timings(into, measures.time_raw_writes, on_link)
+    elif section == "engines":
+        for link in links:
+            for name in plan.contenders:
+                if not CONTENDERS[name].event_driven:
+                    yield f"{section}: {link}: {name}", engines(name, link)
+    else:
+        for name in plan.contenders:
+            yield f"{section}: {name}", figures(name)

@@ -1,0 +1,103 @@
+"""What a running engine says about itself on its side channel, and whether two of them suit each other."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, Settings
+from nixl_connector.errors import BadInput
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import wire
+from nixl_connector.handoff.control.context import RETRY_S, lanes_between
+from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.tools.doctor.findings import Finding, Status
+from nixl_connector.tools.rpc import Line, NoAnswer
+from nixl_connector.trust import Address, Trust
+
+ANSWER_S = 8.0
+
+
+class Peer(NamedTuple):
+    address: Address
+    profile: wire.Profile
+
+    @property
+    def receives(self) -> bool:
+        return any(rank.slots for rank in self.profile.card.ranks)
+
+
+def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float) -> wire.FromSource:
+    """Repeats the message until it is answered, as an engine would. Raises NoAnswer."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        line.send(address, wire.encode(message))
+        while time.monotonic() < deadline and line.wait(address, RETRY_S):
+            try:
+                answer = wire.decode_from_source(line.receive(address, 0))
+            except BadInput:
+                raise NoAnswer("what answers is no engine of a release that this one can read") from None
+            if answer.session == message.session:
+                return answer
+    raise NoAnswer(f"it did not answer within {timeout_s:g} s")
+
+
+def inquire(line: Line, address: Address) -> wire.Profile:
+    answer = ask(line, address, wire.Inquiry(secrets.token_hex(12)), ANSWER_S)
+    if not isinstance(answer, wire.Profile):
+        raise NoAnswer("it does not describe itself")
+    return answer
+
+
+def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
+    """The peer, if it can be paired with."""
+    where: dict[str, str | float] = {"peer": str(address)}
+    try:
+        with Line(trust) as line:
+            peer = Peer(address, inquire(line, address))
+    except NoAnswer as error:
+        if SECRET_VARIABLE in str(error):
+            check, remedy = "secret", f"Set {SECRET_VARIABLE} here as that engine has it, or has it not."
+        else:
+            check = "reach"
+            remedy = (
+                f"Give the engine's {HOST_VARIABLE} and {PORT_VARIABLE} (plus its DP rank), not its HTTP "
+                "port. Check that it has finished starting, and that no firewall is in the way."
+            )
+        return None, [Finding(check, Status.FAIL, f"{address}: {error}.", remedy, where)]
+
+    ranks, versions = peer.profile.card.ranks, peer.profile.versions
+    role = "sends and receives" if peer.receives else "only sends"
+    proof = "It shares this secret." if trust.secrets else "It has no secret either."
+    found = [
+        Finding("reach", Status.OK, f"{address} has {len(ranks)} worker(s) and {role}.", data=where),
+        Finding("secret", Status.OK, proof, data=where),
+    ]
+    if common := set(versions) & set(wire.VERSIONS):
+        return peer, [*found, Finding("wire", Status.OK, f"Version {max(common)}.", data=where)]
+    message = f"It speaks wire versions {versions}, and this release {wire.VERSIONS}."
+    return None, [*found, Finding("wire", Status.FAIL, message, "Install one release on both.", where)]
+
+
+def check_pair(first: Peer, second: Peer, settings: Settings) -> Iterator[Finding]:
+    directions = [(a, b) for a, b in ((first, second), (second, first)) if b.receives]
+    if not directions:
+        yield Finding("compatible", Status.FAIL, "Neither engine receives KV.", Reason.WRONG_ROLE.advice)
+    for source, target in directions:
+        way = f"{source.address} to {target.address}"
+        try:
+            if not set(source.profile.versions) & set(target.profile.versions):
+                raise Incompatible("the wire version", source.profile.versions, target.profile.versions)
+            lanes_between(source.profile.card, target.profile.card, settings)
+        except Incompatible as error:
+            data: dict[str, str | float] = {
+                "field": error.field,
+                "sender": str(error.source),
+                "receiver": str(error.target),
+            }
+            # The way back matters only to engines that hand a conversation's KV back.
+            is_usual = (source, target) == directions[0]
+            status = Status.FAIL if is_usual else Status.WARN
+            yield Finding("compatible", status, f"{way}: {error}.", Reason.INCOMPATIBLE.advice, data)
+        else:
+            yield Finding("compatible", Status.OK, f"KV can go from {way}.")

@@ -1,0 +1,104 @@
+"""A command's end of a control channel: the engines' own, so the same secret and the same rules apply."""
+
+import argparse
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+from nixl_connector.config import SECRET_VARIABLE, Settings, SideChannel, read_trust
+from nixl_connector.errors import CommandError, SetupError
+from nixl_connector.transport.control.side_channel import Channel
+from nixl_connector.transport.reactor import Reactor
+from nixl_connector.trust import MAX_PORT, Address, Trust, parse_host
+
+ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
+_ADDRESS = re.compile(r"(\w+://)?((?P<host>\[.+\]|[^:]*):)?(?P<port>[0-9]{1,5})/?")
+
+
+class NoAnswer(Exception):
+    """The connection closed, could not be made, or stayed silent."""
+
+
+def address(text: str) -> Address:
+    """An argparse `type`. Takes `host:5600`, `[::1]:5600`, `5600` and `tcp://host:5600/` alike."""
+    try:
+        if (match := _ADDRESS.fullmatch(text.strip())) and 0 < int(match["port"]) <= MAX_PORT:
+            return Address(parse_host(match["host"] or "localhost"), int(match["port"]))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 10.0.0.1:5600 or [fd00::1]:5600")
+
+
+def trust_for(where: Address, *, insecure: bool = False) -> Trust:
+    """From the environment. As for an engine, anything beyond loopback takes a secret."""
+    try:
+        trust = read_trust(Settings(), os.environ)
+    except SetupError as error:
+        raise CommandError(str(error)) from None
+    if not (trust.secrets or where.is_loopback or insecure):
+        raise CommandError(
+            f"{where} is beyond loopback, but {SECRET_VARIABLE} is not set. "
+            "Give both hosts the same value (`openssl rand -hex 32` makes one)."
+        )
+    return trust
+
+
+class Line:
+    """Dials peers and waits for their frames. With `answer`, it also serves those who dial `listen`."""
+
+    def __init__(
+        self,
+        trust: Trust,
+        listen: Address = ANY_LOOPBACK_PORT,
+        answer: Callable[[bytes, bytes], bytes] | None = None,
+    ) -> None:
+        self.reactor = Reactor()
+        self._answer = answer
+        self._received: dict[Address, deque[bytes | NoAnswer]] = {}
+        self._channel = Channel(self.reactor, SideChannel(listen, listen, port_is_default=False), trust, self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for peer in self._received:
+            self._channel.hang_up(peer)  # Unlike closing, this gives the last frames time to leave.
+        self._channel.close()
+
+    def send(self, peer: Address, frame: bytes) -> None:
+        self._received.setdefault(peer, deque())
+        if not self._channel.to_source(peer, frame):
+            self.lost(peer, "it cannot be dialled")
+
+    def wait(self, peer: Address, timeout_s: float) -> bool:
+        """Whether there is something to receive."""
+        deadline = time.monotonic() + timeout_s
+        while not self._received[peer] and (left_s := deadline - time.monotonic()) > 0:
+            self.reactor.run_once(left_s)
+        return bool(self._received[peer])
+
+    def receive(self, peer: Address, timeout_s: float) -> bytes:
+        if not self.wait(peer, timeout_s):
+            self._channel.hang_up(peer)  # Or a late answer would pass for that of the next question.
+            raise NoAnswer(f"it did not answer within {timeout_s:g} s")
+        if isinstance(found := self._received[peer].popleft(), NoAnswer):
+            raise found
+        return found
+
+    # The channel's listener.
+
+    def from_target(self, route: bytes, frame: bytes) -> None:
+        if self._answer is not None:
+            self._channel.to_target(route, self._answer(route, frame))
+
+    def from_source(self, address: Address, frame: bytes) -> None:
+        self._received[address].append(frame)
+
+    def lost(self, address: Address, detail: str) -> None:
+        self._received[address].append(NoAnswer(detail))
+
+    def dropped(self, why: str) -> None:
+        pass

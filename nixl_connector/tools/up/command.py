@@ -1,0 +1,223 @@
+"""Options and main loop of `nixl-connector up`."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import secrets
+import shlex
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from nixl_connector.errors import CommandError
+from nixl_connector.tools import arguments, host
+from nixl_connector.tools.process import POLL_S, Server, stop
+from nixl_connector.tools.up import plan, vllm_args
+from nixl_connector.tools.up.demo import run_demo
+from nixl_connector.tools.up.progress import wait_showing_progress
+
+DEFAULT_PORT = 8000
+SIDES = ("prefill", "decode")
+_ARGUMENT_FLAGS = ("--prefill-args", "--decode-args", "--vllm-args")
+
+UNKNOWN_OPTION_HINT = "Put vLLM's own options after --, as in: up MODEL -- --max-model-len 4096"
+EXAMPLES = """\
+  nixl-connector up HuggingFaceTB/SmolLM2-135M-Instruct --demo
+  nixl-connector up MODEL --prefill 2 --decode 1 --decode-tp 2 --gpus 0,1,2,3
+  nixl-connector up MODEL --prefill-args "--max-num-batched-tokens 8192" -- --max-model-len 32768
+  nixl-connector up MODEL --router vllm-router --dry-run
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, arguments.whole_number(1, 256)
+    add("model", metavar="MODEL", help="a model name or path, as for `vllm serve`")
+    for side in SIDES:
+        add(f"--{side}", metavar="N", type=count, default=1, help=f"{side} engines (default: 1)")
+        add(f"--{side}-tp", metavar="N", type=count, help="tensor-parallel size of each (default: 1)")
+        add(
+            f"--{side}-args",
+            metavar="ARGS",
+            type=_split,
+            action="extend",
+            help="more vLLM arguments for them",
+        )
+    add(
+        "--vllm-args",
+        metavar="ARGS",
+        type=_split,
+        action="extend",
+        help="for both sides; or put them after --",
+    )
+    add("--gpus", metavar="IDS", type=_gpu_ids, help="such as 0,1 or 0-3; shared if too few (default: all)")
+    add("--host", default="127.0.0.1", help="the router's address (default: %(default)s)")
+    add(
+        "--port", type=arguments.port, help=f"the router's port (default: {DEFAULT_PORT}, or else a free one)"
+    )
+    routers = ("nixl-connector", "vllm-router")
+    add("--router", type=str.lower, choices=routers, default=routers[0], help="(default: %(default)s)")
+    add(
+        "--enable-admin",
+        action="store_true",
+        help="switch on the router's and engines' reset and pause routes",
+    )
+    add(
+        "--log-dir", metavar="DIR", type=Path, help="for one log per server (default: a new temporary folder)"
+    )
+    seconds = arguments.whole_number(1, 86400)
+    add("--start-timeout", metavar="SECONDS", type=seconds, default=3600, help="(default: %(default)s)")
+    add("--demo", action="store_true", help="send one request and show the KV that moved")
+    add("--once", action="store_true", help="like --demo, then exit")
+    add("--dry-run", action="store_true", help="print the commands instead of running them")
+
+
+def prepare(words: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--decode-args --enforce-eager` for an option of ours."""
+    prepared = []
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            prepared.append(f"--vllm-args={shlex.join(remaining)}")
+        elif word in _ARGUMENT_FLAGS:
+            prepared.append(f"{word}={next(remaining, '')}")
+        else:
+            prepared.append(word)
+    return prepared
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error} in {text!r}") from None
+
+
+def _gpu_ids(text: str) -> list[str]:
+    ids: list[str] = []
+    for word in text.replace(",", " ").split():
+        first, _, last = word.partition("-")
+        if word.isdecimal() or first in ("GPU", "MIG"):
+            ids.append(word)
+        elif first.isdecimal() and last.isdecimal() and int(first) <= int(last) < 1024:
+            ids += map(str, range(int(first), int(last) + 1))
+        else:
+            raise argparse.ArgumentTypeError(f"{word!r} is not a GPU's index or UUID, or a range such as 0-3")
+    return list(dict.fromkeys(ids))
+
+
+def run(args: argparse.Namespace) -> int:
+    engines = _plan_engines(args)
+    router = plan.plan_router(args.router, engines, args.host, _port(args), args.enable_admin, host.free_port)
+    waves = [*plan.in_waves(engines), [router]]
+    if args.dry_run:
+        print(plan.as_script(waves))
+        return 0
+    if args.router == "vllm-router" and host.installed_version("vllm-router") is None:
+        raise CommandError("vllm-router is not installed here. Run `pip install vllm-router`.")
+
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    servers: list[Server] = []
+    with _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP), contextlib.ExitStack() as stack:
+        stack.callback(stop, servers)
+        _start(waves, args, console, servers)
+        if args.demo or args.once:
+            print(f"\n{_demo(engines, router, servers)}\n", flush=True)
+        if not args.once:
+            print(f"Serving the OpenAI API at {router.url}/v1 until Ctrl-C.", flush=True)
+            _watch(servers)
+    return 0
+
+
+@contextlib.contextmanager
+def _ending_like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
+
+
+def _plan_engines(args: argparse.Namespace) -> list[plan.Launch]:
+    sides = []
+    for name in SIDES:
+        tp, own = getattr(args, f"{name}_tp"), getattr(args, f"{name}_args")
+        arguments = [*(args.vllm_args or []), *(own or []), *([vllm_args.TP, str(tp)] if tp else [])]
+        sides.append(plan.Side(name, getattr(args, name), arguments))
+    gpus = _gpus(args, wanted=sum(side.engines * side.workers_per_engine for side in sides))
+    engines = plan.plan_engines(args.model, sides, gpus, len(os.sched_getaffinity(0)), host.free_port)
+    admin = {"VLLM_SERVER_DEV_MODE": "1"} if args.enable_admin else {}
+    exported = {name: os.environ[name] for name in plan.USER_MAY_SET if name in os.environ}
+    return [dataclasses.replace(engine, env={**engine.env, **exported, **admin}) for engine in engines]
+
+
+def _gpus(args: argparse.Namespace, wanted: int) -> list[str] | None:
+    """None for a CPU build. A dry run can be made anywhere, and assumes the GPUs that it does not find."""
+    version = host.installed_version("vllm")
+    if args.dry_run and args.gpus:
+        return list(args.gpus)
+    if version is None and not args.dry_run:
+        raise CommandError(
+            "vLLM is not installed beside nixl-connector. Install nixl-connector into the environment "
+            "that has vLLM, or run `make demo` in a clone to get a CPU build."
+        )
+    if version is not None and "cpu" in version.partition("+")[2]:
+        if args.gpus:
+            raise CommandError(f"--gpus was given, but vLLM {version} is a CPU build")
+        return None
+    gpus: list[str] = args.gpus or host.visible_gpus()
+    if not gpus and not args.dry_run:
+        raise CommandError(f"vLLM {version} needs a GPU, and nvidia-smi shows none. Name yours with --gpus.")
+    return gpus or [str(index) for index in range(wanted)]
+
+
+def _port(args: argparse.Namespace) -> int:
+    """Checked now, not after the engines have loaded."""
+    port: int = args.port or DEFAULT_PORT
+    if args.dry_run:
+        return port
+    if args.port is None and host.bind_error(args.host, port):
+        port = host.free_port()
+    if error := host.bind_error(args.host, port):
+        raise CommandError(f"cannot listen on {args.host!r} port {port}: {error}. Change --host or --port.")
+    return port
+
+
+def _start(
+    waves: Sequence[Sequence[plan.Launch]], args: argparse.Namespace, console: Console, servers: list[Server]
+) -> None:
+    """Adds each to `servers` as it starts, so that the caller can stop them whatever happens."""
+    log_dir = (args.log_dir or Path(tempfile.mkdtemp(prefix="nixl-connector-"))).expanduser()
+    secret = {plan.SECRET_VARIABLE: os.environ.get(plan.SECRET_VARIABLE) or secrets.token_hex(32)}
+    console.print(f"Starting {args.prefill} prefill and {args.decode} decode. Logs are in {log_dir}")
+    for wave in waves:
+        for launch in wave:
+            env = launch.env if launch.side == "router" else {**launch.env, **secret}
+            log = log_dir / f"{launch.name}.log"
+            servers.append(Server(launch.name, launch.argv, url=launch.url, log=log, env=env))
+        wait_showing_progress(servers[-len(wave) :], args.start_timeout, console)
+
+
+def _demo(engines: Sequence[plan.Launch], router: plan.Launch, servers: Sequence[Server]) -> str:
+    decoders = [engine for engine in engines if engine.side == "decode"]
+    keys = [*vllm_args.take(decoders[0].command, "--api-key")[0], os.environ.get("VLLM_API_KEY")]
+    try:
+        return run_demo(router.url, [engine.url for engine in decoders], keys[0])
+    except CommandError:
+        for server in servers:
+            server.raise_if_dead()  # The better explanation, if there is one.
+        raise
+
+
+def _watch(servers: Sequence[Server]) -> None:
+    try:
+        while True:
+            for server in servers:
+                server.raise_if_dead()
+            time.sleep(POLL_S)
+    except KeyboardInterrupt:  # The ordinary way to end.
+        return

@@ -1,0 +1,207 @@
+"""The control channel between engines: ZeroMQ, with CURVE keys derived from the shared secret."""
+
+import errno
+import hmac
+import socket as os_socket
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
+
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, SideChannel
+from nixl_connector.errors import SetupError
+from nixl_connector.handoff.wire import MAX_ASKS, MAX_CLAIMS, MAX_FRAME_BYTES, MAX_PEERS
+from nixl_connector.transport.reactor import Reactor, Socket
+from nixl_connector.trust import Address, Trust, derive_key
+
+MAX_UNREAD_MESSAGES = 64  # From one peer. Beyond that, TCP holds it back.
+MAX_UNSENT_MESSAGES = 2 * (MAX_ASKS + MAX_CLAIMS)  # To one peer. Beyond that, they are dropped.
+MAX_EARLY_MESSAGES = 64
+HANDSHAKE_MS = 5000
+FAREWELL_MS = 200
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+class Listener(Protocol):
+    def from_target(self, route: bytes, frame: bytes) -> None: ...
+
+    def from_source(self, address: Address, frame: bytes) -> None: ...
+
+    def lost(self, address: Address, detail: str) -> None: ...
+
+    def dropped(self, why: str) -> None: ...
+
+
+class _KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+    @classmethod
+    def derive(cls, secret: bytes, role: str) -> "_KeyPair":
+        key = z85.encode(derive_key(secret, f"curve {role}"))
+        return cls(zmq.curve_public(key), key)
+
+
+@dataclass(slots=True)
+class _Dial:
+    socket: Socket
+    monitor: Socket
+    secret_index: int
+    greeted: bool = False
+    # What was sent before a handshake succeeded, to be sent again if the next secret must be tried.
+    early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_EARLY_MESSAGES))
+
+
+class Channel:
+    def __init__(self, reactor: Reactor, where: SideChannel, trust: Trust, listener: Listener) -> None:
+        self._reactor, self._listener = reactor, listener
+        self._keys = [(_KeyPair.derive(s, "source"), _KeyPair.derive(s, "target")) for s in trust.secrets]
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
+        self._dials: dict[Address, _Dial] = {}
+        self._greeting_since: deque[float] = deque()  # One for each caller whose handshake is still open.
+        self._server = self._socket(zmq.ROUTER, where.bind)
+        self._server.router_mandatory = True  # So that what cannot be sent is counted.
+        reactor.watch(self._server, self._read_target)
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED
+        reactor.watch(self._server.get_monitor_socket(events), self._read_caller)
+        if self._keys:
+            self._server.curve_server, self._server.curve_secretkey = True, self._keys[0][0].secret
+            gate = self._context.socket(zmq.REP)
+            gate.bind("inproc://zeromq.zap.01")
+            reactor.watch(gate, partial(self._admit, gate))
+        try:
+            self.address = self._bind(where)
+        except SetupError:
+            self.close()
+            raise
+
+    def to_target(self, route: bytes, frame: bytes) -> bool:
+        return self._reactor.send(self._server, route, frame)
+
+    def to_source(self, address: Address, frame: bytes) -> bool:
+        try:
+            dial = self._dials.get(address) or self._dial(address, secret_index=0)
+        except zmq.ZMQError:  # Out of descriptors, or a name that ZeroMQ will not take.
+            return False
+        if not dial.greeted:
+            dial.early.append(frame)
+        return self._reactor.send(dial.socket, frame)
+
+    def hang_up(self, address: Address) -> None:
+        if (dial := self._dials.pop(address, None)) is not None:
+            dial.socket.disable_monitor()
+            self._reactor.drop(dial.monitor)
+            self._reactor.drop(dial.socket, FAREWELL_MS if dial.greeted else 0)
+
+    def tick(self, now: float) -> None:
+        """ZeroMQ hangs up on a caller that speaks another protocol, but reports no failed handshake."""
+        while self._greeting_since and now > self._greeting_since[0] + HANDSHAKE_MS / 1000 + 1:
+            self._greeting_since.popleft()
+            self._listener.dropped("handshake")
+
+    def close(self) -> None:
+        """Closes the reactor too, since the context cannot end while a socket of it is open."""
+        self._reactor.close()
+        self._context.destroy(linger=0)
+
+    def _socket(self, kind: int, address: Address) -> Socket:
+        socket = self._context.socket(kind)
+        socket.linger, socket.handshake_ivl = 0, HANDSHAKE_MS
+        socket.rcvhwm, socket.sndhwm = MAX_UNREAD_MESSAGES, MAX_UNSENT_MESSAGES
+        socket.maxmsgsize = 2 * MAX_FRAME_BYTES  # ZeroMQ hangs up on these without telling us why.
+        socket.ipv6 = ":" in address.host
+        return socket
+
+    def _bind(self, where: SideChannel) -> Address:
+        bind = where.bind
+        try:
+            if bind.ip is None:  # ZeroMQ would take a name for that of an interface.
+                bind = Address(os_socket.gethostbyname(bind.host), bind.port)
+            if not bind.port:
+                return Address(where.advertised.host, self._bind_any_port(bind))
+            self._server.bind(f"tcp://{bind}")
+        except (zmq.ZMQError, OSError) as error:
+            if error.errno == errno.EADDRINUSE and where.port_is_default:
+                return Address(where.advertised.host, self._bind_any_port(bind))
+            remedy = (
+                f"Give each engine on this host its own {PORT_VARIABLE}; DP ranks add their rank to it."
+                if error.errno == errno.EADDRINUSE
+                else f"Set {HOST_VARIABLE} to an address of this host, or set side_channel_bind to one."
+            )
+            raise SetupError(f"Cannot listen on {where.bind}: {error.strerror}. {remedy}") from None
+        return where.advertised
+
+    def _bind_any_port(self, bind: Address) -> int:
+        self._server.bind(f"tcp://{bind._replace(port=0)}")
+        return int(self._server.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def _admit(self, gate: Socket, request: list[bytes]) -> None:
+        """Answers ZeroMQ's authentication protocol, in which the client's public key is the last frame."""
+        expected = z85.decode(self._keys[0][1].public)
+        verdict = b"200" if hmac.compare_digest(request[-1], expected) else b"400"
+        self._reactor.send(gate, b"1.0", request[1], verdict, b"", b"", b"")
+
+    def _dial(self, address: Address, secret_index: int) -> _Dial:
+        socket = self._socket(zmq.DEALER, address)
+        if self._keys:
+            server, client = self._keys[secret_index]
+            socket.curve_serverkey = server.public
+            socket.curve_publickey, socket.curve_secretkey = client
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        dial = self._dials[address] = _Dial(socket, socket.get_monitor_socket(events), secret_index)
+        self._reactor.watch(socket, partial(self._read_source, address))
+        self._reactor.watch(dial.monitor, partial(self._read_event, address, dial))
+        socket.connect(f"tcp://{address}")
+        return dial
+
+    def _read_event(self, address: Address, dial: _Dial, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            dial.greeted = True
+            dial.early.clear()
+            return
+        # Each attempt gets a new socket. What is queued in this one was meant for an engine that is gone.
+        self.hang_up(address)
+        if dial.greeted:
+            self._listener.lost(address, "it closed the connection")
+        elif event == zmq.EVENT_CONNECT_RETRIED:
+            self._listener.lost(address, "nothing accepts connections there")
+        elif dial.secret_index + 1 < len(self._keys):
+            self._dial(address, dial.secret_index + 1)
+            for frame in dial.early:
+                self.to_source(address, frame)
+        else:
+            self._listener.lost(address, f"the handshake failed, as it does when {SECRET_VARIABLE} differs")
+
+    def _read_caller(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)["event"]
+        if event == zmq.EVENT_ACCEPTED:
+            self._greeting_since.append(time.monotonic())
+        elif self._greeting_since:  # These events do not say whose handshake ended. Only the count matters.
+            self._greeting_since.pop()
+            if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._listener.dropped("handshake")
+
+    def _read_target(self, frames: list[bytes]) -> None:
+        if self._is_acceptable(frames[1:]):
+            self._listener.from_target(*frames)
+
+    def _read_source(self, address: Address, frames: list[bytes]) -> None:
+        if self._is_acceptable(frames):
+            self._listener.from_source(address, frames[0])
+
+    def _is_acceptable(self, frames: list[bytes]) -> bool:
+        if len(frames) != 1 or len(frames[0]) > MAX_FRAME_BYTES:
+            self._listener.dropped("malformed" if len(frames) != 1 else "oversized")
+            return False
+        return True

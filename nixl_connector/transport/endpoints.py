@@ -1,0 +1,59 @@
+"""The private connection between an engine's hub and each of its workers.
+
+Workers start first, so each listens, and its `Port` reaches the hub through vLLM's own RPC.
+"""
+
+import os
+import secrets
+from dataclasses import dataclass, field
+from functools import cache
+
+import zmq
+
+from nixl_connector.handoff.wire import RankCard
+from nixl_connector.transport.reactor import Socket
+from nixl_connector.trust import Address
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    card: RankCard
+    address: Address
+    process: str
+    # A CURVE server answers only those who know its public key, and this one is told to the hub alone.
+    key: bytes = field(repr=False)
+
+
+@cache
+def _context_of(pid: int) -> tuple["zmq.Context[Socket]", str]:
+    """By process id, because a context does not survive a fork."""
+    return zmq.Context(), secrets.token_hex(8)
+
+
+def _socket(address: Address) -> Socket:
+    socket = _context_of(os.getpid())[0].socket(zmq.DEALER)
+    # What is unanswered is bounded by the limits on claims and asks, and nothing here may be dropped.
+    socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    socket.ipv6 = ":" in address.host
+    return socket
+
+
+def listen(card: RankCard, host: str) -> tuple[Socket, Port]:
+    anywhere = Address(host, 0)
+    socket, (public, secret) = _socket(anywhere), zmq.curve_keypair()
+    socket.curve_server, socket.curve_secretkey = True, secret
+    socket.bind(f"tcp://{anywhere}")
+    address = Address(host, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+    socket.bind(f"inproc://{public.hex()}")
+    return socket, Port(card, address, _context_of(os.getpid())[1], public)
+
+
+def connect(port: Port) -> Socket:
+    socket = _socket(port.address)
+    if port.process == _context_of(os.getpid())[1]:
+        socket.connect(f"inproc://{port.key.hex()}")
+    else:
+        socket.curve_serverkey = port.key
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.connect(f"tcp://{port.address}")
+    return socket

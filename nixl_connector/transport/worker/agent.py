@@ -1,0 +1,231 @@
+"""The thread in each worker that moves bytes, on the hub's orders. It alone uses the NIXL agent.
+
+Each order that takes time is a generator that yields while it waits. With none under way, the thread sleeps.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from nixl_connector.config import Settings
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import orders, wire
+from nixl_connector.layout.extents import page_extents
+from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.layout.planner import Lane, pair
+from nixl_connector.log import log
+from nixl_connector.transport import endpoints
+from nixl_connector.transport.reactor import Reactor
+from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker.device import Device, Task, until
+from nixl_connector.transport.worker.liveness import Lookout, Watched, light_beacon, new_beacon
+from nixl_connector.transport.worker.nixl_agent import Agent
+from nixl_connector.transport.worker.probe import Probe
+from nixl_connector.transport.worker.staging import Staging
+from nixl_connector.transport.worker.writer import Link, Writer
+
+# Neither NIXL nor CUDA signals a completion, so they are polled: less often the longer nothing has happened.
+POLL_SHARE = 1 / 16
+MIN_POLL_S = 50e-6
+MAX_POLL_S = 0.001
+STALLED_POLL_S = 0.02  # Once nothing has happened for IDLE_S.
+IDLE_S = 5.0
+STOP_S = 5.0
+_decode_order = msgspec.msgpack.Decoder(orders.Order).decode
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    lanes: tuple[Lane, ...]
+    writers: list[Watched]  # Its workers that write to this one.
+
+
+class Mover:
+    """`mark`, `zero` and `stop` are for the model's thread. The rest runs on the mover's own."""
+
+    def __init__(
+        self,
+        geometry: RankGeometry,
+        regions: Sequence[torch.Tensor],
+        settings: Settings,
+        *,
+        receives: bool,
+        host: str = "127.0.0.1",
+        reserved_bytes: int = 0,
+    ) -> None:
+        self._joined = orders.Join(0, ())
+        self._targets: dict[str, Link] = {}
+        self._sources: dict[str, _Source] = {}
+        self._tasks: list[Task] = []
+        self._new_tasks: deque[Task] = deque()
+        self._running = True
+        device = Device(regions[0].device)
+        device.select()
+        # Undone from the last to the first: the memory and the beacon must outlast the agent.
+        with ExitStack() as started:
+            started.callback(device.free_all)
+            beacon = started.enter_context(new_beacon())
+            self._agent = Agent(settings)
+            started.callback(self._agent.close)
+            started.callback(device.synchronize)
+            self._staging = Staging(
+                self._agent, device, geometry, regions, settings, receives, reserved_bytes
+            )
+            started.callback(self._staging.close)
+            started.callback(self._tasks.clear)  # They hold views of the slots.
+            light_beacon(beacon, self._staging.card.agent)
+            self._lookout = Lookout(self._agent, settings, receives=receives)
+            started.callback(self._lookout.close)
+            self._writer = Writer(self._agent, self._staging, settings.transfer_path, self._report)
+            self._reactor = Reactor()
+            started.callback(self._reactor.close)
+            self._socket, self.port = endpoints.listen(self._staging.card, host)
+            self._reactor.watch(self._socket, lambda frames: self._obey(_decode_order(frames[0])))
+            self._close = started.pop_all().close
+        self._thread = threading.Thread(target=self._run, name="nixl-mover", daemon=True)
+        self._thread.start()
+
+    def mark(self, marks: Sequence[int], *, waits: bool = True) -> None:
+        """Tell the hub when the device has done all that the calling thread has queued, or else at once."""
+
+        def report_when_passed() -> Task:
+            yield from until(is_passed)
+            self._report(orders.Passed(tuple(marks)))
+
+        is_passed = self._staging.device.mark() if waits else lambda: True
+        self._new_tasks.append(report_when_passed())
+        self._reactor.wake()
+
+    def zero(self, group: int, block: int) -> None:
+        copying.zero(self._staging.regions, page_extents(self.port.card.geometry, group, block))
+
+    def stop(self) -> None:
+        """Unregisters the cache, and gives the slots back."""
+        self._running = False
+        self._reactor.wake()
+        self._thread.join(STOP_S)
+        if self._thread.is_alive():
+            log.warning("The mover has not stopped in %g s, and keeps its memory until it does.", STOP_S)
+
+    @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
+    def _run(self) -> None:
+        self._staging.device.adopt_thread()
+        active_at = tidied_at = time.monotonic()
+        while self._running:
+            try:
+                progressed, now = self._step(), time.monotonic()
+                active_at = now if progressed else active_at
+                poll_s = _poll_s(now - active_at)
+                if self._reactor.run_once(0 if progressed else poll_s if self._tasks else IDLE_S):
+                    active_at = time.monotonic()
+                if now >= tidied_at + IDLE_S:
+                    tidied_at = now
+                    self._agent.tidy()
+                    self._lookout.tidy()
+            except Exception:
+                # A bug must not end the thread. Whatever it leaves half done has a deadline.
+                log.exception("The mover failed to carry out an order. %s", Reason.INTERNAL.advice)
+        self._close()
+
+    def _step(self) -> bool:
+        """Take every task as far as it can go. Returns whether any began or ended."""
+        while self._new_tasks:
+            self._tasks.append(self._new_tasks.popleft())
+        progressed = False
+        for task in list(self._tasks):
+            if next(task, StopIteration) is StopIteration:
+                self._tasks.remove(task)
+                progressed = True
+        for task in self._writer.start():
+            progressed = True
+            if next(task, StopIteration) is not StopIteration:
+                self._tasks.append(task)
+        return progressed
+
+    def _report(self, report: orders.Report) -> None:
+        self._reactor.send(self._socket, wire.encode(report))
+
+    def _obey(self, order: orders.Order) -> None:
+        match order:
+            case orders.Write():
+                self._writer.add(self._targets[order.claim.session], order)
+            case orders.Land():
+                self._new_tasks.append(self._land(order))
+            case orders.Abandon():
+                self._writer.abandon(self._targets[order.session], order.lease)
+            case orders.Join():
+                self._joined = order
+            case orders.MeetTarget():
+                lanes = pair(self._joined.geometries, [rank.geometry for rank in order.card.ranks])
+                link = self._targets[order.session] = Link(order.card, lanes, order.verify)
+                self._new_tasks.append(self._meet_target(order.session, link))
+            case orders.MeetSource():
+                self._meet_source(order)
+            case orders.Watch():
+                self._watch(order.session)
+            case orders.Forget():
+                self._forget(order.session)
+
+    def _meet_target(self, session: str, link: Link) -> Task:
+        try:
+            for rank in sorted(
+                {lane.target_rank for lane in link.lanes if lane.source_rank == self._joined.rank}
+            ):
+                if self._targets.get(session) is not link:
+                    return
+                peer = link.peers[rank] = self._agent.connect(link.card.ranks[rank].agent)
+                probe = Probe(self._agent, self._staging, peer, link.card.ranks[rank])
+                yield from probe.connect()
+                link.cost = link.cost or (yield from probe.measure())
+        except Exception as error:
+            self._report(orders.Met(session, error=f"rank {self._joined.rank} cannot write to it: {error}"))
+        else:
+            self._report(orders.Met(session, link.cost))
+
+    def _meet_source(self, order: orders.MeetSource) -> None:
+        lanes = pair([rank.geometry for rank in order.card.ranks], self._joined.geometries)
+        writers = {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}
+        watched = [self._lookout.watch(order.card.ranks[rank].agent) for rank in writers]
+        self._sources[order.session] = _Source(lanes, watched)
+
+    def _watch(self, session: str) -> None:
+        # Every writer is tried, since the first try is what shows up a failure.
+        gone = [self._lookout.is_gone(writer) for writer in self._sources[session].writers]
+        if all(gone):
+            self._report(orders.Gone(session))
+
+    def _forget(self, session: str) -> None:
+        link, source = self._targets.pop(session, None), self._sources.pop(session, None)
+        for peer in link.peers.values() if link else ():
+            self._agent.disconnect(peer)
+        for writer in source.writers if source else ():
+            self._lookout.forget(writer)
+
+    def _land(self, order: orders.Land) -> Task:
+        intact, problem = True, ""
+        try:
+            extents = self._sources[order.session].lanes[order.lane].target(order.part, order.blocks)
+            if order.scatter:
+                self._staging.scatter(extents, order.slot)
+            # Read back from the cache, so that the check covers the scatter too.
+            found = (
+                None
+                if order.checksum is None
+                else self._staging.checksum(self._staging.gather(extents, order.slot))
+            )
+            yield from self._staging.device.finish()
+            intact = found is None or int(found) == order.checksum
+        except Exception as error:
+            log.exception("A part could not be copied into the cache.")
+            problem = repr(error)
+        self._report(orders.Landed(order.session, order.ask, order.number, intact, problem))
+
+
+def _poll_s(quiet_s: float) -> float:
+    return STALLED_POLL_S if quiet_s > IDLE_S else min(max(quiet_s * POLL_SHARE, MIN_POLL_S), MAX_POLL_S)

@@ -1,0 +1,239 @@
+"""One NIXL agent. Apart from its creation, one thread at a time may use it."""
+
+import logging
+import os
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nixl_connector.config import Settings
+from nixl_connector.errors import SetupError
+from nixl_connector.handoff.wire import Area
+from nixl_connector.layout.extents import Runs, align
+from nixl_connector.transport.worker import ucx_config
+
+INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
+# The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
+PROGRESS_TIMEOUT_US = 100_000
+MAX_FORMER_PEERS = 4096
+_MEMORY_SECTION = b"MemSection"  # In NIXL's metadata, between the addresses and the keys to memory.
+_ENVIRONMENT = {
+    "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
+    "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
+    "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
+    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock for as long as the mover is sending.
+}
+
+
+class TransportError(Exception):
+    """NIXL refused or failed. Its own exceptions share no base class."""
+
+
+class Memory(NamedTuple):
+    """Areas of one device, as the table that turns runs into descriptors."""
+
+    addresses: np.ndarray[Any, np.dtype[np.int64]]
+    gpu: int | None
+
+    @classmethod
+    def of(cls, areas: Sequence[Area]) -> "Memory":
+        return cls(np.array([area.address for area in areas], np.int64), areas[0].gpu if areas else None)
+
+
+@cache
+def load_nixl() -> Any:
+    """NIXL's native module. Its Python wrapper would fix the progress thread to spin on a whole core."""
+    for variable, value in _ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
+    raise_exceptions = logging.raiseExceptions
+    try:
+        from nixl import _bindings
+    except ImportError as error:
+        raise SetupError(f"NIXL cannot be loaded: {error}. {INSTALL_NIXL}") from None
+    finally:
+        logging.raiseExceptions = raise_exceptions  # Importing NIXL clears it for the whole process.
+    return _bindings
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self._nixl = load_nixl()
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, PROGRESS_TIMEOUT_US
+        config.useListenThread = False  # It would hand metadata to anyone, on every interface.
+        self._agent = self._nixl.nixlAgent(secrets.token_hex(12), config)
+        self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
+        self._users: Counter[str] = Counter()
+        self._broken: set[str] = set()
+        self._former: dict[str, None] = {}  # Disconnected once already.
+        self._parked: set[str] = set()  # Connected, with no user.
+        self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
+        self._unwatchable: set[str] = set()
+        self._transfers: dict[int, str] = {}
+        for backend in settings.backends:
+            self._create_backend(backend, settings)
+
+    def register(self, tensors: Sequence[torch.Tensor]) -> tuple[Area, ...]:
+        """The tensors are flat, of bytes, and on one device."""
+        gpu = None if tensors[0].device.type == "cpu" else tensors[0].device.index
+        areas = tuple(Area(tensor.data_ptr(), len(tensor), gpu) for tensor in tensors)
+        entries = [(area.address, area.nbytes, gpu or 0, "") for area in areas]
+        descriptors = self._nixl.nixlRegDList(self._segment(gpu), entries)
+        self._call(self._agent.registerMem, descriptors, [])
+        self._registered.append((descriptors, tensors))
+        return areas
+
+    def metadata(self) -> bytes:
+        return bytes(self._agent.getLocalMD())
+
+    def connect(self, metadata: bytes, *, to_write: bool = True) -> str:
+        """Returns the peer's name. Each call needs its own `disconnect`."""
+        loaded = metadata if to_write else self._without_keys(metadata)
+        try:
+            peer = str(self._call(self._agent.loadRemoteMD, loaded).decode(errors="replace"))
+        except TransportError:
+            # NIXL forgets the connection of a peer whose keys fail to load, which would pass for its death.
+            self._unwatchable.update(user for user in self._users if user.encode() in metadata)
+            raise
+        if to_write:
+            self._writable[peer] = metadata
+        if peer in self._broken:  # NIXL would keep the dead endpoint.
+            self._remove(peer)
+            self._call(self._agent.loadRemoteMD, self._writable.get(peer, loaded))
+        self._users[peer] += 1
+        self._parked.discard(peer)
+        return peer
+
+    def disconnect(self, peer: str) -> None:
+        """UCX keeps a connection's socket for as long as both agents live, and never uses it again.
+
+        So a peer that has come back once stays connected until it is lost, or each return would leak one.
+        """
+        self._users[peer] -= 1
+        if self._users[peer]:
+            return
+        del self._users[peer]
+        self._writable.pop(peer, None)
+        self._unwatchable.discard(peer)
+        if peer in self._former and peer not in self._broken:
+            self._parked.add(peer)
+            return
+        self._remove(peer)
+        self._former[peer] = None
+        if len(self._former) > MAX_FORMER_PEERS:
+            del self._former[next(iter(self._former))]
+
+    def write(self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs) -> tuple[int, int]:
+        """Returns the transfer and its number of descriptors. On one host, the copy happens in this call."""
+        source, target = align(source, target)
+        lists = self._descriptors(local, source), self._descriptors(remote, target)
+        transfer = int(self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, b"", []))
+        self._transfers[transfer] = peer
+        self._progress(self._agent.postXferReq, transfer, b"")
+        return transfer, len(source)
+
+    def is_done(self, transfer: int) -> bool:
+        """Once this has returned True or raised, the transfer is forgotten."""
+        done = self._progress(self._agent.getXferStatus, transfer)
+        if done:
+            self.release(transfer)
+        return done
+
+    def release(self, transfer: int) -> None:
+        """This cancels nothing: the bytes of an unfinished transfer may still land."""
+        del self._transfers[transfer]
+        with suppress(TransportError):
+            self._call(self._agent.releaseXferReq, transfer)
+
+    def has_lost(self, peer: str) -> bool:
+        """Whether the connection has failed. That can take two calls to show; a freeze never does."""
+        try:
+            self._call(self._agent.genNotif, peer, b"?")
+        except TransportError:
+            self._broken.add(peer)
+        return peer in self._broken and peer not in self._unwatchable
+
+    def tidy(self) -> None:
+        self._agent.getNotifs({}, [])  # From peers that check on this one. NIXL queues them without bound.
+        for peer in [peer for peer in self._parked if self.has_lost(peer)]:
+            self._parked.remove(peer)
+            self._remove(peer)
+
+    def close(self) -> None:
+        for transfer in list(self._transfers):
+            self.release(transfer)
+        for peer in (*self._users, *self._parked):
+            self._remove(peer)
+        for descriptors, _ in self._registered:
+            with suppress(TransportError):
+                self._call(self._agent.deregisterMem, descriptors, [])
+        del self._agent  # Ends the progress thread, which must not outlive the memory.
+        self._registered.clear()
+
+    def _create_backend(self, backend: str, settings: Settings) -> None:
+        if backend not in (plugins := self._agent.getAvailPlugins()):
+            raise SetupError(f"backends names {backend!r}, but this NIXL has only {', '.join(plugins)}.")
+        params = {"num_threads": str(settings.num_threads)} if settings.num_threads else {}
+        if backend == "UCX":
+            params |= ucx_config.checked_params(settings.ucx_backend_params, os.environ)
+        try:
+            self._call(self._agent.createBackend, backend, params)
+        except TransportError as error:
+            chosen = ", ".join(
+                f"{name}={os.environ.get(name, '(unset)')}" for name in ("UCX_TLS", "UCX_NET_DEVICES")
+            )
+            raise SetupError(
+                f"NIXL cannot start its {backend} backend ({error}) with {chosen}. Unset or correct these "
+                "and ucx_backend_params; `nixl-connector doctor` lists what this host has."
+            ) from None
+
+    def _without_keys(self, metadata: bytes) -> bytes:
+        """A peer's metadata, with no memory in it.
+
+        UCX maps a GPU's memory as it loads the key, and keeps it mapped, and so allocated, after the peer has
+        died. NIXL can leave the keys out only on the peer's side, which an older release does not ask of it.
+        """
+        ours = self._agent.getLocalPartialMD(self._nixl.nixlRegDList(self._nixl.DRAM_SEG), True, [])
+        addresses, section, _ = metadata.partition(_MEMORY_SECTION)
+        return addresses + section + bytes(ours).rpartition(_MEMORY_SECTION)[2] if section else metadata
+
+    def _remove(self, peer: str) -> None:
+        self._broken.discard(peer)
+        with suppress(TransportError):  # Some versions of NIXL remove a failed peer themselves.
+            self._call(self._agent.invalidateRemoteMD, peer)
+
+    def _progress(self, call: Any, transfer: int, *arguments: object) -> bool:
+        try:
+            status = self._call(call, transfer, *arguments)
+            if status not in (self._nixl.NIXL_SUCCESS, self._nixl.NIXL_IN_PROG):
+                raise TransportError(str(status))
+        except TransportError:
+            self._broken.add(self._transfers[transfer])
+            self.release(transfer)
+            raise
+        return bool(status == self._nixl.NIXL_SUCCESS)
+
+    def _descriptors(self, memory: Memory, runs: Runs) -> Any:
+        table = np.empty((len(runs), 3), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = (
+            memory.addresses[runs.region] + runs.offset,
+            runs.length,
+            memory.gpu or 0,
+        )
+        return self._nixl.nixlXferDList(self._segment(memory.gpu), table)
+
+    def _segment(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+    @staticmethod
+    def _call(function: Any, *arguments: object) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise TransportError(f"{type(error).__name__}: {error}") from None

@@ -1,0 +1,74 @@
+"""First contact with a peer's worker: connect, and measure what a byte and a descriptor cost on this link.
+
+The writes go to slot 0, which nobody reads. They grow only while they are quick, so that a fast link is
+measured well and a slow one is not held up.
+"""
+
+import time
+from collections.abc import Generator
+
+import numpy as np
+
+from nixl_connector.handoff.wire import LinkCost, RankCard
+from nixl_connector.layout.extents import Runs
+from nixl_connector.transport.worker.nixl_agent import Agent, Memory, TransportError
+from nixl_connector.transport.worker.staging import Staging
+from nixl_connector.values import MIB
+
+TIMEOUT_S = 10.0
+LONG_ENOUGH_S = 0.001
+# The mover polls up to a millisecond apart, which would drown a short write's time. So those are waited for.
+UNBROKEN_WAIT_S = 0.003
+MIN_BULK_BYTES = 4 * MIB  # Unless the link is slow. With fewer, one hiccup would pass for its rate.
+SLOW_S = 0.01
+FIRST_BYTES = 256 * 1024
+MAX_BYTES = 256 * MIB
+DESCRIPTORS = 128
+DESCRIPTOR_BYTES = 4096  # Short, or the noise in the bytes' time would drown that of the descriptors.
+
+
+class Probe:
+    def __init__(self, agent: Agent, staging: Staging, peer: str, card: RankCard) -> None:
+        self._agent, self._peer = agent, peer
+        self._memories = staging.slot_memory, Memory.of([card.staging])
+        self._slot_bytes = min(staging.slot_bytes, card.slot_bytes)
+
+    def connect(self) -> Generator[None, None, float]:
+        return (yield from self._time(1, 8))
+
+    def measure(self) -> Generator[None, None, LinkCost]:
+        latency_s = yield from self._best(1, 8)
+        nbytes = FIRST_BYTES
+        while True:
+            run_bytes = min(nbytes, self._slot_bytes)
+            bulk_s = yield from self._best(nbytes // run_bytes, run_bytes)
+            enough_s = LONG_ENOUGH_S if nbytes >= MIN_BULK_BYTES else SLOW_S
+            if bulk_s - latency_s >= enough_s or nbytes >= MAX_BYTES:
+                break
+            nbytes *= 4
+        bytes_per_s = nbytes / max(bulk_s - latency_s, bulk_s / 2)
+
+        run_bytes = min(DESCRIPTOR_BYTES, nbytes // DESCRIPTORS)
+        pieces_s = yield from self._best(DESCRIPTORS, run_bytes)
+        return LinkCost(bytes_per_s, max(0, (pieces_s - latency_s) / DESCRIPTORS - run_bytes / bytes_per_s))
+
+    def _best(self, count: int, run_bytes: int) -> Generator[None, None, float]:
+        first_s = yield from self._time(count, run_bytes)
+        if first_s > SLOW_S:
+            return first_s
+        return min(first_s, (yield from self._time(count, run_bytes)))
+
+    def _time(self, count: int, run_bytes: int) -> Generator[None, None, float]:
+        offsets = np.arange(count) % (self._slot_bytes // run_bytes) * run_bytes
+        runs = Runs(np.zeros(count, np.int64), offsets, np.full(count, run_bytes))
+        yield  # Other peers' turn.
+        started_at = time.perf_counter()
+        transfer, _ = self._agent.write(self._peer, self._memories[0], runs, self._memories[1], runs)
+        while not self._agent.is_done(transfer):
+            waited_s = time.perf_counter() - started_at
+            if waited_s > TIMEOUT_S:
+                self._agent.release(transfer)
+                raise TransportError(f"a test write did not arrive within {TIMEOUT_S:g} s")
+            if waited_s > UNBROKEN_WAIT_S:
+                yield
+        return time.perf_counter() - started_at

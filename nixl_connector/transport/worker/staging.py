@@ -1,0 +1,174 @@
+"""A worker's cache and its staging slots: one fixed allocation, whatever the size of cache or prompt."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from nixl_connector.config import Path, Settings
+from nixl_connector.errors import SetupError
+from nixl_connector.handoff.commands import NULL_BLOCK
+from nixl_connector.handoff.wire import Area, RankCard
+from nixl_connector.layout.extents import Extents, Tile, page_extents
+from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.log import log
+from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker.device import Device
+from nixl_connector.transport.worker.nixl_agent import Agent, Memory, TransportError
+from nixl_connector.values import MIB
+
+MAX_SLOT_BYTES = 8 * MIB
+MIN_SLOTS = 16
+MAX_SEND_SLOTS = 16
+_SENDERS_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
+_PAGE_BYTES = 4096
+
+
+def most_slot_bytes(settings: Settings, receives: bool) -> int:
+    """The most that the slots take. A worker that only sends has a use for few."""
+    return min(settings.staging_bytes, settings.staging_bytes if receives else _SENDERS_BYTES)
+
+
+class Staging:
+    """Slot 0 is for probes. The hub grants the next ones to peers, and the writer takes the rest.
+
+    `reserved_bytes` of the device's free memory have been kept for the slots alone.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        device: Device,
+        geometry: RankGeometry,
+        regions: Sequence[torch.Tensor],
+        settings: Settings,
+        receives: bool,
+        reserved_bytes: int = 0,
+    ) -> None:
+        self.device, self.regions = device, regions
+        cache = self._register_cache(agent, settings.transfer_path)
+        budget_bytes = settings.staging_bytes
+        if cache:
+            budget_bytes = self._within_headroom(most_slot_bytes(settings, receives), reserved_bytes)
+        self.slot_bytes = min(MAX_SLOT_BYTES, budget_bytes // MIN_SLOTS // _PAGE_BYTES * _PAGE_BYTES)
+        through_host = self.device.is_gpu and not cache
+        slots = budget_bytes // self.slot_bytes - 1 - through_host
+        send_slots = min(MAX_SEND_SLOTS, slots // 4 if receives else slots)
+        receive_slots = slots - send_slots if receives else 0
+        self.free_send_slots = list(range(receive_slots + send_slots, receive_slots, -1))
+
+        count = 1 + receive_slots + send_slots
+        self._slots = self._allocate(count * self.slot_bytes, pinned=through_host).view(count, -1)
+        # Kernels gather and scatter on the device. One buffer serves all, as they run in stream order.
+        self._bounce = self._allocate(self.slot_bytes) if through_host else None
+        self._checksum_weights: torch.Tensor | None = None
+        try:
+            (staging,) = agent.register([self._slots.view(-1)])
+        except TransportError as error:
+            raise SetupError(
+                f"NIXL cannot register {count * self.slot_bytes // MIB} MiB of staging memory ({error}). "
+                "Raise the memlock limit (`ulimit -l unlimited`), or lower staging_bytes."
+            ) from None
+        self.cache_memory, self.slot_memory = Memory.of(cache), Memory.of([staging])
+        # On a thread of its own, so that what torch allocates is for the side stream and not in vLLM's pools.
+        with ThreadPoolExecutor(1) as beside:
+            copy_bytes_per_s = beside.submit(self._rehearse, geometry, settings.verify).result()
+        self.card = RankCard(
+            geometry, agent.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
+        )
+
+    def gather(self, extents: Extents, slot: int) -> torch.Tensor:
+        """Returns the bytes as they lie on the cache's device, valid until the next copy is queued."""
+        packed = self._slots[slot, : extents.nbytes]
+        if self._bounce is None:
+            copying.gather(self.regions, extents, packed)
+            return packed
+        copying.gather(self.regions, extents, self._bounce)
+        packed.copy_(self._bounce[: len(packed)], non_blocking=True)
+        return self._bounce[: len(packed)]
+
+    def scatter(self, extents: Extents, slot: int) -> None:
+        packed = self._slots[slot, : extents.nbytes]
+        if self._bounce is not None:
+            packed = self._bounce[: len(packed)].copy_(packed, non_blocking=True)
+        copying.scatter(self.regions, extents, packed)
+
+    def checksum(self, data: torch.Tensor) -> torch.Tensor:
+        if self._checksum_weights is None:  # A peer can ask for checksums, so any worker may need them.
+            self._checksum_weights = copying.checksum_weights(self.device.torch)
+        return copying.checksum(data, self._checksum_weights)
+
+    def close(self) -> None:
+        """Drops every tensor. The collector would not: vLLM freezes the heap, and with it our cycles."""
+        del self._slots, self._bounce, self._checksum_weights
+        self.regions = ()
+
+    def _allocate(self, nbytes: int, *, pinned: bool = False) -> torch.Tensor:
+        try:
+            return self.device.allocate(nbytes, self.regions[0], pinned=pinned)
+        except MemoryError as error:
+            raise SetupError(
+                f"No room for {nbytes // MIB} MiB of staging memory on {self.device.torch} ({error}). "
+                "Lower --gpu-memory-utilization or staging_bytes."
+            ) from None
+
+    def _register_cache(self, agent: Agent, path: Path) -> tuple[Area, ...]:
+        if path is Path.HOST:
+            return ()
+        try:
+            return agent.register(self.regions)
+        except TransportError as error:
+            problem = f"NIXL cannot register the KV cache on {self.device.torch} ({error})"
+            if path is not Path.AUTO:
+                raise SetupError(
+                    f'{problem}. Set transfer_path to "host", or run `nixl-connector doctor`.'
+                ) from None
+            log.warning("%s, so KV will travel through host memory. Run `nixl-connector doctor`.", problem)
+            return ()
+
+    def _within_headroom(self, wanted_bytes: int, reserved_bytes: int) -> int:
+        """What is free now is also for vLLM's activations, and for any graphs that it captures later."""
+        free_bytes = self.device.free_bytes()
+        if free_bytes is None or wanted_bytes <= max(free_bytes // 4, reserved_bytes):
+            return wanted_bytes
+        problem = f"Only {free_bytes // MIB} MiB are free on {self.device.torch}"
+        remedy = 'Lower --gpu-memory-utilization or staging_bytes, or set kv_buffer_device to "cpu".'
+        if free_bytes < 4 * MIN_SLOTS * MIB:
+            raise SetupError(f"{problem}, too little for staging. {remedy}")
+        log.warning("%s, so staging gets %d MiB. %s", problem, free_bytes // 4 // MIB, remedy)
+        return free_bytes // 4
+
+    @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
+    def _rehearse(self, geometry: RankGeometry, verify: bool) -> float:
+        """Runs each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
+        self.device.adopt_thread()
+        self.device.synchronize()
+        for group in range(len(geometry.groups)) if self.device.is_gpu else ():
+            page = page_extents(geometry, group, NULL_BLOCK)
+            page = page.slice(0, min(page.nbytes, self.slot_bytes))
+            packed = self.gather(page, 0)
+            if verify:
+                self.checksum(packed)
+            copying.zero(self.regions, page)
+            self.scatter(page, 0)  # Which leaves the page as it was.
+        return self._copy_rate()
+
+    def _copy_rate(self) -> float:
+        """Bytes a second, measured by gathering from the cache."""
+        nbytes = min(self.slot_bytes, len(self.regions[0]))
+        run_bytes = min(_PAGE_BYTES, nbytes)
+        runs, best_s = nbytes // run_bytes, float("inf")
+        for attempt in range(3):
+            # From another place each time: a hand-off's blocks are not in the CPU's cache either.
+            first = min(attempt * nbytes, len(self.regions[0]) - nbytes) // run_bytes
+            extents = Extents(
+                (Tile(np.zeros(runs, np.int64), (first + np.arange(runs)) * run_bytes, (), run_bytes),)
+            )
+            self.device.synchronize()
+            started_at = time.perf_counter()
+            self.gather(extents, 0)
+            self.device.synchronize()
+            best_s = min(best_s, time.perf_counter() - started_at)
+        return nbytes / best_s

@@ -1,0 +1,95 @@
+"""Readers for configuration values as people type them. Each raises ValueError with what it expects."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+MIB = 2**20
+_MAX_ITEMS = 1024
+_MAX_TEXT_CHARS = 1024
+_QUANTITY = re.compile(r"(?P<number>[-+]?(\d[\d_]*(\.\d*)?|\.\d+)(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)")
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
+_BYTES = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmg", start=1)
+    for suffix, base in {"": 1024, "i": 1024, "ib": 1024, "b": 1000}.items()
+}
+
+
+def flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ValueError("true or false")
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | int) or not 0 < len(str(value).strip()) <= _MAX_TEXT_CHARS:
+        raise ValueError(f"a string of 1 to {_MAX_TEXT_CHARS} characters")
+    return str(value).strip()
+
+
+def number(low: float, high: float) -> Callable[[object], float]:
+    return lambda value: _quantity(value, {}, low, high, "a number")
+
+
+def seconds(low: float, high: float) -> Callable[[object], float]:
+    return lambda value: _quantity(value, _SECONDS, low, high, "seconds")
+
+
+def size_bytes(low: int, high: int) -> Callable[[object], int]:
+    return lambda value: int(_quantity(value, _BYTES, low, high, 'bytes, such as "512MiB",'))
+
+
+def count(low: int, high: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if (found := _quantity(value, {}, low, high, "a whole number")) % 1:
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(found)
+
+    return read
+
+
+def choice(options: Mapping[str, T]) -> Callable[[object], T]:
+    def read(value: object) -> T:
+        if (word := str(value).strip().lower()) not in options:
+            raise ValueError("one of " + ", ".join(options))
+        return options[word]
+
+    return read
+
+
+def list_of(read_item: Callable[[str], T], expected: str) -> Callable[[object], tuple[T, ...]]:
+    """A JSON list, or one string with commas or spaces between the items."""
+
+    def read(value: object) -> tuple[T, ...]:
+        items = re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
+        try:
+            if isinstance(items, list | tuple) and len(items) <= _MAX_ITEMS:
+                return tuple(read_item(text(item)) for item in items)
+        except ValueError:
+            pass
+        raise ValueError(f"a list of at most {_MAX_ITEMS} {expected}")
+
+    return read
+
+
+def text_map(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping) or len(value) > _MAX_ITEMS:
+        raise ValueError(f"a JSON object of at most {_MAX_ITEMS} entries")
+    return {str(key): item if isinstance(item, str) else json.dumps(item) for key, item in value.items()}
+
+
+def _quantity(value: object, units: Mapping[str, float], low: float, high: float, kind: str) -> float:
+    expected = ValueError(f"{kind} from {low:.12g} to {high:.12g}")
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if not match or (match["unit"] and match["unit"] not in units):
+        raise expected
+    found = float(match["number"].replace("_", "")) * units.get(match["unit"], 1)
+    if not low <= found <= high:
+        raise expected
+    return found

@@ -1,0 +1,243 @@
+"""Hand-offs between real engines on each path, against an engine that has no connector."""
+
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.e2e.fleet import (
+    PREFILL_LEG,
+    HttpError,
+    Spec,
+    assert_clean,
+    assert_same,
+    eventually,
+    fleet,
+    hand_off,
+    random_prompt,
+    rises,
+)
+
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
+
+BLOCK = 32
+CHUNK = 96
+SHORT = {"max_tokens": 2}
+
+
+# Prefill engine, decode engine and the path that must result. Between them, each side is seen
+# copying and not copying, through slots on the cache's device and through host slots.
+ROUTES = {
+    "direct": ("prefill", "decode", "direct"),
+    "gathered": ("staged", "decode", "staged"),
+    "scattered": ("prefill", "staged", "staged"),
+    "from-host": ("host", "staged", "host"),
+    "to-host": ("staged", "host", "host"),
+}
+
+
+def spec(role, path):
+    flags = {"--block-size": BLOCK, "--max-num-batched-tokens": CHUNK, "--max-num-seqs": 16}
+    return Spec(role, {"transfer_path": path, "staging_bytes": "16MiB"}, flags=flags)
+
+
+@pytest.fixture(scope="module")
+def engines():
+    specs = {
+        "lone": Spec(None, flags={"--block-size": BLOCK}),
+        "prefill": spec("kv_producer", "direct"),
+        "decode": spec("kv_consumer", "direct"),
+        "staged": spec("kv_both", "staged"),
+        "host": spec("kv_both", "host"),
+    }
+    with fleet(*specs.values()) as started:
+        yield dict(zip(specs, started, strict=True))
+
+
+@pytest.fixture(scope="module")
+def lone(engines):
+    return engines["lone"]
+
+
+@pytest.fixture(scope="module")
+def expected(lone):
+    """The lone engine's answer. Prompts are seeded, so that one answer serves every route."""
+    answer = cache(lambda *prompt: lone.complete(prompt, **SHORT))
+    return lambda prompt: answer(*prompt)
+
+
+@pytest.fixture(params=ROUTES)
+def pair(request, engines):
+    """Starts with empty prefix caches. Afterwards, bytes have moved by the expected path alone, nothing
+    fell back, and nothing is held."""
+    *names, path = ROUTES[request.param]
+    prefill, decode = (engines[name] for name in names)
+    for engine in (prefill, decode):
+        assert engine.post("/reset_prefix_cache", {})["success"]
+
+    def received():
+        return {
+            p: decode.metric("vllm:nixl_received_bytes_total", path=p) for p in ("direct", "staged", "host")
+        }
+
+    before = received()
+    with rises(decode.fallbacks, 0):
+        yield prefill, decode
+        assert_clean(prefill, decode)
+    assert [p for p, nbytes in received().items() if nbytes > before[p]] == [path]
+
+
+def test_prompt_lengths_around_block_edges(pair, expected):
+    for length in (1, 2, BLOCK - 1, BLOCK, BLOCK + 1, BLOCK + 2, 2 * BLOCK, 2 * BLOCK + 1):
+        prompt = random_prompt(length, seed=length)
+        assert_same(hand_off(*pair, prompt, **SHORT), expected(prompt))
+
+
+def test_chunked_prefill(pair, expected):
+    for length in (CHUNK + 1, 2 * CHUNK, 7 * CHUNK + 5):
+        prompt = random_prompt(length, seed=length)
+        assert_same(hand_off(*pair, prompt, **SHORT), expected(prompt))
+
+
+def test_prefix_hit_on_the_prefill_engine(pair, expected):
+    prefill, decode = pair
+    for new_tokens in (0, 1, 150):
+        cached = random_prompt(4 * BLOCK + 1, seed=f"before {new_tokens}")
+        prefill.complete(cached, max_tokens=1)
+        prompt = cached + random_prompt(new_tokens, seed=0)
+        with rises(lambda: prefill.metric("vllm:prefix_cache_hits_total"), 4 * BLOCK):
+            assert_same(hand_off(prefill, decode, prompt, **SHORT), expected(prompt))
+
+
+def test_decoder_loads_only_what_its_prefix_cache_lacks(pair, expected):
+    prefill, decode = pair
+    for new_tokens in (0, 1, 150):
+        cached = random_prompt(4 * BLOCK + 1, seed=f"before {new_tokens}")
+        decode.complete(cached, max_tokens=1)
+        prompt = cached + random_prompt(new_tokens, seed=0)
+        assert_same(hand_off(prefill, decode, prompt, moved=new_tokens, **SHORT), expected(prompt))
+        assert_clean(prefill)
+
+
+def test_loaded_blocks_serve_later_requests(pair, expected):
+    prefill, decode = pair
+    prompt = random_prompt(3 * BLOCK + 7, seed=0)
+    hand_off(prefill, decode, prompt, **SHORT)
+    longer = prompt + random_prompt(20, seed=1)
+    with rises(lambda: decode.metric("vllm:prefix_cache_hits_total"), 3 * BLOCK):
+        assert_same(decode.complete(longer, **SHORT), expected(longer))
+
+
+def test_many_at_once(pair, expected):
+    prefill, decode = pair
+    prompts = [random_prompt(length, seed=length) for length in range(20, 320, 25)]
+    with rises(decode.loaded_tokens, sum(len(p) - 1 for p in prompts)), ThreadPoolExecutor(12) as pool:
+        answers = list(
+            pool.map(lambda prompt: decode.complete(prompt, prefill.prefill(prompt), **SHORT), prompts)
+        )
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same(answer, expected(prompt))
+
+
+def test_both_legs_at_once(pair, expected):
+    prefill, decode = pair
+    first = random_prompt(5)
+    ticket = prefill.prefill(first)
+    decode.complete(first, ticket, max_tokens=1)
+    early = {"do_remote_prefill": True, **{key: ticket[key] for key in ("remote_host", "remote_port")}}
+    prompt = random_prompt(6 * CHUNK + 3, seed=0)
+    with rises(decode.loaded_tokens, len(prompt) - 1), ThreadPoolExecutor() as pool:
+        answer = pool.submit(decode.complete, prompt, early, **SHORT)
+        prefill.prefill(prompt)
+        assert_same(answer.result(), expected(prompt))
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_requests(pair, lone, route, stream):
+    prefill, decode = pair
+    text = f"{random_prompt(12)} were the numbers drawn. Which is the largest?"
+    chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
+    body = {
+        **(chat if "chat" in route else {"prompt": text, "logprobs": 0}),
+        "max_tokens": 3,
+        "temperature": 0,
+    }
+    body["cache_salt"] = text[:30]  # The chat template's own tokens would be a prefix hit.
+
+    first = prefill.post(route, body | {"max_tokens": 1, "kv_transfer_params": PREFILL_LEG})
+    with rises(decode.loaded_tokens, first["usage"]["prompt_tokens"] - 1):
+        leg = body | {"stream": stream, "kv_transfer_params": first["kv_transfer_params"]}
+        found = logprobs_of(decode, route, leg)
+    assert len(found) == 3
+    assert found == pytest.approx(logprobs_of(lone, route, body), abs=2e-3)
+
+
+def logprobs_of(engine, route, body):
+    with engine.open(route, body) as response:
+        text = response.read().decode()
+    events = [line.removeprefix("data: ") for line in text.splitlines() if line and "[DONE]" not in line]
+    found = []
+    for logprobs in filter(None, (json.loads(event)["choices"][0].get("logprobs") for event in events)):
+        found += logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs["content"]]
+    return found
+
+
+def test_a_bad_ticket_fails_its_own_request_alone(engines, lone):
+    prefill, decode = engines["prefill"], engines["decode"]
+    prompt = random_prompt(100)
+    ticket = prefill.prefill(prompt)
+    with rises(lambda: decode.fallbacks(reason="bad_ticket"), 1), pytest.raises(HttpError, match="HTTP 500"):
+        decode.complete(prompt, {"do_remote_prefill": True})
+    with rises(decode.loaded_tokens, 99):
+        assert_same(decode.complete(prompt, ticket), lone.complete(prompt))
+    assert_clean(prefill, decode)
+
+
+def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
+    """Polling would wake a main thread a thousand times a second, and spinning would take a core."""
+    prefill, decode = engines["prefill"], engines["decode"]
+    prompt = random_prompt(100)
+    ticket = prefill.prefill(prompt)
+    processes = [psutil.Process(pid) for engine in (prefill, decode) for pid in engine.server.pids()]
+
+    def use():
+        return np.array([(sum(one.cpu_times()[:2]), one.num_ctx_switches().voluntary) for one in processes])
+
+    def all_sleep():
+        before = use()
+        time.sleep(1)
+        cpu_s, wake_ups = (use() - before).max(axis=0)
+        return cpu_s < 0.2 and wake_ups < 30
+
+    eventually(all_sleep, True, timeout_s=15)
+    with rises(decode.loaded_tokens, 99):
+        decode.complete(prompt, ticket)
+
+
+def test_every_series_in_the_dashboard_the_alerts_and_the_manual_exists(engines):
+    root, decode = Path(__file__).parents[2], engines["decode"]
+    hand_off(engines["prefill"], decode, random_prompt(10))
+    with decode.open("/metrics") as response:
+        served = response.read().decode()
+    names = set(re.findall(r"^(?:# TYPE )?(vllm:\w+)", served, re.MULTILINE))
+    files = ("launch/monitoring/dashboard.json", "launch/monitoring/alerts.yaml", "docs/metrics.md")
+    named = {file: set(re.findall(r"vllm:\w+", (root / file).read_text())) for file in files}
+    for file in files:
+        assert named[file] and named[file] <= names, file
+    ours = set(re.findall(r"^# TYPE (vllm:nixl_\w+)(?<!_created) ", served, re.MULTILINE))
+    assert ours <= named["docs/metrics.md"]
+
+
+def test_the_first_load_from_a_peer_is_logged_once_with_its_path_and_rate(engines):
+    prefill, decode = engines["prefill"], engines["decode"]
+    for _ in range(2):
+        hand_off(prefill, decode, random_prompt(10))
+    line = rf"Paired with 127.0.0.1:{prefill.side_port}: direct path, [\d.]+ Gbit/s"
+    assert len(re.findall(line, decode.log.read_text())) == 1

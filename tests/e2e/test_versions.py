@@ -1,0 +1,50 @@
+"""Each official vLLM against the newest, on real engines, as in a fleet that is being upgraded."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.fleet import (
+    SMALL_STAGING,
+    Spec,
+    assert_clean,
+    assert_same,
+    fleet,
+    fork_server,
+    hand_off,
+    model,
+    random_prompt,
+)
+from tests.support import vllms
+
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3"])
+def engines(request):
+    with ThreadPoolExecutor() as pool:  # Each takes long to import.
+        list(pool.map(fork_server, vllms.OFFICIAL))
+    specs = [Spec("kv_both", SMALL_STAGING, model=model(request.param), vllm=one) for one in vllms.OFFICIAL]
+    with fleet(*specs) as started:
+        yield dict(zip(vllms.OFFICIAL, started, strict=True))
+
+
+@pytest.mark.parametrize("version", vllms.OFFICIAL)
+def test_it_runs_as_on_a_gpu(engines, version):
+    assert engines[version].ask_workers("how_it_runs") == [
+        {
+            "vllm": version,
+            "runner": "vllm.v1.worker.gpu.model_runner",
+            "executor": "uni",
+            "async_scheduling": True,
+        }
+    ]
+
+
+@pytest.mark.parametrize("version", vllms.OFFICIAL[:-1])
+def test_kv_goes_both_ways(engines, version):
+    older, newest = engines[version], engines[vllms.NEWEST]
+    for prefill, decode in ((older, newest), (newest, older)):
+        prompt = random_prompt(150)
+        assert_same(hand_off(prefill, decode, prompt), decode.alone(prompt))
+    assert_clean(older, newest)

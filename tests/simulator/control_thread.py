@@ -1,0 +1,138 @@
+"""In place of `transport.hub` and `transport.channel`: feeds the real node, over an unreliable network."""
+
+from collections import deque
+
+from nixl_connector.handoff import commands, wire
+from nixl_connector.handoff.control.controller import Node
+from tests.simulator import invariants
+from tests.simulator.kv import RememberingContext
+from tests.simulator.loop import Gate, Queue
+
+DELAYS_S = (0, 0, 0, 0.3, 1.5, 6, 40)
+
+
+class Connection:
+    """From a target to one life of a source. The connection itself serves as ZeroMQ's route."""
+
+    def __init__(self, world, target, address):
+        self.world, self.target, self.address = world, target, address
+        self.source = world.engine_at(address)
+        self.is_open = True
+        link, loop = world.link(self.source, target), world.loop
+        self.up = Queue(loop, f"{target.name}>{self.source.name}", self._to_source, link, self.source.gate)
+        self.down = Queue(loop, f"{self.source.name}>{target.name}", self._to_target, link, target.gate)
+        if self.source.is_dead:
+            self.reset()
+
+    def send(self, queue, message):
+        if not self.is_open:
+            return
+        world, loop = self.world, self.world.loop
+        fault = world.faults.of_message()
+        if fault in (None, "repeat"):
+            queue.put(message)
+        if fault in ("delay", "repeat"):
+            delay = Gate(loop.now + loop.pick(DELAYS_S))
+            Queue(loop, f"{queue.name} (late)", queue.handle, delay, *queue.gates).put(message)
+        if fault is not None:
+            loop.note(queue.name, f"{fault} {message}")
+
+    def reset(self):
+        if self.is_open:
+            self.is_open = False
+            self.down.put("lost")
+
+    def _to_source(self, message):
+        if not isinstance(message, wire.Hello):  # Cards cost more to decode than a whole schedule to run.
+            message = wire.decode_from_target(wire.encode(message))
+        self.source.hub.from_target(self, message)
+
+    def _to_target(self, message):
+        hub = self.target.hub
+        if hub.dials.get(self.address) is not self:
+            return
+        if message == "lost":
+            hub.lost(self.address)
+        elif isinstance(message, wire.Welcome):
+            hub.from_source(self.address, message)
+        else:
+            hub.from_source(self.address, wire.decode_from_source(wire.encode(message)))
+
+
+class Hub:
+    def __init__(self, world, engine):
+        self._world, self._engine = world, engine
+        self.inbox, self.events, self.dials = deque(), deque(), {}
+        self._ended_asks = set()
+        self._bell = engine.queue("hub", self._take_command)
+        self.timer = engine.queue("hub", self._tick)
+        self.node = Node(RememberingContext(engine.card, engine.settings, self, world.lookahead_tokens))
+
+    def post(self, command):
+        self.inbox.append(command)
+        self._bell.ring("command")
+
+    # Inputs, in the real hub's order.
+
+    def from_worker(self, rank, report):
+        self.take_commands()
+        self.node.report(rank, report, self._engine.now)
+        invariants.check_node(self.node)
+
+    def from_target(self, route, message):
+        self.take_commands()
+        self.node.sender.receive(route, message, self._engine.now)
+        invariants.check_node(self.node)
+
+    def from_source(self, address, message):
+        self.node.receiver.receive(address, message, self._engine.now)
+        invariants.check_node(self.node)
+
+    def lost(self, address):
+        del self.dials[address]
+        self.node.receiver.lost(address, "it closed the connection", self._engine.now)
+        invariants.check_node(self.node)
+
+    def take_commands(self):
+        while self.inbox:
+            self._take_command()
+
+    def _take_command(self, _=None):
+        if self.inbox:
+            self._world.loop.note(f"{self._engine.name} hub", self.inbox[0])
+            self.node.command(self.inbox.popleft(), self._engine.now)
+            invariants.check_node(self.node)
+        if self.inbox:
+            self._bell.ring("command")
+
+    def _tick(self, _):
+        self.node.tick(self._engine.now)
+        invariants.check_node(self.node)
+
+    # The outlet.
+
+    def to_target(self, route, message):
+        route.send(route.down, message)
+
+    def to_source(self, address, message):
+        if address not in self.dials:
+            self.dials[address] = Connection(self._world, self._engine, address)
+        if isinstance(message, wire.Claim) and message.slot:
+            lane = self.node.receiver.sources.get(message.session).lanes[message.lane]
+            self._engine.workers[lane.target_rank].slot_owners[message.slot] = message.ask, message.number
+        self.dials[address].send(self.dials[address].up, message)
+
+    def hang_up(self, address):
+        if (connection := self.dials.pop(address, None)) is not None:
+            connection.is_open = False
+
+    def order(self, rank, order):
+        self._engine.workers[rank].orders.put(order)
+
+    def emit(self, event):
+        if isinstance(event, commands.Ended):
+            invariants.require(event.ask not in self._ended_asks, "one report", "an ask ended twice")
+            self._ended_asks.add(event.ask)
+        self._world.loop.note(f"{self._engine.name} hub", event)
+        self.events.append(event)
+        self._engine.scheduler.wake()

@@ -1,0 +1,47 @@
+"""docs/protocol.md, held to the code."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from nixl_connector.handoff import wire
+from nixl_connector.handoff.ticket import Ticket, write_ticket
+from tests.unit.handoff.controllers import ADDRESS
+
+ROOT = Path(__file__).parents[3]
+HANDOFF = ROOT / "nixl_connector" / "handoff"
+PAGE = (ROOT / "docs" / "protocol.md").read_text()
+
+
+def rows(heading):
+    """Of each table whose first column has this heading."""
+    tables = re.findall(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
+    return [line.split("|")[1:-1] for line in "".join(tables).splitlines()]
+
+
+def names(cell):
+    return re.findall(r"`([\w.]+)`", cell)
+
+
+@pytest.mark.parametrize(("side", "messages"), [("target", wire.FromTarget), ("source", wire.FromSource)])
+def test_every_message_is_listed_with_its_fields(side, messages):
+    listed = {names(kind)[0]: ("session", *names(fields)) for kind, fields, _ in rows(f"From the {side}")}
+    assert listed == {kind.__struct_config__.tag: kind.__struct_fields__ for kind in get_args(messages)}
+
+
+def test_every_key_of_the_ticket_is_listed():
+    ticket = write_ticket(Ticket(ADDRESS, media=1), for_decode=True, engine_id="", tp_size=1)
+    assert {key for keys, _ in rows("Key") for key in names(keys)} == set(ticket)
+
+
+def test_the_timers_and_limits_are_the_codes():
+    listed = {names(constant)[0]: float(value.replace(",", "")) for constant, value, *_ in rows("Constant")}
+    assert {f"wire.{name}" for name in vars(wire) if name.startswith("MAX_")} <= set(listed)
+    for constant, value in listed.items():
+        module, name = constant.split(".")
+        (path,) = HANDOFF.rglob(f"{module}.py")
+        dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        assert getattr(import_module(dotted), name) == value, constant

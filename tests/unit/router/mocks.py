@@ -1,0 +1,268 @@
+"""Small HTTP servers that answer as vLLM does, and the real router in front of them."""
+
+import argparse
+import asyncio
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+
+import openai
+from aiohttp import web
+
+from nixl_connector.router import command
+from nixl_connector.tools.host import free_port
+from nixl_connector.tools.process import direct_http
+
+WORDS = ["The", " sky", " is", " blue"]
+TEXT = "".join(WORDS)
+HELLO = [{"role": "user", "content": "Hello"}]
+LOAD_FAILED = {"error": {"message": "Internal server error", "type": "InternalServerError", "code": 500}}
+
+
+def eventually(condition, timeout_s=10):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@dataclass
+class Seen:
+    path: str
+    headers: dict
+    query: dict
+    raw: bytes
+    hung_up: bool = False
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+    @property
+    def params(self):
+        return self.body.get("kv_transfer_params")
+
+    @property
+    def sent_early(self):
+        return "remote_request_id" not in self.params
+
+
+class MockEngine:
+    """`faults` are applied one to a request: an HTTP status, "drop", "no ticket" or "load fails"."""
+
+    def __init__(self, rig, name, dp_size=1):
+        self.rig, self.name, self.dp_size = rig, name, dp_size
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.seen = []
+        self.faults = []
+        self.signature = "signed"
+        self.block_ids = [[]]
+        self.gives_tickets = name.startswith("p")
+        self.publishes_ranks = True
+        self.command_answer = {"success": True}
+        self.gates = set()  # Points at which it waits: "answer", "second token", "health".
+
+    async def start(self):
+        app = web.Application(client_max_size=2**30, handler_args={"max_field_size": 2**16})
+        app.router.add_route("*", "/{path:.*}", self.handle)
+        self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self.runner.setup()
+        await web.TCPSite(self.runner, "127.0.0.1", self.port).start()
+
+    async def gate(self, name):
+        while name in self.gates:
+            await asyncio.sleep(0.005)
+
+    async def handle(self, request):
+        if request.path == "/health":
+            await self.gate("health")
+            return web.Response()
+        if request.path == "/metrics":
+            ranks = range(self.dp_size if self.publishes_ranks else 0)
+            series = 'vllm:num_requests_running{{engine="{}",model_name="m"}} 0.0\n'
+            return web.Response(text="".join(series.format(rank) for rank in ranks))
+        seen = Seen(request.path, request.headers, dict(request.query), await request.read())
+        self.seen.append(seen)
+        self.rig.order.append(self.name)
+        try:
+            return await self.answer(request, seen, self.faults.pop(0) if self.faults else None)
+        except asyncio.CancelledError:
+            seen.hung_up = True
+            raise
+
+    async def answer(self, request, seen, fault):
+        generates = seen.path in ("/v1/completions", "/v1/chat/completions", "/v1/responses")
+        if generates and seen.body.get("stream") and fault in (None, "load fails"):
+            return await self.stream(request, seen, fault)
+        await self.gate("answer")
+        if fault == "drop":
+            request.transport.abort()
+            return web.Response()
+        if fault == "load fails":
+            return web.json_response(LOAD_FAILED, status=500)
+        if isinstance(fault, int):
+            return web.json_response({"error": {"message": f"from {self.name}", "code": fault}}, status=fault)
+        if not generates:
+            answer = {"data": [{"id": "m"}]} if seen.path == "/v1/models" else self.command_answer
+            return web.json_response(answer, headers={"X-Engine": self.name, "Set-Cookie": "who=first"})
+        content = [{"type": "output_text", "text": TEXT}]
+        return web.json_response(
+            {
+                "id": f"resp_{self.name}_{len(self.seen)}",
+                "choices": [{"text": TEXT, "message": {"role": "assistant", "content": TEXT}}],
+                "output": [{"type": "message", "content": content}],
+                "kv_transfer_params": None if fault == "no ticket" else self.ticket(seen),
+            }
+        )
+
+    async def stream(self, request, seen, fault):
+        """Like vLLM: 200 and a preamble come before the KV has loaded."""
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+
+        async def send(event):
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            data = f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+            for piece in (data[:20], data[20:-1], data[-1:]):  # TCP keeps no boundaries.
+                await response.write(piece)
+                await asyncio.sleep(0.001)
+
+        responses = seen.path == "/v1/responses"
+        if responses:
+            await send({"type": "response.created", "response": {"id": f"resp_{self.name}_{len(self.seen)}"}})
+        elif seen.path == "/v1/chat/completions":
+            await send({"choices": [{"delta": {"role": "assistant", "content": ""}, "finish_reason": None}]})
+        await self.gate("answer")
+        if fault and responses:
+            request.transport.close()
+            return response
+        for word in [] if fault else WORDS:
+            chunk = {"choices": [{"text": word, "delta": {"content": word}}]}
+            chunk["kv_transfer_params"] = self.ticket(seen) if word == WORDS[-1] else None
+            await send({"type": "response.output_text.delta", "delta": word} if responses else chunk)
+            await self.gate("second token")
+        if fault:
+            await send(LOAD_FAILED)
+        await response.write(b"" if responses else b"data: [DONE]\n\n")
+        return response
+
+    def ticket(self, seen):
+        if not self.gives_tickets:
+            return None
+        rank = int(seen.headers.get("X-data-parallel-rank", 0))
+        prefills = self.name.startswith("p")
+        return {
+            "do_remote_prefill": prefills,
+            "do_remote_decode": not prefills,
+            "remote_engine_id": self.name + (f"_dp{rank}" if self.dp_size > 1 else ""),
+            "remote_block_ids": self.block_ids,
+            "remote_host": "127.0.0.1",
+            "remote_port": 5600 + rank,
+            "remote_signature": self.signature,
+            "remote_request_id": f"request-{self.seen.index(seen)}",
+        }
+
+
+class Rig:
+    """The servers run on a thread of their own, so that tests can use the blocking client."""
+
+    def __init__(self):
+        self.loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever)
+        self.thread.start()
+        self.loop_errors = []
+        self.loop.set_exception_handler(lambda _, context: self.loop_errors.append(context))
+        self.order = []
+        self.engines = []
+        self.runner = None
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)
+
+    def start(self, *options, prefill=1, decode=1, dp_size=1, decode_url=None, prepare=lambda engine: None):
+        self.ps = [MockEngine(self, f"p{index}", dp_size) for index in range(prefill)]
+        self.ds = [MockEngine(self, f"d{index}", dp_size) for index in range(decode)]
+        self.p, self.d, self.engines = self.ps[0], self.ds[0], self.ps + self.ds
+        for engine in self.engines:
+            prepare(engine)
+            self.call(engine.start())
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        urls = ["--prefill", *(p.url for p in self.ps), "--decode", *(decode_url or d.url for d in self.ds)]
+        self.router = command.build_router(parser.parse_args([*urls, *options]))
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.call(self._serve())
+        return self
+
+    async def _serve(self):
+        self.runner = self.router.runner(shutdown_timeout_s=0.1)
+        await self.runner.setup()
+        await web.TCPSite(self.runner, "127.0.0.1", self.port).start()
+
+    def stop(self, engine):
+        self.call(engine.runner.cleanup())
+
+    def close(self):
+        for runner in filter(None, [self.runner, *(engine.runner for engine in self.engines)]):
+            if runner.server is not None:
+                self.call(runner.cleanup())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+    @property
+    def client(self):
+        return _CLIENT.with_options(base_url=f"{self.url}/v1")
+
+    def chat(self, messages=HELLO, **options):
+        return self.client.chat.completions.create(model="m", messages=messages, **options)
+
+    def ask(self, api, stream, text="Hello", model="m", **options):
+        """The text of an answer from any of the three APIs."""
+        options |= {"model": model, "stream": stream}
+        if api == "responses":
+            answer = self.client.responses.create(input=text, **options)
+            return "".join(getattr(event, "delta", "") for event in answer) if stream else answer.output_text
+        if api == "chat":
+            answer = self.client.chat.completions.create(
+                messages=[{"role": "user", "content": text}], **options
+            )
+            parts = [chunk.choices[0].delta for chunk in answer] if stream else [answer.choices[0].message]
+            return "".join(part.content or "" for part in parts)
+        answer = self.client.completions.create(prompt=text, **options)
+        return "".join(chunk.choices[0].text for chunk in (answer if stream else [answer]))
+
+    def warm(self):
+        """Lets the router learn every prefill address, and clears the records."""
+        for _ in range(len(self.ps) * self.p.dp_size):
+            self.chat()
+        self.order.clear()
+        for engine in self.engines:
+            engine.seen.clear()
+        return self
+
+    def http(self, path, data=None, headers=None, method=None):
+        """Status and JSON, for requests that the official client would not send."""
+        data = json.dumps(data).encode() if isinstance(data, dict) else data
+        headers = headers or {"Content-Type": "application/json"}
+        try:
+            with direct_http.open(
+                urllib.request.Request(self.url + path, data, headers, method=method)
+            ) as ok:
+                return ok.status, json.load(ok)
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, json.load(error)
+
+    def legs_in_flight(self):
+        return sum(rank.in_flight for engine in self.router._fleet.engines for rank in engine.ranks)
+
+
+_CLIENT = openai.OpenAI(
+    api_key="key", max_retries=0, timeout=20, http_client=openai.DefaultHttpxClient(trust_env=False)
+)

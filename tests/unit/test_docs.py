@@ -1,0 +1,40 @@
+"""The manual, held to the code."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from nixl_connector.config import RETIRED_KEYS, Settings, read_settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_reference_has_every_key_with_its_default():
+    text = (ROOT / "docs" / "configuration.md").read_text()
+    section = text.partition("## `kv_connector_extra_config`")[2].partition("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]*) \|", section, re.MULTILINE))
+    keys = [key.name for key in dataclasses.fields(Settings)]
+    assert list(rows) == [*keys, *RETIRED_KEYS]
+    defaults = {key: rows[key].strip("`") for key in keys if rows[key] not in ("none", "`{}`")}
+    assert read_settings(defaults) == Settings()
+    assert not any(getattr(Settings(), key) for key in keys if key not in defaults)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert listed == {page.name for page in PAGES[1:]}

@@ -1,0 +1,111 @@
+"""What the launch scripts would run, seen through stand-ins for the programs that they call."""
+
+import json
+import os
+import runpy
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.installs import LAUNCH, ROOT
+
+RECORD = 'printf "%s\\0" "${0##*/}" "$@" >"$CALLS/$$.args"; env -0 >"$CALLS/$$.env"'
+
+
+@pytest.fixture
+def call(tmp_path):
+    """Runs a script, and returns its status, its errors and each recorded (arguments, environment)."""
+
+    def run(script, *words, programs=None, **env):
+        for name, body in ({"vllm": RECORD, "nixl-connector": RECORD} | (programs or {})).items():
+            (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+        env |= {"PATH": f"{tmp_path}:{os.defpath}", "CALLS": str(tmp_path)}
+        result = subprocess.run([LAUNCH / script, *words], env=env, cwd=ROOT, capture_output=True, text=True)
+        calls = [
+            (
+                file.read_text().split("\0")[:-1],
+                dict(pair.split("=", 1) for pair in file.with_suffix(".env").read_text().split("\0")[:-1]),
+            )
+            for file in tmp_path.glob("*.args")
+        ]
+        return result.returncode, result.stderr, sorted(calls, key=lambda call: call[0])
+
+    return run
+
+
+def after(words, flag):
+    return words[words.index(flag) + 1]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "tp", "expected"), [(0, "1", ["1", "1"]), (3, "1", ["1", "2"]), (8, "2", ["2", "2"])]
+)
+def test_one_host_splits_its_gpus(call, gpus, tp, expected):
+    _, _, [(words, _)] = call(
+        "one-host.sh", "my model", "--demo", programs={"nvidia-smi": f"seq {gpus}"}, TP=tp
+    )
+    assert [after(words, flag) for flag in ("--prefill", "--decode", "--decode-tp")] == [*expected, tp]
+    assert (words[2], words[-1]) == ("my model", "--demo")
+
+
+def test_several_hosts_wants_a_secret_and_takes_settings(call):
+    status, errors, calls = call("several-hosts.sh", "decode", "m")
+    assert (status, calls) == (1, []) and "same secret" in errors
+    settings = {
+        "NIXL_CONNECTOR_SECRET": "s",
+        "ADDRESS": "192.0.2.7",
+        "EXTRA_CONFIG": '{"kv_load_timeout": 5}',
+    }
+    _, _, [(words, env)] = call("several-hosts.sh", "decode", "m", **settings)
+    assert json.loads(after(words, "--kv-transfer-config"))["kv_connector_extra_config"] == {
+        "kv_load_timeout": 5
+    }
+    assert env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == after(words, "--host") == "192.0.2.7"
+
+
+def test_slurm_starts_an_engine_a_node_and_a_router(call):
+    programs = {
+        "scontrol": "printf 'n1\\nn2\\nn3\\n'",
+        "getent": '[[ $2 == n1 ]] && echo "127.0.1.1 STREAM" || echo "192.0.2.${2#n} STREAM"',
+        "hostname": "echo 192.0.2.1 198.51.100.1",
+        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+        "openssl": "echo generated",
+    }
+    job = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_GPUS_ON_NODE": "4"}
+    status, _, [(router, _), *engines] = call("slurm.sbatch", "m", programs=programs, **job)
+    assert status == 0
+    assert " ".join(router[2:8]) == "--prefill 192.0.2.1:8100 --decode 192.0.2.2:8100 --decode 192.0.2.3:8100"
+    roles = [json.loads(after(words, "--kv-transfer-config"))["kv_role"] for words, _ in engines]
+    assert roles == ["kv_producer", "kv_consumer", "kv_consumer"]
+    for number, (words, env) in enumerate(engines, 1):
+        given = [after(words, flag) for flag in ("--host", "--port", "--tensor-parallel-size")]
+        assert given == [f"192.0.2.{number}", "8100", "4"]
+        assert env["NIXL_CONNECTOR_SECRET"] == "generated"
+
+
+def test_the_kubernetes_router_selects_the_engines_by_their_roles():
+    from vllm_router.launch_router import parse_router_args
+
+    documents = yaml.safe_load_all((LAUNCH / "kubernetes/fleet.yaml").read_text())
+    pods = {
+        doc["metadata"]["name"]: doc["spec"]["template"] for doc in documents if doc["kind"] == "Deployment"
+    }
+    words = {name: pod["spec"]["containers"][0] for name, pod in pods.items()}
+    words = {name: container["command"] + container["args"] for name, container in words.items()}
+    router = parse_router_args(words["router"][1:])
+    assert router.vllm_pd_disaggregation and router.service_discovery
+    for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer")):
+        assert getattr(router, f"{side}_selector") == pods[side]["metadata"]["labels"]
+        assert int(after(words[side], "--port")) == router.service_discovery_port
+        config = json.loads(after(words[side], "--kv-transfer-config"))
+        assert (config["kv_connector_module_path"], config["kv_role"]) == ("nixl_connector", role)
+
+
+def test_the_comparison_forgives_a_broken_tie_but_not_other_kv():
+    largest_gap = runpy.run_path(str(LAUNCH / "compare.py"))["largest_gap"]
+    lone = [("a", {"a": -0.70, "b": -0.71}), ("c", {"c": -0.1})]
+    assert largest_gap(lone, [("b", {"b": -0.70, "a": -0.71}), ("d", {"d": -0.1})]) == pytest.approx(0.01)
+    assert largest_gap(lone, [lone[0], ("c", {"c": -0.9})]) == pytest.approx(0.8)
+    assert largest_gap(lone, [("z", {"z": -0.7}), lone[1]]) == float("inf")

@@ -1,0 +1,109 @@
+"""Faults for the command to catch. Each is planted in the side that `SIDES` names.
+
+As a program, this is the sending host, with whichever fault the file in its first argument names.
+"""
+
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+from nixl_connector.cli import main
+from nixl_connector.handoff.control import context
+from nixl_connector.handoff.control import source as source_module
+from nixl_connector.layout.extents import Runs
+from nixl_connector.layout.geometry import Group
+from nixl_connector.tools.conformance.listener import Host
+from nixl_connector.transport.worker.nixl_agent import Agent
+from nixl_connector.transport.worker.staging import Staging
+from nixl_connector.transport.worker.writer import Writer
+
+
+def wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **options: wrapper(original, *args, **options))
+
+
+def flipped_bit():
+    def post(original, writer, link, job, source, target, slot):
+        writer._staging._slots[slot, 5] ^= 1
+        return original(writer, link, job, source, target, slot)
+
+    return wrap(Writer, "_post", post)
+
+
+def short_write():
+    def write(original, agent, peer, local, source, remote, target):
+        cut = (0, max(1, int(source.length.sum()) - 1))
+        return original(agent, peer, local, source.slice(*cut), remote, target.slice(*cut))
+
+    return wrap(Agent, "write", write)
+
+
+def stray_write():
+    """One more byte, at the start of the null block."""
+
+    def write(original, agent, peer, local, source, remote, target):
+        transfer, _ = original(agent, peer, local, Runs.single(0, 0, 1), remote, Runs.single(0, 0, 1))
+        while not agent.is_done(transfer):
+            pass
+        return original(agent, peer, local, source, remote, target)
+
+    return wrap(Agent, "write", write)
+
+
+def swapped_blocks():
+    return wrap(source_module, "_claimed_blocks", lambda original, *args: original(*args)[::-1])
+
+
+def another_path():
+    return wrap(
+        Writer, "__init__", lambda original, w, a, s, path, *rest: original(w, a, s, type(path).STAGED, *rest)
+    )
+
+
+def sent_too_early():
+    def save(original, self, save, now):
+        original(self, save, now)
+        hold = self.holds.get(save.hold)
+        for table in (hold.tables.setdefault(group, []) for group in range(3)):
+            table += [block for block in range(1, 64) if block not in table][:20]
+        self.saved(replace(save, tokens=hold.tokens), now)
+
+    return wrap(source.Sender, "save", save)
+
+
+def never_released():
+    return patch.object(source.Sender, "_release", lambda *_: None)
+
+
+def skipped_scatter():
+    return patch.object(Staging, "scatter", lambda *_: None)
+
+
+def more_than_the_window():
+    return patch.object(Group, "needed", lambda group, start, end: (start, end))
+
+
+def unchecked_model():
+    return wrap(
+        context,
+        "lanes_between",
+        lambda original, a, b, s: original(a, b, replace(s, enforce_handshake_compat=False)),
+    )
+
+
+SIDES = {skipped_scatter: "target", more_than_the_window: "both", unchecked_model: "both"}  # Else the source.
+
+if __name__ == "__main__":
+    planted = ExitStack()
+
+    def stop_all(original, host):
+        original(host)
+        planted.close()
+        if name := Path(sys.argv[1]).read_text():
+            planted.enter_context(globals()[name]())
+
+    with wrap(Host, "_stop_all", stop_all):
+        main(sys.argv[2:])

@@ -1,0 +1,118 @@
+"""vLLM's real scheduler and NIXL with no model. A rig's forward pass raises if it is given wrong KV."""
+
+import gc
+import os
+from contextlib import contextmanager
+from functools import cache
+
+from nixl_connector.handoff import commands
+from nixl_connector.testing.harness.options import PREFILL_LEG, RigOptions
+
+os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+BLOCK = 16
+SOON_S = 15  # Ample on a slow host, and too short for a lease or a load to time out.
+
+
+@cache
+def rig_class():
+    from nixl_connector.testing.harness.engine import Rig
+
+    gc.freeze()  # As vLLM does. A collection over all its modules would stop every hub for a second.
+    return Rig
+
+
+def rig(role, extra=(), **options):
+    return rig_class()(RigOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options))
+
+
+def run_until(done, *rigs, **options):
+    from nixl_connector.testing.harness import engine
+
+    engine.run_until(done, *rigs, **options)
+
+
+def finish(job, *rigs):
+    run_until(lambda: job.finished, *rigs)
+    return job
+
+
+def prefill(p, prompt, **fields):
+    """The prefill leg. Returns the ticket."""
+    return finish(p.add(prompt, PREFILL_LEG, **fields), p).ticket
+
+
+def hand_off(p, d, prompt, **fields):
+    return finish(d.add(prompt, prefill(p, prompt), **fields), p, d)
+
+
+def early_ticket(p):
+    """What a router that sends both legs at once gives the decoder."""
+    return {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": p.port}
+
+
+def outcome(job):
+    return job.finish_reason, job.external_tokens
+
+
+def leftovers(engine):
+    side = engine.connector.scheduler
+    node = side.hub.node
+    tables = {
+        "blocks": engine.used_blocks,
+        "requests": len(engine.scheduler.requests),
+        "save set": len(side.saves.requests) + len(side.saves.pinned),
+        "recv set": len(side.recvs.requests) + len(side.recvs.quarantine) + side.recvs.is_active,
+        "holds": len(list(node.sender.holds)) + len(node.sender.leases),
+        "asks": len(node.receiver.asks),
+        "slots": node.receiver.landing.granted_slot_bytes,
+    }
+    return {name: size for name, size in tables.items() if size}
+
+
+def assert_clean(*rigs, timeout_s=SOON_S):
+    """Well within a lease, every table is empty and the engines have gone to sleep."""
+    try:
+        run_until(lambda: not any(leftovers(r) or r.has_work for r in rigs), *rigs, timeout_s=timeout_s)
+    except TimeoutError:
+        raise AssertionError([leftovers(r) for r in rigs]) from None
+
+
+def fallbacks(engine):
+    """The reasons counted so far."""
+    counted = {}
+    for stats in engine.connector_stats:
+        for reason, (count,) in stats.get("FALLBACKS", {}).items():
+            counted[reason] = counted.get(reason, 0) + count
+    return counted
+
+
+@contextmanager
+def recorded_saves(engine):
+    """Collects every `Save` that the scheduler side gives its hub."""
+    hub, saves = engine.connector.scheduler.hub, []
+
+    def post(command):
+        if isinstance(command, commands.Save):
+            saves.append(command)
+        type(hub).post(hub, command)
+
+    hub.post = post
+    try:
+        yield saves
+    finally:
+        del hub.post
+
+
+@contextmanager
+def held_writes(engine):
+    """Fault injection: workers take claims, but start no write until the block ends. Yields their count."""
+    writers = [worker.connector.worker._mover._writer for worker in engine.workers]
+    for writer in writers:
+        writer.start = lambda: ()
+    try:
+        yield lambda: sum(len(link.jobs) for writer in writers for link in list(writer._busy))
+    finally:
+        for worker, writer in zip(engine.workers, writers, strict=True):
+            del writer.start
+            worker.connector.worker._mover._reactor.wake()
