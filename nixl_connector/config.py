@@ -25,7 +25,7 @@ MAX_SECRETS = 3
 _YEAR_S = 365 * 86_400
 
 
-class Path(StrEnum):
+class TransferPath(StrEnum):
     AUTO = "auto"
     DIRECT = "direct"
     STAGED = "staged"
@@ -48,7 +48,9 @@ def _bind_address(value: object) -> Address:
 class Settings:
     """One field for each key. Durations are in seconds, and keep the names that vLLM gave them."""
 
-    transfer_path: Path = _key(Path.AUTO, values.choice({path.value: path for path in Path}))
+    transfer_path: TransferPath = _key(
+        TransferPath.AUTO, values.choice({path.value: path for path in TransferPath})
+    )
     staging_bytes: int = _key(512 * MIB, values.size_bytes(MIB, 2**36))
     verify: bool = _key(False, values.flag)
     min_bandwidth_gbps: float = _key(0.0, values.number(0, 100_000))
@@ -122,7 +124,7 @@ def read_trust(settings: Settings, environ: Mapping[str, str]) -> Trust:
 
 
 @dataclass(frozen=True, slots=True)
-class SideChannel:
+class SideChannelConfig:
     advertised: Address
     bind: Address
     port_is_default: bool  # Nobody asked for this port, so any other will do if it is taken.
@@ -130,7 +132,7 @@ class SideChannel:
 
 def read_side_channel(
     settings: Settings, trust: Trust, environ: Mapping[str, str], dp_rank: int
-) -> SideChannel:
+) -> SideChannelConfig:
     host = _read(HOST_VARIABLE, environ.get(HOST_VARIABLE) or "localhost", lambda text: parse_host(str(text)))
     given_port = environ.get(PORT_VARIABLE)
     read_port = values.count(1, MAX_PORT - dp_rank)
@@ -148,7 +150,7 @@ def read_side_channel(
     for address in (advertised, bind):
         if not address.is_loopback:
             _require_secret(trust, f"The side channel is at {address}")
-    return SideChannel(advertised, bind, port_is_default=not (given_port or wanted.port))
+    return SideChannelConfig(advertised, bind, port_is_default=not (given_port or wanted.port))
 
 
 def _require_secret(trust: Trust, cause: str) -> None:

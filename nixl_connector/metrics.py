@@ -7,7 +7,7 @@ from typing import NamedTuple
 MAX_SAMPLES = 4096  # Of one series between two engine steps.
 
 
-class Shape(Enum):
+class MetricType(Enum):
     COUNTER = auto()
     GAUGE = auto()
     HISTOGRAM = auto()
@@ -15,7 +15,7 @@ class Shape(Enum):
 
 class Series(NamedTuple):
     name: str  # After "vllm:nixl_".
-    shape: Shape
+    type: MetricType
     help: str
     label: str = ""
     buckets: tuple[float, ...] = ()
@@ -25,7 +25,7 @@ _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.5, 0.75, 1.
 _BYTES = tuple(2.0**power for power in range(11, 35, 2))
 _DESCRIPTORS = (10, 20, 30, 50, 75, 100, 200, 400, 1000, 2000, 4000, 10_000, 20_000, 50_000)
 _RATES = tuple(gbps * 1e9 / 8 for gbps in (0.1, 1, 2.5, 5, 10, 25, 50, 100, 200, 400, 800, 1600, 3200))
-_COUNTER, _GAUGE, _HISTOGRAM = Shape
+_COUNTER, _GAUGE, _HISTOGRAM = MetricType
 
 
 class Metric(Enum):
@@ -60,17 +60,17 @@ Samples = dict[str, dict[str, list[float]]]  # By metric, then by label. Plain, 
 
 
 @dataclass(slots=True)
-class Tally:
+class Stats:
     samples: Samples = field(default_factory=dict)
 
     def add(self, metric: Metric, value: float = 1, label: str = "") -> None:
         """Counters sum, gauges keep the last value, and histograms keep each."""
         found = self.samples.setdefault(metric.name, {}).setdefault(label, [])
-        if metric.value.shape is Shape.HISTOGRAM:
+        if metric.value.type is MetricType.HISTOGRAM:
             if len(found) < MAX_SAMPLES:
                 found.append(value)
         else:
-            found[:] = [value + sum(found) if metric.value.shape is Shape.COUNTER else value]
+            found[:] = [value + sum(found) if metric.value.type is MetricType.COUNTER else value]
 
     def merge(self, samples: Samples) -> None:
         for name, by_label in samples.items():

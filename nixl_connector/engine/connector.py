@@ -13,25 +13,25 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from nixl_connector.engine import headroom, patches
 from nixl_connector.engine.kv_cache import describe
-from nixl_connector.engine.metadata import Answer, Introduction, Step
-from nixl_connector.engine.prometheus import PrometheusMetrics, Stats
-from nixl_connector.engine.scheduler import SchedulerSide
+from nixl_connector.engine.metadata import EmptyWorkerMetadata, NixlConnectorMetadata, NixlHandshakeMetadata
+from nixl_connector.engine.prometheus import NixlKVConnectorStats, PrometheusMetrics
+from nixl_connector.engine.scheduler import NixlConnectorScheduler
 from nixl_connector.engine.setup import read_setup, read_worker_setup
-from nixl_connector.engine.worker import WorkerSide
+from nixl_connector.engine.worker import NixlConnectorWorker
 from nixl_connector.fallbacks import Reason
 
 
 class NixlConnector(KVConnectorBase_V1, SupportsHMA):
     """Moves KV blocks between engines over NIXL. vLLM, Dynamo and Ray Serve all test for this class name."""
 
-    scheduler: SchedulerSide
-    worker: WorkerSide
+    scheduler: NixlConnectorScheduler
+    worker: NixlConnectorWorker
     _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.WORKER:
-            self.worker = WorkerSide(
+            self.worker = NixlConnectorWorker(
                 vllm_config, kv_cache_config, read_worker_setup(vllm_config, kv_cache_config)
             )
         else:
@@ -58,8 +58,8 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> NixlKVConnectorStats:
+        return NixlKVConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
@@ -80,9 +80,11 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         if self._setup.settings.report_all_hash_boundaries:
             patches.report_hash_boundaries(kv_cache_manager.block_pool, self._kv_cache_config)
         engine = patches.Engine(kv_cache_manager)
-        self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._setup, engine)
+        self.scheduler = NixlConnectorScheduler(self._vllm_config, self._kv_cache_config, self._setup, engine)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], NixlHandshakeMetadata]
+    ) -> None:
         self.scheduler.connect([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
@@ -98,7 +100,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.scheduler.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> NixlConnectorMetadata:
         return self.scheduler.build_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -123,9 +125,9 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         self.scheduler.saves.revoke_saved(Reason.RESET)
         return True
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> NixlKVConnectorStats | None:
         samples = self.scheduler.take_samples() if self.role == KVConnectorRole.SCHEDULER else None
-        return Stats(samples) if samples else None
+        return NixlKVConnectorStats(samples) if samples else None
 
     # The worker side.
 
@@ -138,10 +140,10 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
     def restore_kv_caches(self) -> None:
         self.worker.start()
 
-    def get_handshake_metadata(self) -> Introduction | None:
+    def get_handshake_metadata(self) -> NixlHandshakeMetadata | None:
         return self.worker.introduce()
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: NixlConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self.worker.begin_step(connector_metadata)
 
@@ -164,8 +166,8 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         failed = self.worker.take_failed()
         return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=failed)
 
-    def build_connector_worker_meta(self) -> Answer | None:
-        return Answer() if self.worker.take_wants_answer() else None
+    def build_connector_worker_meta(self) -> EmptyWorkerMetadata | None:
+        return EmptyWorkerMetadata() if self.worker.take_wants_answer() else None
 
     def shutdown(self) -> None:
         for side in (getattr(self, "scheduler", None), getattr(self, "worker", None)):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer import has_kv_transfer_group
 
-from nixl_connector.config import Path, read_settings
+from nixl_connector.config import TransferPath, read_settings
 from nixl_connector.engine.patches.tools import caller
 from nixl_connector.engine.setup import transfer_path
 from nixl_connector.log import log
@@ -65,6 +65,6 @@ def _is_extensible(cache_config: Any) -> bool:
 def _slots_bytes(transfer: Any, cache_device: str) -> int:
     """The most device memory that staging can take."""
     settings = read_settings(transfer.kv_connector_extra_config or {})
-    if transfer_path(transfer, cache_device, settings.transfer_path) is Path.HOST:
+    if transfer_path(transfer, cache_device, settings.transfer_path) is TransferPath.HOST:
         return min(settings.staging_bytes, MAX_SLOT_BYTES)
     return most_slot_bytes(settings, transfer.is_kv_consumer)

@@ -9,37 +9,37 @@ from typing import Any
 from weakref import WeakSet
 
 from nixl_connector.engine import patches
-from nixl_connector.engine.weight_versions import Freshness
+from nixl_connector.engine.weight_versions import WeightVersions
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.control.controller import Node
+from nixl_connector.handoff.control.controller import Controller
 from nixl_connector.handoff.scheduler.recv_set import RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.metrics import Metric
 
-SETTLE_S = 2.0
+DRAIN_BEFORE_SLEEP_S = 2.0
 POLL_S = 0.002
 
 
-class Upkeep:
+class EngineLifecycle:
     def __init__(
         self,
         engine: patches.Engine,
         saves: SaveSet,
         recvs: RecvSet,
-        node: Callable[[], Node],
+        controller: Callable[[], Controller],
         *,
         allow_stale: bool,
     ) -> None:
-        self._engine, self._saves, self._recvs, self._node = engine, saves, recvs, node
+        self._engine, self._saves, self._recvs, self._controller = engine, saves, recvs, controller
         self._allow_stale = allow_stale
         self._blocks = patches.Blocks(engine)
-        self.freshness = Freshness(engine, self._blocks, allow_stale=allow_stale)
+        self.weight_versions = WeightVersions(engine, self._blocks, allow_stale=allow_stale)
         self._loads: WeakSet[Any] = WeakSet()  # The requests that wait for us, and not for another connector.
-        recvs.accept = self.freshness.accept
+        recvs.accept = self.weight_versions.accept
         patches.listen_to_commands(engine, self)
 
     def allocated(self, request: Any, *, for_load: bool) -> None:
-        self.freshness.admit(request)
+        self.weight_versions.admit(request)
         (self._loads.add if for_load else self._loads.discard)(request)
 
     # Resets.
@@ -55,53 +55,53 @@ class Upkeep:
         with self._blocks.overlooking(lambda: chain(*self._recvs.quarantine.values())):
             succeeded = do_it()
         if succeeded:
-            self.freshness.forget(external=external)
+            self.weight_versions.forget(external=external)
         return succeeded
 
     def _discard_loads(self, reason: Reason) -> None:
         self._recvs.discard_all(reason, time.monotonic())
         if landed := self._blocks.take_back_loads(self._loads):
-            self._recvs.scheduling.tally.add(Metric.FALLBACKS, landed, reason.value)
+            self._recvs.scheduling.stats.add(Metric.FALLBACKS, landed, reason.value)
 
     # Weight updates.
 
     def relabel(self, label: str) -> None:
-        if self.freshness.weights.relabel(label):
+        if self.weight_versions.weights.relabel(label):
             self._outdate()
 
     def begin_update(self) -> None:
-        self.freshness.weights.begin_update()
+        self.weight_versions.weights.begin_update()
         self._outdate()
 
     def end_update(self) -> None:
-        self.freshness.weights.end_update()
+        self.weight_versions.weights.end_update()
         self._outdate()
 
     def load_adapter(self, name: str, path: str) -> None:
-        if self.freshness.weights.load_adapter(name, _adapter_digest(Path(path))):
+        if self.weight_versions.weights.load_adapter(name, _adapter_digest(Path(path))):
             self._outdate(name)
 
     def _outdate(self, adapter: str | None = None) -> None:
         """Holds stay: they name their weights, and a peer that has yet to be updated can use them."""
         if not self._allow_stale:
             self._discard_loads(Reason.WEIGHTS)
-        self.freshness.outdate(adapter)
+        self.weight_versions.outdate(adapter)
 
     # Sleep.
 
     def prepare_to_sleep(self) -> None:
         """vLLM has reset the cache, so all that is left of any hand-off is the writes on the wire."""
-        node, deadline = self._node(), time.monotonic() + SETTLE_S
-        while (node.writers() or node.is_writing()) and time.monotonic() < deadline:
+        controller, deadline = self._controller(), time.monotonic() + DRAIN_BEFORE_SLEEP_S
+        while (controller.writers() or controller.is_writing()) and time.monotonic() < deadline:
             time.sleep(POLL_S)
-        if writers := node.writers():
+        if writers := controller.writers():
             raise RuntimeError(
                 f"The KV cache cannot be released while {writers[0]} may still write to it. "
                 f"{Reason.PEER_STALLED.advice}"
             )
 
     def start_afresh(self) -> None:
-        """The workers have new agents, so nothing can be written for the old hub, which is about to go."""
+        """The workers have new agents, so nothing can be written for the old control thread, which is about to go."""
         self._saves.revoke_saved(Reason.RESET)
         self._discard_loads(Reason.RESET)
         self._recvs.end_quarantine()

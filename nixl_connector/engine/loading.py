@@ -10,14 +10,14 @@ from typing import Any
 from nixl_connector.engine import patches
 from nixl_connector.engine.cache import Cache
 from nixl_connector.engine.kv_cache.specs import free_unread_blocks
-from nixl_connector.engine.metadata import Recv
+from nixl_connector.engine.metadata import RecvFence
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.weight_versions import Freshness
+from nixl_connector.engine.weight_versions import WeightVersions
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.scheduler.recv_set import RecvSet, Wish
+from nixl_connector.handoff.scheduler.recv_set import RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.scheduling import Tables
 from nixl_connector.handoff.ticket import read_ticket
 from nixl_connector.layout.geometry import Kind
@@ -25,21 +25,26 @@ from nixl_connector.layout.geometry import Kind
 
 class Loader:
     def __init__(
-        self, recvs: RecvSet, cache: Cache, setup: Setup, engine: patches.Engine, freshness: Freshness
+        self,
+        recvs: RecvSet,
+        cache: Cache,
+        setup: Setup,
+        engine: patches.Engine,
+        weight_versions: WeightVersions,
     ) -> None:
         self._recvs, self._post = recvs, recvs.scheduling.post
-        self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness
-        self._marks: list[Recv] = []  # For the next step.
+        self._cache, self._setup, self._engine, self._weight_versions = cache, setup, engine, weight_versions
+        self._fences: list[RecvFence] = []  # For the next step.
 
     def ask(self, request: Any, prompt: Prompt, *, required: bool) -> None:
-        wish = Wish(
+        spec = RecvSpec(
             tokens=request.num_prompt_tokens - self._cache.kept_back_tokens,
             required=required and self._setup.misses_fail and not self._engine.recomputes_failures,
             least_tokens=1 if required else max(1, self._setup.settings.kv_recompute_threshold),
-            weights=None if self._setup.settings.allow_stale_kv else self._freshness.wanted_by(request),
+            weights=None if self._setup.settings.allow_stale_kv else self._weight_versions.wanted_by(request),
             is_earlier_turn=not required,
         )
-        miss = partial(self._recvs.add_missed, request.request_id, wish, now=time.monotonic())
+        miss = partial(self._recvs.add_missed, request.request_id, spec, now=time.monotonic())
         try:
             ticket = read_ticket(request.kv_transfer_params)
         except BadInput as problem:
@@ -48,7 +53,7 @@ class Loader:
         if required and ticket.finds_media_missing(prompt):
             # Computing it here would read the placeholders as text, and answer wrongly.
             self._engine.fail(request)
-            doomed, detail = replace(wish, required=True), "it came without its media"
+            doomed, detail = replace(spec, required=True), "it came without its media"
             self._recvs.add_missed(request.request_id, doomed, Reason.MISMATCH, detail, time.monotonic())
             self.decline(request)
         elif not self._setup.trust.may_dial(ticket.address, ticket.signature):
@@ -57,15 +62,15 @@ class Loader:
             miss(Reason.WRONG_ROLE, "")
         elif self._engine.is_asleep:
             miss(Reason.RESET, "the engine is asleep")
-        elif wish.tokens > 0:
-            self._recvs.add(request.request_id, wish, ticket, prompt)
+        elif spec.tokens > 0:
+            self._recvs.add(request.request_id, spec, ticket, prompt)
 
     def decline(self, request: Any) -> None:
         """The request will not run, so the hold that its ticket names can go. That is no fallback."""
         with suppress(BadInput):
             ticket = read_ticket(request.kv_transfer_params)
             if self._setup.trust.may_dial(ticket.address, ticket.signature):
-                self._post(commands.Reject(ticket))
+                self._post(commands.DeclineTicket(ticket))
 
     def load(self, request: Any, blocks: Any, external_tokens: int) -> None:
         receiving = self._recvs.requests.get(request.request_id)
@@ -86,12 +91,12 @@ class Loader:
             for index, group in self._cache.groups.items()
             if group.kind is not Kind.STATE
         }
-        if (mark := self._recvs.load(request.request_id, external_tokens, tables, starts)) is not None:
-            self._marks.append(Recv(mark, self._pages_to_zero(tables), self._gets_idle_blocks()))
+        if (fence := self._recvs.load(request.request_id, external_tokens, tables, starts)) is not None:
+            self._fences.append(RecvFence(fence, self._pages_to_zero(tables), self._gets_idle_blocks()))
 
-    def build_step(self) -> list[Recv]:
-        marks, self._marks = self._marks, []
-        return marks
+    def build_step(self) -> list[RecvFence]:
+        fences, self._fences = self._fences, []
+        return fences
 
     def _gets_idle_blocks(self) -> bool:
         # A drafter still runs when its step's output is out, and zeroing is queued behind the step in flight.

@@ -6,18 +6,18 @@ from typing import Any
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.log import log
-from nixl_connector.metrics import Metric, Shape, Tally
+from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.values import MIB
 
 # A series that first appears with the value 1 shows no increase, so alerts would miss its first event.
 _LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.FALLBACKS: list(Reason),
     Metric.DROPPED: ["handshake", "malformed", "oversized", "flood", "repeated"],
-    Metric.RECEIVED: [Path.DIRECT, Path.STAGED, Path.HOST],
-    Metric.BANDWIDTH: [Path.DIRECT, Path.STAGED, Path.HOST],
+    Metric.RECEIVED: [TransferPath.DIRECT, TransferPath.STAGED, TransferPath.HOST],
+    Metric.BANDWIDTH: [TransferPath.DIRECT, TransferPath.STAGED, TransferPath.HOST],
     Metric.PHASE: ["queue", "wire", "exposed"],
     Metric.PEERS: ["source", "target"],
 }
@@ -32,7 +32,7 @@ def warn_if_unexported() -> None:
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class NixlKVConnectorStats(KVConnectorStats):
     data: dict[str, Any]
 
     def reset(self) -> None:
@@ -41,11 +41,11 @@ class Stats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: KVConnectorStats) -> "Stats":
-        total = Tally()
+    def aggregate(self, other: KVConnectorStats) -> "NixlKVConnectorStats":
+        total = Stats()
         total.merge(self.data)
         total.merge(other.data)
-        return Stats(total.samples)
+        return NixlKVConnectorStats(total.samples)
 
     def reduce(self) -> dict[str, int | float]:
         sizes, times_s = self._values(Metric.BYTES), self._values(Metric.XFER_TIME)
@@ -78,8 +78,8 @@ class PrometheusMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, by_label in transfer_stats_data.items():
             metric = Metric[name]
-            method = {Shape.COUNTER: "inc", Shape.GAUGE: "set", Shape.HISTOGRAM: "observe"}[
-                metric.value.shape
+            method = {MetricType.COUNTER: "inc", MetricType.GAUGE: "set", MetricType.HISTOGRAM: "observe"}[
+                metric.value.type
             ]
             for label, found in by_label.items():
                 record = getattr(self._series(metric, engine_idx, label), method)
@@ -90,9 +90,9 @@ class PrometheusMetrics(KVConnectorPromMetrics):
         series = metric.value
         labels = [*labelnames, series.label] if series.label else labelnames
         common = {"name": f"vllm:nixl_{series.name}", "documentation": series.help, "labelnames": labels}
-        if series.shape is Shape.HISTOGRAM:
+        if series.type is MetricType.HISTOGRAM:
             return self._histogram_cls(**common, buckets=list(series.buckets))
-        if series.shape is Shape.GAUGE:
+        if series.type is MetricType.GAUGE:
             return self._gauge_cls(**common, multiprocess_mode="mostrecent")
         return self._counter_cls(**common)
 

@@ -10,7 +10,7 @@ _EMBEDDED = -1  # In place of a token id.
 
 
 def prompt_of(request: Any, *, with_output: bool = False) -> Prompt:
-    """Cheap, since it runs on the engine's thread: the hub does the hashing."""
+    """Cheap, since it runs on the engine's thread: the control thread does the hashing."""
     token_ids, embeddings = request.prompt_token_ids, None
     if request.prompt_embeds is not None:
         is_id = request.prompt_is_token_ids or [False] * request.num_prompt_tokens

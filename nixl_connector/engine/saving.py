@@ -10,11 +10,11 @@ from vllm.v1.request import RequestStatus
 
 from nixl_connector.engine import next_token, patches
 from nixl_connector.engine.cache import Cache
-from nixl_connector.engine.metadata import Save
+from nixl_connector.engine.metadata import SaveFence
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.unsafe import Feature
-from nixl_connector.engine.weight_versions import Freshness
+from nixl_connector.engine.weight_versions import WeightVersions
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.names import Prompt
@@ -29,23 +29,23 @@ class Saver:
         cache: Cache,
         setup: Setup,
         engine: patches.Engine,
-        freshness: Freshness,
+        weight_versions: WeightVersions,
         vocab_size: int,
     ) -> None:
         self._saves, self._post = saves, saves.scheduling.post
-        self._cache, self._setup, self._engine, self._freshness = cache, setup, engine, freshness
-        self._marks: list[Save] = []  # For the next step.
+        self._cache, self._setup, self._engine, self._weight_versions = cache, setup, engine, weight_versions
+        self._fences: list[SaveFence] = []  # For the next step.
         self._vocab_size = vocab_size
         self._next_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # Of requests that stop early.
 
-    def build_step(self, output: Any, unplaced: tuple[Any, int] | None) -> list[Save]:
+    def build_step(self, output: Any, unplaced: tuple[Any, int] | None) -> list[SaveFence]:
         """`unplaced` is a request that the step had no blocks for, with its local hit."""
         if self._saves.pinned:
             self._restart(output.preempted_req_ids or ())
             self._save_scheduled(output)
             self._relieve_pressure(output, unplaced)
-        marks, self._marks = self._marks, []
-        return marks
+        fences, self._fences = self._fences, []
+        return fences
 
     def offer(self, request: Any, prompt: Prompt) -> None:
         tokens = request.num_prompt_tokens - self._cache.kept_back_tokens
@@ -90,17 +90,17 @@ class Saver:
     def _save(
         self, request_id: str, computed: int, block_ids: Sequence[Sequence[int]], *, cached: bool
     ) -> None:
-        weights = self._freshness.of(self._engine.request(request_id))
-        mark = self._saves.save(request_id, computed, partial(self._cache.tables, block_ids), weights)
-        if mark is not None:
-            self._marks.append(Save(mark, cached))
+        weights = self._weight_versions.of(self._engine.request(request_id))
+        fence = self._saves.save(request_id, computed, partial(self._cache.tables, block_ids), weights)
+        if fence is not None:
+            self._fences.append(SaveFence(fence, cached))
 
     def _restart(self, preempted: Iterable[str]) -> bool:
         return sum(self._saves.restart(request_id, Reason.PREEMPTED) for request_id in preempted) > 0
 
     def _relieve_pressure(self, output: Any, unplaced: tuple[Any, int] | None) -> None:
         if self._engine.is_shutting_down:
-            self._post(commands.Yield(down_to_blocks=0))
+            self._post(commands.EvictHolds(down_to_blocks=0))
         elif unplaced is not None:
             request, local_tokens = unplaced
             # An estimate, which may err low as the next step asks again.
@@ -117,7 +117,9 @@ class Saver:
         state_moved_on = self._cache.is_recurrent and request.num_computed_tokens != tokens
         if tokens <= 0 or state_moved_on or request.prompt_embeds is not None or request.resumable:
             return None
-        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off or self._freshness.is_useless(request):
+        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off or self._weight_versions.is_useless(
+            request
+        ):
             return None
         self._saves.add(request.request_id, prompt_of(request, with_output=True), tokens, tokens)
         self._save(request.request_id, tokens, block_ids, cached=True)

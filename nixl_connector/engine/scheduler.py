@@ -11,27 +11,27 @@ from vllm.v1.request import RequestStatus
 from nixl_connector.engine import patches, prometheus
 from nixl_connector.engine.cache import Cache
 from nixl_connector.engine.kv_cache import fingerprint
-from nixl_connector.engine.lifecycle import Upkeep
+from nixl_connector.engine.lifecycle import EngineLifecycle
 from nixl_connector.engine.loading import Loader
-from nixl_connector.engine.metadata import Introduction, Step
+from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.saving import Saver
 from nixl_connector.engine.setup import Setup
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.scheduling import Scheduling
 from nixl_connector.handoff.ticket import Ticket, is_set, write_ticket
 from nixl_connector.log import log
 from nixl_connector.metrics import Samples
-from nixl_connector.transport.control.thread import Hub
+from nixl_connector.transport.control.thread import ControlThread
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
-class SchedulerSide:
-    hub: Hub
-    _resolved_facts: dict[str, str]
+class NixlConnectorScheduler:
+    control_thread: ControlThread
+    _resolved_fingerprint: dict[str, str]
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: patches.Engine) -> None:
         self._vllm_config = vllm_config
@@ -39,48 +39,54 @@ class SchedulerSide:
         for why in setup.switched_off.values():
             log.warning(why)
         prometheus.warn_if_unexported()
-        self._facts = fingerprint.model_facts(vllm_config, setup.settings.model_id)
+        self._fingerprint = fingerprint.model_fingerprint(vllm_config, setup.settings.model_id)
         self._cache = cache = Cache(vllm_config, kv_cache_config)
 
-        self._scheduling = Scheduling(pins=engine, post=lambda command: self.hub.post(command))
+        self._scheduling = Scheduling(pins=engine, post=lambda command: self.control_thread.post(command))
         self.saves = SaveSet(
             self._scheduling, cache.groups, cache.lookahead_tokens, partial(secrets.token_hex, 12)
         )
         self.recvs = RecvSet(self._scheduling)
-        self._upkeep = Upkeep(
-            engine, self.saves, self.recvs, lambda: self.hub.node, allow_stale=setup.settings.allow_stale_kv
+        self._lifecycle = EngineLifecycle(
+            engine,
+            self.saves,
+            self.recvs,
+            lambda: self.control_thread.controller,
+            allow_stale=setup.settings.allow_stale_kv,
         )
         self._saver = Saver(
             self.saves,
             cache,
             setup,
             engine,
-            self._upkeep.freshness,
+            self._lifecycle.weight_versions,
             vllm_config.model_config.get_vocab_size(),
         )
-        self._loader = Loader(self.recvs, cache, setup, engine, self._upkeep.freshness)
+        self._loader = Loader(self.recvs, cache, setup, engine, self._lifecycle.weight_versions)
         self._workers: list[bytes] = []  # By their keys.
         self._unplaced: tuple[Any, int] | None = None  # Looked up in this step but given no blocks; its hit.
-        engine.poll_before_each_step(lambda: self.recvs.is_active and bool(self.hub.events))
-        engine.doze_between_steps(self.recvs.awaits_hub)
+        engine.poll_before_each_step(lambda: self.recvs.is_active and bool(self.control_thread.events))
+        engine.sleep_while_loading(self.recvs.awaits_peer)
 
-    def connect(self, workers: Sequence[Introduction]) -> None:
+    def connect(self, workers: Sequence[NixlHandshakeMetadata]) -> None:
         """Called again on waking, when the workers may or may not have registered anew."""
-        keys = [worker.port.key for worker in workers]
+        keys = [worker.endpoint.key for worker in workers]
         if keys == self._workers or len(keys) < len(self._workers):
             return
         if self._workers:
-            self._upkeep.start_afresh()
+            self._lifecycle.start_afresh()
             self.stop()
-            self._scheduling.tally.merge(self.hub.take_samples())
+            self._scheduling.stats.merge(self.control_thread.take_samples())
         else:  # Only once, as reloading weights rewrites the configuration.
-            by_worker = [worker.facts for worker in workers]
-            self._resolved_facts = fingerprint.resolved_facts(self._vllm_config, self._facts, by_worker)
+            by_worker = [worker.fingerprint for worker in workers]
+            self._resolved_fingerprint = fingerprint.resolved_fingerprint(
+                self._vllm_config, self._fingerprint, by_worker
+            )
         self._workers = keys
-        self.hub = Hub(
-            [worker.port for worker in workers],
-            facts=self._facts,
-            resolved_facts=self._resolved_facts,
+        self.control_thread = ControlThread(
+            [worker.endpoint for worker in workers],
+            fingerprint=self._fingerprint,
+            resolved_fingerprint=self._resolved_fingerprint,
             settings=self._settings,
             trust=self._setup.trust,
             where=self._setup.side_channel,
@@ -90,12 +96,15 @@ class SchedulerSide:
         self.saves.offer_again()
         guard = "with a secret" if self._setup.trust.secrets else "without a secret"
         log.info(
-            "Side channel at %s, %s; transfer path %s.", self.hub.address, guard, self._settings.transfer_path
+            "Side channel at %s, %s; transfer path %s.",
+            self.control_thread.address,
+            guard,
+            self._settings.transfer_path,
         )
 
     def stop(self) -> None:
-        if hasattr(self, "hub"):
-            self.hub.stop()
+        if hasattr(self, "control_thread"):
+            self.control_thread.stop()
 
     # A request's life, in vLLM's order.
 
@@ -126,26 +135,28 @@ class SchedulerSide:
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         self._unplaced = None
-        self._upkeep.allocated(request, for_load=bool(external_tokens))
+        self._lifecycle.allocated(request, for_load=bool(external_tokens))
         self._saver.allocated(request)
         self._loader.load(request, blocks, external_tokens)
 
-    def build_step(self, output: Any) -> Step:
+    def build_step(self, output: Any) -> NixlConnectorMetadata:
         self._take_events()
-        self._upkeep.freshness.end_step()
-        step = Step(self._saver.build_step(output, self._unplaced), self._loader.build_step())
+        self._lifecycle.weight_versions.end_step()
+        step = NixlConnectorMetadata(
+            self._saver.build_step(output, self._unplaced), self._loader.build_step()
+        )
         self._unplaced = None
         if self.recvs.is_active:
-            step.failed, step.wants_answer = list(self.recvs.take_reports(Report.FAILED)), True
+            step.failed, step.wants_answer = list(self.recvs.take_reports(LoadResult.FAILED)), True
         return step
 
     def complete_loads(self, output: Any) -> None:
-        """The hub knows of every rank, so a load need not wait a step for the workers to say so as well."""
+        """The control thread knows of every rank, so a load need not wait a step for the workers to say so as well."""
         self._take_events()
-        if reports := self.recvs.take_reports(Report.LOADED, Report.RECOMPUTE):
+        if reports := self.recvs.take_reports(LoadResult.LOADED, LoadResult.RECOMPUTE):
             output.finished_recving = {*(output.finished_recving or ()), *reports}
             for request_id, report in reports.items():
-                if report is Report.RECOMPUTE:
+                if report is LoadResult.RECOMPUTE:
                     self._engine.recompute(request_id)
 
     def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
@@ -169,9 +180,9 @@ class SchedulerSide:
     def has_work(self) -> bool:
         """Whether the engine must take a step for our sake."""
         has_news = self._has_samples() or self._engine.has_unpublished_events
-        if self.hub.events or (has_news and not self._engine.is_paused):
+        if self.control_thread.events or (has_news and not self._engine.is_paused):
             return True
-        # The hub serves a hold without any step, and wakes the engine to free it.
+        # The control thread serves a hold without any step, and wakes the engine to free it.
         must_poll = not (self._engine.can_be_woken or self._engine.is_paused)
         return bool(self.saves.pinned) and (self._engine.is_shutting_down or must_poll)
 
@@ -179,25 +190,25 @@ class SchedulerSide:
         return self._saver.free_for_running()
 
     def take_samples(self) -> Samples:
-        if self.hub.has_samples:
-            self._scheduling.tally.merge(self.hub.take_samples())
-        return self._scheduling.tally.take()
+        if self.control_thread.has_samples:
+            self._scheduling.stats.merge(self.control_thread.take_samples())
+        return self._scheduling.stats.take()
 
     def _has_samples(self) -> bool:
-        return self.hub.has_samples or bool(self._scheduling.tally.samples)
+        return self.control_thread.has_samples or bool(self._scheduling.stats.samples)
 
     def _take_events(self) -> None:
-        while self.hub.events:
-            if isinstance(event := self.hub.events.popleft(), commands.Released):
+        while self.control_thread.events:
+            if isinstance(event := self.control_thread.events.popleft(), commands.HoldReleased):
                 self.saves.release(event.hold)
                 self._unplaced = None  # It may fit now.
             else:
                 self.recvs.take(event, time.monotonic())
 
     def _ticket(self, request: Any, hold: str, prompt_tokens: int, *, for_decode: bool) -> dict[str, Any]:
-        signature = self._setup.trust.sign(self.hub.address)
+        signature = self._setup.trust.sign(self.control_thread.address)
         return write_ticket(
-            Ticket(self.hub.address, signature, hold, prompt_tokens, len(request.mm_features)),
+            Ticket(self.control_thread.address, signature, hold, prompt_tokens, len(request.mm_features)),
             for_decode=for_decode,
             engine_id=self._vllm_config.kv_transfer_config.engine_id,
             tp_size=self._vllm_config.parallel_config.tensor_parallel_size,

@@ -11,9 +11,9 @@ from vllm.distributed import model_parallel_is_initialized
 
 from nixl_connector.config import (
     SECRET_VARIABLE,
-    Path,
     Settings,
-    SideChannel,
+    SideChannelConfig,
+    TransferPath,
     read_settings,
     read_side_channel,
     read_trust,
@@ -42,7 +42,7 @@ class Setup(WorkerSetup):
     """The scheduler's. Only its process talks to peers, so only there need the secret be set."""
 
     trust: Trust
-    side_channel: SideChannel
+    side_channel: SideChannelConfig
     misses_fail: bool
 
 
@@ -93,7 +93,7 @@ def check_while_configuring() -> None:
         )
 
 
-def transfer_path(transfer: Any, cache_device: str, path: Path) -> Path:
+def transfer_path(transfer: Any, cache_device: str, path: TransferPath) -> TransferPath:
     """The configured path, or the one that kv_buffer_device selects."""
     buffer_device = str(transfer.kv_buffer_device).strip().lower()
     if buffer_device == cache_device:
@@ -103,11 +103,11 @@ def transfer_path(transfer: Any, cache_device: str, path: Path) -> Path:
             f"kv_buffer_device is {buffer_device!r}, but the KV cache is on {cache_device!r}. "
             'Remove it, or set it to "cpu".'
         )
-    if path is Path.DIRECT:
+    if path is TransferPath.DIRECT:
         raise SetupError(
             'transfer_path "direct" cannot go through kv_buffer_device "cpu". Remove one of them.'
         )
-    return Path.HOST
+    return TransferPath.HOST
 
 
 def _have_ray_copy(variable: str) -> None:
@@ -120,7 +120,7 @@ def _ucx_params(vllm_config: Any, settings: Settings) -> dict[str, str]:
     """The operator's parameters, and what a sleep needs where UCX is given GPU memory."""
     params, model = dict(settings.ucx_backend_params), vllm_config.model_config
     registers_gpu = (
-        vllm_config.device_config.device_type == "cuda" and settings.transfer_path is not Path.HOST
+        vllm_config.device_config.device_type == "cuda" and settings.transfer_path is not TransferPath.HOST
     )
     if registers_gpu and model is not None and model.enable_sleep_mode:
         given = [entry for entry in params.get("engine_config", "").split(",") if entry.strip()]

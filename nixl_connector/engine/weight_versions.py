@@ -9,7 +9,7 @@ from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.log import log
 
 
-class Freshness:
+class WeightVersions:
     """Keeps one rule: all KV is of the present weights, except that of the requests marked as outdated.
 
     So an update empties the prefix cache, and gives each request that runs through it a salt of its own,
@@ -23,11 +23,11 @@ class Freshness:
         self._outdated: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()  # To the client's salt.
         self._admitted: list[Any] = []
         self._is_cache_stale = False
-        self._neighbours = engine.neighbours
-        self._are_neighbours_used = self._are_neighbours_stale = False  # Since they were last reset.
+        self._siblings = engine.siblings
+        self._are_siblings_used = self._are_siblings_stale = False  # Since they were last reset.
         if not allow_stale:
-            for neighbour in self._neighbours:
-                patches.mute_while(neighbour, lambda: self._are_neighbours_stale)
+            for sibling in self._siblings:
+                patches.mute_while(sibling, lambda: self._are_siblings_stale)
 
     def wanted_by(self, request: Any) -> str:
         return self.weights.version(request.lora_request.lora_name if request.lora_request else None)
@@ -41,8 +41,8 @@ class Freshness:
 
     def admit(self, request: Any) -> None:
         """The request has been given blocks. How many of them hold KV is known at the end of the step."""
-        self._are_neighbours_used = bool(self._neighbours)
-        if self._allow_stale and (self._is_cache_stale or self._are_neighbours_stale):
+        self._are_siblings_used = bool(self._siblings)
+        if self._allow_stale and (self._is_cache_stale or self._are_siblings_stale):
             self._admitted.append(request)
 
     def end_step(self) -> None:
@@ -69,12 +69,12 @@ class Freshness:
             self._is_cache_stale = bool(self._outdated or self._blocks.cached())
         else:
             self._blocks.evict_all()
-        if self._are_neighbours_used and not self._are_neighbours_stale and not self._allow_stale:
+        if self._are_siblings_used and not self._are_siblings_stale and not self._allow_stale:
             log.warning(
                 "The weights have changed, so hits of the other KV connectors are passed over until "
                 "/reset_prefix_cache?reset_external=true succeeds."
             )
-        self._are_neighbours_stale = self._are_neighbours_used
+        self._are_siblings_stale = self._are_siblings_used
 
     def forget(self, *, external: bool) -> None:
         """A reset has succeeded, so no request has any KV."""
@@ -84,4 +84,4 @@ class Freshness:
         self._outdated.clear()
         self._is_cache_stale = False
         if external:
-            self._are_neighbours_used = self._are_neighbours_stale = False
+            self._are_siblings_used = self._are_siblings_stale = False

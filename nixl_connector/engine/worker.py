@@ -1,4 +1,4 @@
-"""The connector inside a worker. The model's thread only sets marks; the mover does everything else."""
+"""The connector inside a worker. The model's thread only sets fences; the worker agent does everything else."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,22 +9,22 @@ from vllm.utils.network_utils import get_ip
 
 from nixl_connector.engine import headroom
 from nixl_connector.engine.kv_cache import describe, fingerprint
-from nixl_connector.engine.metadata import Introduction, Step
+from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.setup import WorkerSetup
 from nixl_connector.layout.geometry import RankGeometry
-from nixl_connector.transport.worker.agent import Mover
+from nixl_connector.transport.worker.agent import WorkerAgent
 from nixl_connector.transport.worker.nixl_agent import load_nixl
 
 
-class WorkerSide:
+class NixlConnectorWorker:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: WorkerSetup) -> None:
         load_nixl()  # Now, so that its absence is the one message that stops start-up.
         self._vllm_config, self._kv_cache_config, self._setup = vllm_config, kv_cache_config, setup
-        self._facts = fingerprint.configured_facts(vllm_config)
+        self._fingerprint = fingerprint.config_fingerprint(vllm_config)
         self._is_last_stage = get_pp_group().is_last_rank
         self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
         self._reserved_bytes = 0
-        self._mover: Mover | None = None
+        self._agent: WorkerAgent | None = None
         self._after_forward: list[int] = []
         self._failed: set[str] = set()
         self._wants_answer = False
@@ -43,7 +43,7 @@ class WorkerSide:
         parallel = self._vllm_config.parallel_config
         on_one_host = parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray"
         host = "127.0.0.1" if on_one_host else get_ip()
-        self._mover = Mover(
+        self._agent = WorkerAgent(
             geometry,
             regions,
             self._setup.settings,
@@ -53,28 +53,28 @@ class WorkerSide:
         )
 
     def stop(self) -> None:
-        if self._mover is not None:
-            self._mover.stop()
-            self._mover = None
+        if self._agent is not None:
+            self._agent.stop()
+            self._agent = None
 
-    def introduce(self) -> Introduction | None:
-        return None if self._mover is None else Introduction(self._mover.port, self._facts)
+    def introduce(self) -> NixlHandshakeMetadata | None:
+        return None if self._agent is None else NixlHandshakeMetadata(self._agent.endpoint, self._fingerprint)
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: NixlConnectorMetadata) -> None:
         """vLLM has queued its own zeroing and copying of blocks by now, but not the forward pass."""
         self._failed.update(step.failed)
         self._wants_answer = step.wants_answer
-        if self._mover is None or not (step.saves or step.recvs):
+        if self._agent is None or not (step.saves or step.recvs):
             return
         for recv in step.recvs:
             for group, block in recv.zero:
-                self._mover.zero(group, block)
-        if idle := [recv.mark for recv in step.recvs if recv.idle]:
-            self._mover.mark(idle, waits=False)
-        marks = [recv.mark for recv in step.recvs if not recv.idle]
-        if marks := marks + [save.mark for save in step.saves if save.cached]:
-            self._mover.mark(marks)
-        self._after_forward += [save.mark for save in step.saves if not save.cached]
+                self._agent.zero(group, block)
+        if idle := [recv.fence for recv in step.recvs if recv.idle]:
+            self._agent.fence(idle, waits=False)
+        fences = [recv.fence for recv in step.recvs if not recv.idle]
+        if fences := fences + [save.fence for save in step.saves if save.cached]:
+            self._agent.fence(fences)
+        self._after_forward += [save.fence for save in step.saves if not save.cached]
 
     def end_forward(self) -> None:
         """The model's own forward pass is queued. Only on the last stage can a drafter's follow.
@@ -86,8 +86,8 @@ class WorkerSide:
 
     def end_step(self) -> None:
         """The forward pass, and any drafter's, is queued."""
-        if self._after_forward and self._mover is not None:
-            self._mover.mark(self._after_forward)
+        if self._after_forward and self._agent is not None:
+            self._agent.fence(self._after_forward)
         self._after_forward = []
 
     def take_failed(self) -> set[str]:

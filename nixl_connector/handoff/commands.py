@@ -1,4 +1,4 @@
-"""What the scheduler's thread and the hub tell each other. Neither ever waits for the other."""
+"""What the scheduler's thread and the control thread tell each other. Neither ever waits for the other."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,7 +17,7 @@ def blocks_at(table: list[int], positions: range) -> tuple[int, ...] | None:
     return tuple(found) if len(found) == len(positions) and NULL_BLOCK not in found else None
 
 
-class Blocks(NamedTuple):
+class TableSlice(NamedTuple):
     """A stretch of one cache group's block table."""
 
     group: int
@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class AddHold:
     """A request has arrived whose first `tokens` tokens are to be handed over."""
 
     hold: str
@@ -38,18 +38,18 @@ class Offer:
 
 
 @dataclass(frozen=True, slots=True)
-class Save:
-    """With these further blocks, the first `tokens` tokens are final once the workers pass `mark`."""
+class SaveBlocks:
+    """With these further blocks, the first `tokens` tokens are final once the workers pass `fence`."""
 
     hold: str
-    mark: int
+    fence: int
     tokens: int
-    blocks: tuple[Blocks, ...]
+    blocks: tuple[TableSlice, ...]
     weights: str
 
 
 @dataclass(frozen=True, slots=True)
-class Keep:
+class KeepHold:
     """The request has finished. Its hold lasts this long, unless a peer renews it."""
 
     hold: str
@@ -58,7 +58,7 @@ class Keep:
 
 
 @dataclass(frozen=True, slots=True)
-class Revoke:
+class RevokeHold:
     """The hold's blocks may be reused from now on."""
 
     hold: str
@@ -66,7 +66,7 @@ class Revoke:
 
 
 @dataclass(frozen=True, slots=True)
-class Yield:
+class EvictHolds:
     """The cache is short of room. A level, not an amount, so that repeating it evicts nothing more."""
 
     down_to_blocks: int
@@ -76,7 +76,7 @@ class Yield:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class OpenAsk:
     """Find out how many of the prompt's first `tokens` tokens the ticket's engine can supply."""
 
     ask: int
@@ -88,11 +88,11 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
-    """Fill these block tables with tokens [start, end) once the workers pass `mark`."""
+class LoadBlocks:
+    """Fill these block tables with tokens [start, end) once the workers pass `fence`."""
 
     ask: int
-    mark: int
+    fence: int
     start: int
     end: int
     tables: list[list[int]]
@@ -100,36 +100,46 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class CancelAsk:
     ask: int
 
 
 @dataclass(frozen=True, slots=True)
-class Reject:
+class DeclineTicket:
     """The ticket's request never started, so its hold can go."""
 
     ticket: Ticket
 
 
-Command = Offer | Save | Keep | Revoke | Yield | Ask | Load | Cancel | Reject
+Command = (
+    AddHold
+    | SaveBlocks
+    | KeepHold
+    | RevokeHold
+    | EvictHolds
+    | OpenAsk
+    | LoadBlocks
+    | CancelAsk
+    | DeclineTicket
+)
 
 
-# Events, from the hub.
+# Events, from the control thread.
 
 
 @dataclass(frozen=True, slots=True)
-class Released:
+class HoldReleased:
     hold: str
 
 
 @dataclass(frozen=True, slots=True)
-class Available:
+class KVAvailable:
     ask: int
     tokens: int
     weights: str
 
 
-class Outcome(Enum):
+class AskOutcome(Enum):
     LOADED = auto()
     CANCELLED = auto()
     ASK_AGAIN = auto()  # The KV may yet come, but the request must not sit on blocks until then.
@@ -137,19 +147,19 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Ended:
-    """Exactly one for each ask. The `exposed` blocks may still be written, until `Settled` follows."""
+class AskEnded:
+    """Exactly one for each ask. The `exposed` blocks may still be written, until `QuarantineEnded` follows."""
 
     ask: int
-    outcome: Outcome
+    outcome: AskOutcome
     reason: Reason | None = None
     detail: str = ""
-    exposed: tuple[int, ...] = ()
+    quarantined: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Settled:
+class QuarantineEnded:
     ask: int
 
 
-Event = Released | Available | Ended | Settled
+Event = HoldReleased | KVAvailable | AskEnded | QuarantineEnded

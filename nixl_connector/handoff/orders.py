@@ -1,8 +1,8 @@
-"""The messages inside an engine, between its hub and each worker's mover. They arrive once and in order."""
+"""The messages inside an engine, between its control thread and each worker agent. They arrive once and in order."""
 
 from msgspec import Struct
 
-from nixl_connector.handoff.wire import Card, Claim, LinkCost, Receipt
+from nixl_connector.handoff.wire import Claim, EngineInfo, LinkCost, Receipt
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import Part
 
@@ -11,49 +11,49 @@ class _Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-# Orders, from the hub.
+# Orders, from the control thread.
 
 
-class Join(_Message, frozen=True):
+class AssignRank(_Message, frozen=True):
     """The first order: this worker's place in its engine."""
 
     rank: int
     geometries: tuple[RankGeometry, ...]
 
 
-class MeetTarget(_Message, frozen=True):
-    """Connect to a peer and measure the link. Answered with `Met`."""
+class ConnectTarget(_Message, frozen=True):
+    """Connect to a peer and measure the link. Answered with `TargetConnected`."""
 
     session: str
-    card: Card
+    info: EngineInfo
     verify: bool
 
 
-class MeetSource(_Message, frozen=True):
+class ConnectSource(_Message, frozen=True):
     session: str
-    card: Card
+    info: EngineInfo
 
 
-class Forget(_Message, frozen=True):
+class Disconnect(_Message, frozen=True):
     session: str
 
 
-class Write(_Message, frozen=True):
-    """Answered with exactly one `Wrote`, when no more of it can be sent."""
+class WritePart(_Message, frozen=True):
+    """Answered with exactly one `WriteFinished`, when no more of it can be sent."""
 
     claim: Claim
     blocks: tuple[int, ...]
 
 
-class Abandon(_Message, frozen=True):
+class CancelWrites(_Message, frozen=True):
     """Send no more of this lease's writes than is on its way already."""
 
     session: str
     lease: int
 
 
-class Land(_Message, frozen=True):
-    """Scatter a slot into the cache, check the cache against a checksum, or both. Answered with `Landed`."""
+class CommitPart(_Message, frozen=True):
+    """Scatter a slot into the cache, check the cache against a checksum, or both. Answered with `CommitFinished`."""
 
     session: str
     ask: int
@@ -66,31 +66,40 @@ class Land(_Message, frozen=True):
     checksum: int | None
 
 
-class Watch(_Message, frozen=True):
-    """Answered with `Gone` if every worker of the peer that writes to this one has ended."""
+class CheckSource(_Message, frozen=True):
+    """Answered with `SourceGone` if every worker of the peer that writes to this one has ended."""
 
     session: str
 
 
-Order = Join | MeetTarget | MeetSource | Forget | Write | Abandon | Land | Watch
+Order = (
+    AssignRank
+    | ConnectTarget
+    | ConnectSource
+    | Disconnect
+    | WritePart
+    | CancelWrites
+    | CommitPart
+    | CheckSource
+)
 
 
-# Reports, from a mover.
+# Reports, from a worker agent.
 
 
-class Passed(_Message, frozen=True):
-    """The device has finished all the work that was queued before these marks."""
+class FencesPassed(_Message, frozen=True):
+    """The device has finished all the work that was queued before these fences."""
 
-    marks: tuple[int, ...]
+    fences: tuple[int, ...]
 
 
-class Met(_Message, frozen=True):
+class TargetConnected(_Message, frozen=True):
     session: str
     cost: LinkCost | None = None  # None for a worker that sends this peer nothing.
     error: str = ""
 
 
-class Wrote(_Message, frozen=True):
+class WriteFinished(_Message, frozen=True):
     session: str
     ask: int
     receipt: Receipt | None  # None: not written, or not in full.
@@ -99,7 +108,7 @@ class Wrote(_Message, frozen=True):
     broken: bool = False  # NIXL failed, and the connection is of no more use.
 
 
-class Landed(_Message, frozen=True):
+class CommitFinished(_Message, frozen=True):
     session: str
     ask: int
     number: int
@@ -107,8 +116,8 @@ class Landed(_Message, frozen=True):
     error: str = ""
 
 
-class Gone(_Message, frozen=True):
+class SourceGone(_Message, frozen=True):
     session: str
 
 
-Report = Passed | Met | Wrote | Landed | Gone
+Report = FencesPassed | TargetConnected | WriteFinished | CommitFinished | SourceGone

@@ -28,7 +28,10 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Token = Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
-Facts = Annotated[dict[Text, Text], Meta(max_length=256)]
+Fingerprint = Annotated[dict[Text, Text], Meta(max_length=256)]
+
+# The fields that go by another name on the wire. Like each message's tag, these can never change.
+_WIRE_NAMES = {"info": "card", "fingerprint": "facts", "resolved_fingerprint": "resolved_facts"}
 
 
 class Area(Struct, frozen=True):
@@ -39,7 +42,7 @@ class Area(Struct, frozen=True):
     gpu: Count | None  # The device's index; None for host memory.
 
 
-class RankCard(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """What a peer must know about one worker."""
 
     geometry: RankGeometry
@@ -51,13 +54,13 @@ class RankCard(Struct, frozen=True):
     copy_bytes_per_s: Amount
 
 
-class Card(Struct, frozen=True):
+class EngineInfo(Struct, frozen=True, rename=_WIRE_NAMES):
     engine: Token  # New at every start: configured ids and addresses outlive a process.
-    facts: Facts  # What, beyond geometry, determines the KV.
-    ranks: Annotated[tuple[RankCard, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+    fingerprint: Fingerprint  # What, beyond geometry, determines the KV.
+    ranks: Annotated[tuple[RankInfo, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     verify: bool = False
-    # As the workers resolved them. Earlier releases send none and compare `facts`, which are the scheduler's.
-    resolved_facts: Facts | None = None
+    # As the workers resolved them. Earlier releases send none and compare `fingerprint`, which are the scheduler's.
+    resolved_fingerprint: Fingerprint | None = None
 
 
 class LinkCost(Struct, frozen=True):
@@ -75,19 +78,19 @@ class LinkCost(Struct, frozen=True):
         return run_bytes < self.descriptor_s * min(copy_bytes_per_s, 2 * self.bytes_per_s)
 
 
-class Message(Struct, frozen=True, tag_field="type", tag=str.lower):
+class Message(Struct, frozen=True, tag_field="type", rename=_WIRE_NAMES):
     session: Token  # Chosen by the target for each pairing.
 
 
 # From the target.
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="hello"):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
-    card: Card
+    info: EngineInfo
 
 
-class Announce(Message, frozen=True):
+class Announce(Message, frozen=True, tag="announce"):
     """Asks for the KV of a name, and opens a lease on it."""
 
     ask: Count
@@ -97,13 +100,13 @@ class Announce(Message, frozen=True):
     weights: Text | None = None  # None: KV of any weight version will do.
 
 
-class Renew(Message, frozen=True):
+class Renew(Message, frozen=True, tag="renew"):
     """Keeps the session and these asks' leases alive. Each is answered with its status."""
 
     asks: Annotated[tuple[Count, ...], Meta(max_length=MAX_ASKS)]
 
 
-class Claim(Message, frozen=True):
+class Claim(Message, frozen=True, tag="claim"):
     """Asks for one part to be written, into `blocks` if there are any and else into `slot`."""
 
     ask: Count
@@ -115,56 +118,56 @@ class Claim(Message, frozen=True):
     slot: Count = 0
 
 
-class Close(Message, frozen=True):
+class Close(Message, frozen=True, tag="close"):
     """Ends an ask. Answered with `Closed` once nothing more can be written for it."""
 
     ask: Count
     keep: bool = False  # The request will ask again, so its hold must stay.
 
 
-class Decline(Message, frozen=True):
+class Decline(Message, frozen=True, tag="decline"):
     """The ticket will not be used. Needs no pairing, so that a refused target can send it too."""
 
     hold: Text
 
 
-class Bye(Message, frozen=True):
+class Bye(Message, frozen=True, tag="bye"):
     pass
 
 
-class Inquiry(Message, frozen=True):
-    """For diagnosis. Needs no pairing, and is answered with `Profile`."""
+class Inquiry(Message, frozen=True, tag="inquiry"):
+    """For diagnosis. Needs no pairing, and is answered with `InquiryReply`."""
 
 
 # From the source.
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="welcome"):
     version: int
-    card: Card
+    info: EngineInfo
     cost: LinkCost
     lease_s: Amount
 
 
-class Refusal(Message, frozen=True):
+class Refusal(Message, frozen=True, tag="refusal"):
     reason: Reason
     detail: Text
 
 
-class Stranger(Message, frozen=True):
+class UnknownSession(Message, frozen=True, tag="stranger"):
     """The session is not known here. Of what `engine` leased to it before `lease`, no write is left."""
 
     engine: Token
     lease: Count  # A late greeting can open the session again while this message is on its way.
 
 
-class Alive(Message, frozen=True):
+class Alive(Message, frozen=True, tag="alive"):
     pass
 
 
-class Profile(Message, frozen=True):
+class InquiryReply(Message, frozen=True, tag="profile"):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
-    card: Card  # Without NIXL's metadata or any address: those are for paired peers.
+    info: EngineInfo  # Without NIXL's metadata or any address: those are for paired peers.
 
 
 class Stage(StrEnum):
@@ -173,7 +176,7 @@ class Stage(StrEnum):
     ADMITTED = "admitted"  # Being computed, or complete: worth reserving blocks for.
 
 
-class Status(Message, frozen=True):
+class Status(Message, frozen=True, tag="status"):
     ask: Count
     lease: Count
     stage: Stage
@@ -182,7 +185,7 @@ class Status(Message, frozen=True):
     weights: Text = ""
 
 
-class Miss(Message, frozen=True):
+class Miss(Message, frozen=True, tag="miss"):
     ask: Count
     reason: Reason
     detail: Text = ""
@@ -197,7 +200,7 @@ class Receipt(Struct, frozen=True):
     checksum: int | None = None
 
 
-class Written(Message, frozen=True):
+class Written(Message, frozen=True, tag="written"):
     """The source's word that the part's last byte has landed, and that its blocks were valid throughout."""
 
     ask: Count
@@ -205,7 +208,7 @@ class Written(Message, frozen=True):
     receipt: Receipt
 
 
-class Closed(Message, frozen=True):
+class Closed(Message, frozen=True, tag="closed"):
     """Nothing more will be written under this lease, or, in answer to `Close`, under any of the ask's."""
 
     ask: Count
@@ -213,7 +216,7 @@ class Closed(Message, frozen=True):
 
 
 FromTarget = Hello | Announce | Renew | Claim | Close | Decline | Bye | Inquiry
-FromSource = Welcome | Refusal | Stranger | Alive | Status | Miss | Written | Closed | Profile
+FromSource = Welcome | Refusal | UnknownSession | Alive | Status | Miss | Written | Closed | InquiryReply
 
 encode = msgspec.msgpack.encode
 _from_target: msgspec.msgpack.Decoder[FromTarget] = msgspec.msgpack.Decoder(FromTarget)

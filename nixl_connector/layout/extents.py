@@ -124,7 +124,7 @@ class Extents:
         return Extents(tuple(tiles))
 
     def runs(self) -> Runs:
-        """Every run, with neighbours merged. It costs memory per run, so ask only when runs are long."""
+        """Every run, with siblings merged. It costs memory per run, so ask only when runs are long."""
         columns = []
         for tile in self.tiles:
             while tile.axes:

@@ -61,7 +61,7 @@ class Overlap:
 
     @property
     def unbroken_tokens(self) -> int:
-        """Common tokens are neighbours on both ranks in runs of this many; 0 if they always are."""
+        """Common tokens are siblings on both ranks in runs of this many; 0 if they always are."""
         return 0 if self.source == self.target else self.run_tokens
 
     def fills(self, shard: Shard) -> bool:

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-from nixl_connector.config import SECRET_VARIABLE, Settings, SideChannel, read_trust
+from nixl_connector.config import SECRET_VARIABLE, Settings, SideChannelConfig, read_trust
 from nixl_connector.errors import CommandError, SetupError
-from nixl_connector.transport.control.side_channel import Channel
+from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import MAX_PORT, Address, Trust, parse_host
 
@@ -58,7 +58,9 @@ class Line:
         self.reactor = Reactor()
         self._answer = answer
         self._received: dict[Address, deque[bytes | NoAnswer]] = {}
-        self._channel = Channel(self.reactor, SideChannel(listen, listen, port_is_default=False), trust, self)
+        self._channel = SideChannel(
+            self.reactor, SideChannelConfig(listen, listen, port_is_default=False), trust, self
+        )
 
     def __enter__(self) -> Self:
         return self

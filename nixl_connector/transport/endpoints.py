@@ -1,6 +1,6 @@
-"""The private connection between an engine's hub and each of its workers.
+"""The private connection between an engine's control thread and each of its workers.
 
-Workers start first, so each listens, and its `Port` reaches the hub through vLLM's own RPC.
+Workers start first, so each listens, and its `WorkerEndpoint` reaches the control thread through vLLM's own RPC.
 """
 
 import os
@@ -10,17 +10,17 @@ from functools import cache
 
 import zmq
 
-from nixl_connector.handoff.wire import RankCard
+from nixl_connector.handoff.wire import RankInfo
 from nixl_connector.transport.reactor import Socket
 from nixl_connector.trust import Address
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
-    card: RankCard
+class WorkerEndpoint:
+    info: RankInfo
     address: Address
     process: str
-    # A CURVE server answers only those who know its public key, and this one is told to the hub alone.
+    # A CURVE server answers only those who know its public key, and this one is told to the control thread alone.
     key: bytes = field(repr=False)
 
 
@@ -38,22 +38,22 @@ def _socket(address: Address) -> Socket:
     return socket
 
 
-def listen(card: RankCard, host: str) -> tuple[Socket, Port]:
+def listen(info: RankInfo, host: str) -> tuple[Socket, WorkerEndpoint]:
     anywhere = Address(host, 0)
     socket, (public, secret) = _socket(anywhere), zmq.curve_keypair()
     socket.curve_server, socket.curve_secretkey = True, secret
     socket.bind(f"tcp://{anywhere}")
     address = Address(host, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
     socket.bind(f"inproc://{public.hex()}")
-    return socket, Port(card, address, _context_of(os.getpid())[1], public)
+    return socket, WorkerEndpoint(info, address, _context_of(os.getpid())[1], public)
 
 
-def connect(port: Port) -> Socket:
-    socket = _socket(port.address)
-    if port.process == _context_of(os.getpid())[1]:
-        socket.connect(f"inproc://{port.key.hex()}")
+def connect(endpoint: WorkerEndpoint) -> Socket:
+    socket = _socket(endpoint.address)
+    if endpoint.process == _context_of(os.getpid())[1]:
+        socket.connect(f"inproc://{endpoint.key.hex()}")
     else:
-        socket.curve_serverkey = port.key
+        socket.curve_serverkey = endpoint.key
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-        socket.connect(f"tcp://{port.address}")
+        socket.connect(f"tcp://{endpoint.address}")
     return socket

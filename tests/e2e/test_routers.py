@@ -21,7 +21,7 @@ from nixl_connector.tools.up.demo import TOKENS, sum_by_label
 from tests.e2e.fleet import FLAGS, arguments, model
 from tests.support import vllms
 from tests.support.installs import LAUNCH, run
-from tests.unit.router.mocks import Rig, eventually
+from tests.unit.router.mocks import RoutedMocks, eventually
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -206,11 +206,13 @@ def test_our_router_passes_on_the_engines_refusal(client):
 def test_our_router_hides_the_real_engines_failed_load(fleet, api, stream, caplog):
     """A mock prefill engine replays a ticket that is no good for this prompt."""
     ticket = prefill(fleet, completion())
-    with contextlib.closing(Rig()) as rig:
-        rig.start(decode_url=fleet.d, prepare=lambda engine: setattr(engine, "ticket", lambda seen: ticket))
+    with contextlib.closing(RoutedMocks()) as routed:
+        routed.start(
+            decode_url=fleet.d, prepare=lambda engine: setattr(engine, "ticket", lambda seen: ticket)
+        )
         salted = {"cache_salt": uuid.uuid4().hex, "temperature": 0}
         limit = {"max_output_tokens" if api == "responses" else "max_tokens": 4}
-        assert rig.ask(api, stream, model="tiny", extra_body=salted | limit, text=STORY)
+        assert routed.ask(api, stream, model="tiny", extra_body=salted | limit, text=STORY)
     assert caplog.text.count("again without a ticket") == 1
 
 

@@ -1,9 +1,9 @@
-"""In place of `transport.hub` and `transport.channel`: feeds the real node, over an unreliable network."""
+"""In place of the control thread and its sockets: feeds the real controller, over an unreliable network."""
 
 from collections import deque
 
 from nixl_connector.handoff import commands, wire
-from nixl_connector.handoff.control.controller import Node
+from nixl_connector.handoff.control.controller import Controller
 from tests.simulator import invariants
 from tests.simulator.kv import RememberingContext
 from tests.simulator.loop import Gate, Queue
@@ -45,53 +45,55 @@ class Connection:
     def _to_source(self, message):
         if not isinstance(message, wire.Hello):  # Cards cost more to decode than a whole schedule to run.
             message = wire.decode_from_target(wire.encode(message))
-        self.source.hub.from_target(self, message)
+        self.source.control_thread.from_target(self, message)
 
     def _to_target(self, message):
-        hub = self.target.hub
-        if hub.dials.get(self.address) is not self:
+        control_thread = self.target.control_thread
+        if control_thread.dials.get(self.address) is not self:
             return
         if message == "lost":
-            hub.lost(self.address)
+            control_thread.lost(self.address)
         elif isinstance(message, wire.Welcome):
-            hub.from_source(self.address, message)
+            control_thread.from_source(self.address, message)
         else:
-            hub.from_source(self.address, wire.decode_from_source(wire.encode(message)))
+            control_thread.from_source(self.address, wire.decode_from_source(wire.encode(message)))
 
 
-class Hub:
+class ControlThread:
     def __init__(self, world, engine):
         self._world, self._engine = world, engine
         self.inbox, self.events, self.dials = deque(), deque(), {}
         self._ended_asks = set()
-        self._bell = engine.queue("hub", self._take_command)
-        self.timer = engine.queue("hub", self._tick)
-        self.node = Node(RememberingContext(engine.card, engine.settings, self, world.lookahead_tokens))
+        self._bell = engine.queue("control", self._take_command)
+        self.timer = engine.queue("control", self._tick)
+        self.controller = Controller(
+            RememberingContext(engine.info, engine.settings, self, world.lookahead_tokens)
+        )
 
     def post(self, command):
         self.inbox.append(command)
         self._bell.ring("command")
 
-    # Inputs, in the real hub's order.
+    # Inputs, in the real control thread's order.
 
     def from_worker(self, rank, report):
         self.take_commands()
-        self.node.report(rank, report, self._engine.now)
-        invariants.check_node(self.node)
+        self.controller.report(rank, report, self._engine.now)
+        invariants.check_controller(self.controller)
 
     def from_target(self, route, message):
         self.take_commands()
-        self.node.sender.receive(route, message, self._engine.now)
-        invariants.check_node(self.node)
+        self.controller.as_source.receive(route, message, self._engine.now)
+        invariants.check_controller(self.controller)
 
     def from_source(self, address, message):
-        self.node.receiver.receive(address, message, self._engine.now)
-        invariants.check_node(self.node)
+        self.controller.as_target.receive(address, message, self._engine.now)
+        invariants.check_controller(self.controller)
 
     def lost(self, address):
         del self.dials[address]
-        self.node.receiver.lost(address, "it closed the connection", self._engine.now)
-        invariants.check_node(self.node)
+        self.controller.as_target.lost(address, "it closed the connection", self._engine.now)
+        invariants.check_controller(self.controller)
 
     def take_commands(self):
         while self.inbox:
@@ -99,15 +101,15 @@ class Hub:
 
     def _take_command(self, _=None):
         if self.inbox:
-            self._world.loop.note(f"{self._engine.name} hub", self.inbox[0])
-            self.node.command(self.inbox.popleft(), self._engine.now)
-            invariants.check_node(self.node)
+            self._world.loop.note(f"{self._engine.name} control", self.inbox[0])
+            self.controller.command(self.inbox.popleft(), self._engine.now)
+            invariants.check_controller(self.controller)
         if self.inbox:
             self._bell.ring("command")
 
     def _tick(self, _):
-        self.node.tick(self._engine.now)
-        invariants.check_node(self.node)
+        self.controller.tick(self._engine.now)
+        invariants.check_controller(self.controller)
 
     # The outlet.
 
@@ -118,7 +120,7 @@ class Hub:
         if address not in self.dials:
             self.dials[address] = Connection(self._world, self._engine, address)
         if isinstance(message, wire.Claim) and message.slot:
-            lane = self.node.receiver.sources.get(message.session).lanes[message.lane]
+            lane = self.controller.as_target.sources.get(message.session).lanes[message.lane]
             self._engine.workers[lane.target_rank].slot_owners[message.slot] = message.ask, message.number
         self.dials[address].send(self.dials[address].up, message)
 
@@ -130,9 +132,9 @@ class Hub:
         self._engine.workers[rank].orders.put(order)
 
     def emit(self, event):
-        if isinstance(event, commands.Ended):
+        if isinstance(event, commands.AskEnded):
             invariants.require(event.ask not in self._ended_asks, "one report", "an ask ended twice")
             self._ended_asks.add(event.ask)
-        self._world.loop.note(f"{self._engine.name} hub", event)
+        self._world.loop.note(f"{self._engine.name} control", event)
         self.events.append(event)
         self._engine.scheduler.wake()

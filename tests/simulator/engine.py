@@ -1,9 +1,9 @@
 """One life of one engine, with a shape, settings and a clock of its own."""
 
-from nixl_connector.config import Path, Settings
+from nixl_connector.config import Settings, TransferPath
 from nixl_connector.handoff import wire
 from tests.simulator import kv
-from tests.simulator.control_thread import Hub
+from tests.simulator.control_thread import ControlThread
 from tests.simulator.loop import NEVER, Gate, Queue
 from tests.simulator.scheduler import Scheduler
 from tests.simulator.worker import Worker
@@ -23,16 +23,16 @@ class Engine:
         self.checkpoint = int(world.faults.strikes("other model"))
         self.misses_fail = pick((False, True))
         self.settings = Settings(
-            transfer_path=pick((Path.AUTO, *Path)),
+            transfer_path=pick((TransferPath.AUTO, *TransferPath)),
             verify=world.loop.random() < 0.15,
             kv_lease_duration=PATIENCE_S,
             kv_load_timeout=PATIENCE_S,
             engine_ttl=5 * PATIENCE_S,
         )
-        self.card = self._draw_card(world)
-        self.cache = kv.Cache(self.card.ranks[0].geometry)
+        self.info = self._draw_info(world)
+        self.cache = kv.Cache(self.info.ranks[0].geometry)
         self.workers = [Worker(world, self, rank) for rank in range(self.tp)]
-        self.hub = Hub(world, self)
+        self.control_thread = ControlThread(world, self)
         self.scheduler = Scheduler(world, self)
 
     def __repr__(self):
@@ -50,16 +50,21 @@ class Engine:
         return Queue(self._loop, f"{self.name} {name}", handle, self.gate, *gates)
 
     def lanes_from(self, source):
-        return self.hub.node.context.lanes(source.card, self.card)
+        return self.control_thread.controller.context.lanes(source.info, self.info)
 
-    def _draw_card(self, world):
+    def _draw_info(self, world):
         pick = world.loop.pick
         block_tokens, prompts_that_fit = pick((16, 32, 32)), pick((1, 1, 2, 6))
         num_blocks = 1 + prompts_that_fit * len(kv.MODELS[world.model]) * MAX_PROMPT_TOKENS // block_tokens
-        cache, slots = () if self.settings.transfer_path is Path.HOST else (_AREA,), pick((1, 2, 6, 24))
+        cache, slots = (
+            () if self.settings.transfer_path is TransferPath.HOST else (_AREA,),
+            pick((1, 2, 6, 24)),
+        )
         ranks = tuple(
-            wire.RankCard(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10)
+            wire.RankInfo(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10)
             for geometry in kv.geometries(world.model, self.tp, block_tokens, num_blocks)
         )
-        facts = {"checkpoint": str(self.checkpoint)}
-        return wire.Card(f"{world.loop.rng.getrandbits(48):012x}", facts, ranks, self.settings.verify)
+        fingerprint = {"checkpoint": str(self.checkpoint)}
+        return wire.EngineInfo(
+            f"{world.loop.rng.getrandbits(48):012x}", fingerprint, ranks, self.settings.verify
+        )

@@ -67,7 +67,7 @@ class Faults:
         self._close(self._world.link(engine, self._loop.pick(self._world.engines)))
 
     def _disconnect(self, _):
-        for connection in self._loop.pick(self._world.decoders).hub.dials.values():
+        for connection in self._loop.pick(self._world.decoders).control_thread.dials.values():
             connection.reset()
 
     def _lag(self, _):
@@ -79,6 +79,6 @@ class Faults:
             for write in worker.writes:
                 write.sever()
         for other in self._world.engines:
-            if (connection := other.hub.dials.get(engine.address)) is not None:
+            if (connection := other.control_thread.dials.get(engine.address)) is not None:
                 connection.reset()
         self._world.restart(engine, after_s=self._loop.pick((0, 0, 1.5, 6)))

@@ -24,56 +24,58 @@ def check_scheduler(scheduler):
     require(pinned == sum(scheduler.cache.pins), "pins conserved", "a pin has no owner")
 
 
-def check_node(node):
-    if len(node.sender.targets):
-        _check_sender(node.sender)
-    if len(node.receiver.sources):
-        _check_receiver(node.receiver, node.context.card.ranks[0])
+def check_controller(controller):
+    if len(controller.as_source.targets):
+        _check_source(controller.as_source)
+    if len(controller.as_target.sources):
+        _check_target(controller.as_target, controller.context.info.ranks[0])
 
 
-def _check_sender(sender):
+def _check_source(as_source):
     leases = writes = bound = 0
-    for target in sender.targets:
+    for target in as_source.targets:
         leases += len(target.leases)
         writes += target.writes
-    for lease in sender.leases.values():
+    for lease in as_source.leases.values():
         writes -= lease.writes
         if (hold := lease.hold) is not None:
             bound += 1
-            require(sender.holds.get(hold.id) is hold, "never stranded", "a lease outlived its hold")
-    for hold in sender.holds:
+            require(as_source.holds.get(hold.id) is hold, "never stranded", "a lease outlived its hold")
+    for hold in as_source.holds:
         bound -= len(hold.leases)
     require(
-        leases == len(sender.leases) and not writes and not bound, "conserved", "the leases do not add up"
+        leases == len(as_source.leases) and not writes and not bound, "conserved", "the leases do not add up"
     )
 
 
-def _check_receiver(receiver, card):
-    most_bytes = max(sum(card.geometry.region_bytes) * MAX_CACHE_SHARE, card.slot_bytes)
-    claims = exposed = direct_bytes = 0
+def _check_target(as_target, info):
+    most_bytes = max(sum(info.geometry.region_bytes) * MAX_CACHE_SHARE, info.slot_bytes)
+    claims = quarantined = direct_bytes = 0
     slots = []
-    for ask in receiver.asks.values():
-        exposed += ask.exposed_blocks
-        require(ask.phase is AskPhase.ENDED or not ask.exposed_blocks, "conserved", "an open ask is exposed")
-        for flight in ask.flights.values():
+    for ask in as_target.asks.values():
+        quarantined += ask.quarantined_blocks
+        require(
+            ask.phase is AskPhase.ENDED or not ask.quarantined_blocks, "conserved", "an open ask is exposed"
+        )
+        for transfer in ask.transfers.values():
             claims += 1
-            direct_bytes += flight.part.nbytes * flight.direct
-            if flight.slot:
-                slots.append((flight.rank, flight.slot))
-    for source in receiver.sources:
+            direct_bytes += transfer.part.nbytes * transfer.direct
+            if transfer.slot:
+                slots.append((transfer.rank, transfer.slot))
+    for source in as_target.sources:
         claims -= source.claims
         for rank, nbytes in source.direct_bytes.items():
             direct_bytes -= nbytes
             require(
                 nbytes <= most_bytes and source.slots[rank] <= MAX_SLOTS, "bounded", "a peer has too much"
             )
-    landing = receiver.landing
+    grants = as_target.grants
     require(len(set(slots)) == len(slots), "one writer", "a slot is granted twice")
     require(
         not claims
         and not direct_bytes
-        and exposed == landing.quarantined_blocks
-        and len(slots) * card.slot_bytes == landing.granted_slot_bytes,
+        and quarantined == grants.quarantined_blocks
+        and len(slots) * info.slot_bytes == grants.granted_slot_bytes,
         "conserved",
         "the grants do not add up",
     )
@@ -81,27 +83,27 @@ def _check_receiver(receiver, card):
 
 def hand_off_leftovers(engine):
     """The names of the tables that still hold something of a request."""
-    node, scheduler = engine.hub.node, engine.scheduler
+    controller, scheduler = engine.control_thread.controller, engine.scheduler
     saves, recvs = scheduler.saves, scheduler.recvs
     tables = {
         "save set": saves.requests or saves.pinned,
         "recv set": recvs.requests or recvs.is_active,
         "quarantine": recvs.quarantine,
         "blocks": any(engine.cache.users),
-        "holds": list(node.sender.holds),
-        "leases": node.sender.leases,
-        "asks": node.receiver.asks,
-        "slots": node.receiver.landing.granted_slot_bytes,
+        "holds": list(controller.as_source.holds),
+        "leases": controller.as_source.leases,
+        "asks": controller.as_target.asks,
+        "slots": controller.as_target.grants.granted_slot_bytes,
     }
     return [f"{engine.name}'s {name}" for name, content in tables.items() if content]
 
 
 def peer_leftovers(engine):
-    node = engine.hub.node
+    controller = engine.control_thread.controller
     tables = {
-        "targets": len(node.sender.targets),
-        "sources": len(node.receiver.sources),
-        "connections": engine.hub.dials,
+        "targets": len(controller.as_source.targets),
+        "sources": len(controller.as_target.sources),
+        "connections": engine.control_thread.dials,
         "NIXL peers": any(worker.targets or worker.sources for worker in engine.workers),
     }
     return [f"{engine.name}'s {name}" for name, content in tables.items() if content]

@@ -41,7 +41,11 @@ class RememberingContext(Context):
     """Plans each pair of shapes once for all schedules."""
 
     def lanes(self, source, target):
-        key = id(source.ranks[0].geometry), id(target.ranks[0].geometry), source.facts == target.facts
+        key = (
+            id(source.ranks[0].geometry),
+            id(target.ranks[0].geometry),
+            source.fingerprint == target.fingerprint,
+        )
         if key not in _LANES:
             _LANES[key] = Context.lanes(self, source, target)
         return _LANES[key]

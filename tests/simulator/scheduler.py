@@ -13,7 +13,7 @@ from nixl_connector.handoff import commands, orders
 from nixl_connector.handoff.commands import NULL_BLOCK
 from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report, Wish
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.scheduling import Scheduling
 from nixl_connector.handoff.ticket import Ticket
@@ -55,10 +55,10 @@ def _hit_in(group, local_tokens):
 class Scheduler:
     def __init__(self, world, engine):
         self._world, self._engine, self.cache = world, engine, engine.cache
-        self._groups = travelling_groups(engine.card)
+        self._groups = travelling_groups(engine.info)
         self._is_recurrent = any(group.kind is Kind.STATE for group in self._groups.values())
-        self.scheduling = Scheduling(engine.cache, engine.hub.post)
-        hold_ids = (f"{engine.card.engine}h{number}" for number in itertools.count())
+        self.scheduling = Scheduling(engine.cache, engine.control_thread.post)
+        hold_ids = (f"{engine.info.engine}h{number}" for number in itertools.count())
         self.saves = SaveSet(self.scheduling, self._groups, world.lookahead_tokens, hold_ids.__next__)
         self.recvs = RecvSet(self.scheduling)
         self.requests = {}
@@ -84,8 +84,8 @@ class Scheduler:
         tokens = len(request.token_ids) - self._world.kept_back_tokens
         request.end_token = len(request.token_ids)
         if request.ticket is not None:
-            wish = Wish(tokens, required=self._engine.misses_fail, weights=str(self.weights))
-            self.recvs.add(request.id, wish, request.ticket, prompt)
+            spec = RecvSpec(tokens, required=self._engine.misses_fail, weights=str(self.weights))
+            self.recvs.add(request.id, spec, request.ticket, prompt)
             return
         if self._is_recurrent:
             request.end_token = tokens
@@ -93,7 +93,7 @@ class Scheduler:
 
     def reject(self, request):
         request.outcome = "aborted"
-        self.scheduling.post(commands.Reject(request.ticket))
+        self.scheduling.post(commands.DeclineTicket(request.ticket))
 
     def abort(self, request):
         if request.id in self.requests and not request.outcome:
@@ -115,7 +115,7 @@ class Scheduler:
 
     def _step(self):
         """Returns whether the next step may have something to do."""
-        reports = self.recvs.take_reports(*Report)
+        reports = self.recvs.take_reports(*LoadResult)
         for request_id, report in reports.items():
             self._hear(self.requests.get(request_id), report)
         self._take_events()
@@ -126,9 +126,9 @@ class Scheduler:
         return bool(running or admitted or self.recvs.reports)
 
     def _take_events(self):
-        events = self._engine.hub.events
+        events = self._engine.control_thread.events
         while events:
-            if isinstance(event := events.popleft(), commands.Released):
+            if isinstance(event := events.popleft(), commands.HoldReleased):
                 self.saves.release(event.hold)
             else:
                 self.recvs.take(event, self._engine.now)
@@ -176,19 +176,19 @@ class Scheduler:
             for block in table[starts[index] // self.cache.block_tokens :]
             if block
         }
-        self._mark(self.recvs.load(request.id, end - start, tables, starts))
+        self._fence(self.recvs.load(request.id, end - start, tables, starts))
 
     def _hear(self, request, report):
         require(request and request.state is State.LOADING, "one report", "vLLM was not waiting for it")
         if request.outcome:
             self._free(self.requests.pop(request.id))
-        elif report is Report.LOADED:
+        elif report is LoadResult.LOADED:
             del self.granted[request.ask]
             request.state, request.loaded_tokens = State.RUNNING, request.computed - request.local_tokens
             self._on_workers(self._check, self._stretches(request, request.local_tokens, request.computed))
         else:
             self._free(request)
-            if report is Report.FAILED:
+            if report is LoadResult.FAILED:
                 require(self._engine.misses_fail, "one report", "a request failed under the recompute policy")
                 self._finish(request, "failed")
 
@@ -205,7 +205,7 @@ class Scheduler:
         request.computed = end = min(start + self._engine.chunk_tokens, request.end_token)
         self._on_workers(self._forward, self._stretches(request, start, end, whole=True))
         if self.saves.is_saving(request.id):
-            self._mark(self.saves.save(request.id, end, partial(self._tables, request), str(self.weights)))
+            self._fence(self.saves.save(request.id, end, partial(self._tables, request), str(self.weights)))
 
     def _finish(self, request, outcome):
         request.outcome = outcome
@@ -242,12 +242,12 @@ class Scheduler:
         for worker in self._engine.workers:
             worker.model.put(partial(work, argument))
 
-    def _mark(self, mark):
-        if mark is not None:
-            self._on_workers(self._pass, mark)
+    def _fence(self, fence):
+        if fence is not None:
+            self._on_workers(self._pass, fence)
 
-    def _pass(self, mark, worker):
-        worker.reports.put(orders.Passed((mark,)))
+    def _pass(self, fence, worker):
+        worker.reports.put(orders.FencesPassed((fence,)))
 
     def _wipe(self, blocks, worker):
         for head in worker.heads:

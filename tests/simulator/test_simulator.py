@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as replace_field
 
-from nixl_connector.handoff.control.grants import Flight
-from nixl_connector.handoff.control.remote_sources import Source
-from nixl_connector.handoff.control.source import Sender
-from nixl_connector.handoff.control.target import Receiver
+from nixl_connector.handoff.control.grants import PartTransfer
+from nixl_connector.handoff.control.remote_sources import RemoteSource
+from nixl_connector.handoff.control.source import Source
+from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.names import Name
 from nixl_connector.handoff.scheduler.recv_set import RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
@@ -70,23 +70,23 @@ def silence_proves_death(_):
 
 
 def repeated_claims_are_written(real):
-    def claim(sender, target, claim, now):
-        if claim.lease in sender.leases:
-            sender.leases[claim.lease].last_claim = -1
-        real(sender, target, claim, now)
+    def claim(as_source, target, claim, now):
+        if claim.lease in as_source.leases:
+            as_source.leases[claim.lease].last_claim = -1
+        real(as_source, target, claim, now)
 
     return claim
 
 
 def blocks_are_offered_before_they_are_computed(real):
-    return lambda sender, save, now: (real(sender, save, now), sender.saved(save, now))
+    return lambda as_source, save, now: (real(as_source, save, now), as_source.saved(save, now))
 
 
 def blocks_are_loaded_while_still_in_use(real):
-    return lambda receiver, load, now: (real(receiver, load, now), receiver.cleared(load, now))
+    return lambda as_target, load, now: (real(as_target, load, now), as_target.cleared(load, now))
 
 
-def blocks_are_reused_without_telling_the_hub(_):
+def blocks_are_reused_without_telling_the_control_thread(_):
     return lambda saves, hold, reason: saves.release(hold)
 
 
@@ -95,7 +95,7 @@ def the_ticket_is_believed(_):
 
 
 def checksums_are_ignored(real):
-    return lambda receiver, report, now: real(receiver, replace_field(report, intact=True), now)
+    return lambda as_target, report, now: real(as_target, replace_field(report, intact=True), now)
 
 
 def aborted_loads_are_not_reported(real):
@@ -108,11 +108,11 @@ def aborted_loads_are_not_reported(real):
 
 
 def holds_never_expire(real):
-    return lambda sender, keep, now: real(sender, replace(keep, lease_s=1e9), now)
+    return lambda as_source, keep, now: real(as_source, replace(keep, lease_s=1e9), now)
 
 
 def loads_never_time_out(_):
-    return lambda receiver, source, now: None
+    return lambda as_target, source, now: None
 
 
 def everything_is_recomputed(_):
@@ -124,18 +124,18 @@ def a_hit_is_taken_to_cover_every_group(real):
 
 
 PLANTED = [
-    (Flight, "exposes_blocks", blocks_are_not_quarantined, "one writer"),
-    (Source, "is_dead_to", silence_proves_death, "one writer"),
-    (Sender, "_claim", repeated_claims_are_written, "one writer"),
-    (Sender, "save", blocks_are_offered_before_they_are_computed, "never wrong"),
-    (Receiver, "load", blocks_are_loaded_while_still_in_use, "never wrong"),
-    (SaveSet, "_revoke", blocks_are_reused_without_telling_the_hub, "never wrong"),
+    (PartTransfer, "may_write_blocks", blocks_are_not_quarantined, "one writer"),
+    (RemoteSource, "is_dead_to", silence_proves_death, "one writer"),
+    (Source, "_claim", repeated_claims_are_written, "one writer"),
+    (Source, "save", blocks_are_offered_before_they_are_computed, "never wrong"),
+    (Target, "load", blocks_are_loaded_while_still_in_use, "never wrong"),
+    (SaveSet, "_revoke", blocks_are_reused_without_telling_the_control_thread, "never wrong"),
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
-    (Receiver, "landed", checksums_are_ignored, "never wrong"),
+    (Target, "landed", checksums_are_ignored, "never wrong"),
     (RecvSet, "load", a_hit_is_taken_to_cover_every_group, "never wrong"),
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
-    (Sender, "keep", holds_never_expire, "never stranded"),
-    (Receiver, "_time_out", loads_never_time_out, "never stuck"),
+    (Source, "keep", holds_never_expire, "never stranded"),
+    (Target, "_time_out", loads_never_time_out, "never stuck"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]
 # These need a rare coincidence, which a quick set with every kind of fault would meet only by luck.

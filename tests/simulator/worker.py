@@ -1,4 +1,4 @@
-"""In place of a worker: the model's thread, and a mover whose writes cannot be cancelled."""
+"""In place of a worker: the model's thread, and a worker agent whose writes cannot be cancelled."""
 
 from functools import partial
 
@@ -18,27 +18,29 @@ class Worker:
         self.slots, self.slot_owners = {}, {}
         self.gate = Gate()
         self.model = engine.queue(f"model {rank}", lambda work: work(self), self.gate)
-        self.orders = engine.queue(f"mover {rank}", self._obey)
-        self.reports = engine.queue(f"hub from {rank}", lambda report: engine.hub.from_worker(rank, report))
+        self.orders = engine.queue(f"agent {rank}", self._obey)
+        self.reports = engine.queue(
+            f"control from {rank}", lambda report: engine.control_thread.from_worker(rank, report)
+        )
 
     def _obey(self, order):
         match order:
-            case orders.Write():
+            case orders.WritePart():
                 self.writes.append(Write(self, self.targets[order.claim.session], order))
-            case orders.Land():
+            case orders.CommitPart():
                 self.engine.queue(f"lander {self.rank}", self._land).put(order)
-            case orders.Abandon():
+            case orders.CancelWrites():
                 for write in self.writes:
                     write.is_abandoned |= write.claim.lease == order.lease
-            case orders.MeetTarget():
-                peer = self.targets[order.session] = self.world.engines_by_id[order.card.engine]
+            case orders.ConnectTarget():
+                peer = self.targets[order.session] = self.world.engines_by_id[order.info.engine]
                 link = self.world.link(self.engine, peer)
                 self.engine.queue(f"prober {self.rank}", partial(self._met, peer), link).put(order.session)
-            case orders.MeetSource():
-                self.sources[order.session] = self.world.engines_by_id[order.card.engine]
-            case orders.Watch() if self.sources[order.session].is_dead:
-                self.reports.put(orders.Gone(order.session))
-            case orders.Forget():
+            case orders.ConnectSource():
+                self.sources[order.session] = self.world.engines_by_id[order.info.engine]
+            case orders.CheckSource() if self.sources[order.session].is_dead:
+                self.reports.put(orders.SourceGone(order.session))
+            case orders.Disconnect():
                 writing = any(write.claim.session == order.session for write in self.writes)
                 require(not writing, "one writer", "a peer was forgotten in mid-write")
                 self.targets.pop(order.session, None)
@@ -46,9 +48,9 @@ class Worker:
 
     def _met(self, peer, session):
         if peer.is_dead or self.world.faults.strikes("break link"):
-            self.reports.put(orders.Met(session, error="no route"))
+            self.reports.put(orders.TargetConnected(session, error="no route"))
         else:
-            self.reports.put(orders.Met(session, self.world.link_cost))
+            self.reports.put(orders.TargetConnected(session, self.world.link_cost))
 
     def _land(self, order):
         source, intact = self.sources[order.session], True
@@ -59,7 +61,7 @@ class Worker:
             heads = _heads(source, self.engine, lane)
             found = _read(self.engine, heads, lane.target_group, order.blocks, order.part)
             intact = _checksum(found) == order.checksum
-        self.reports.put(orders.Landed(order.session, order.ask, order.number, intact))
+        self.reports.put(orders.CommitFinished(order.session, order.ask, order.number, intact))
 
     def fill(self, ask, lane, part, blocks, values):
         cache, granted = self.engine.cache, self.engine.scheduler.granted.get(ask, {})
@@ -92,7 +94,7 @@ class Write:
             return
         heads = _heads(source, self.target, lane)
         self._values = _read(source, heads, lane.source_group, self._blocks, self.claim.part)
-        self._checksum = _checksum(self._values) if source.card.verify or self.target.card.verify else None
+        self._checksum = _checksum(self._values) if source.info.verify or self.target.info.verify else None
         if self._checksum is not None and world.faults.strikes("corrupt"):
             self._values[heads[0]][0] = -1
         if world.faults.strikes("write late"):
@@ -122,7 +124,9 @@ class Write:
         self.worker.writes.remove(self)
         claim, whole = self.claim, not (broken or self.is_abandoned)
         receipt = wire.Receipt(False, 1, 0.0, self._checksum) if whole else None
-        self.worker.reports.put(orders.Wrote(claim.session, claim.ask, receipt, claim.number, "", broken))
+        self.worker.reports.put(
+            orders.WriteFinished(claim.session, claim.ask, receipt, claim.number, "", broken)
+        )
 
 
 def _heads(source, target, lane):

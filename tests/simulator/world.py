@@ -54,7 +54,7 @@ class World:
     def advance(self, seconds):
         self.loop.advance(seconds)
         for engine in self.engines:
-            engine.hub.timer.ring("tick")
+            engine.control_thread.timer.ring("tick")
             if engine.scheduler.requests:
                 engine.scheduler.wake()
 
@@ -106,7 +106,7 @@ class World:
         if self.router.is_concurrent and (self.faults.struck or not all_loaded):
             return
         for engine in self.prefillers:
-            counted = engine.hub.node.context.tally.samples
+            counted = engine.control_thread.controller.context.stats.samples
             is_left = Metric.EXPIRED.name in counted or Metric.EVICTED.name in counted
             require(not is_left, "never stranded", f"a hold on {engine.name} was left to run out")
 
@@ -132,7 +132,7 @@ class World:
 
     def _start(self, name, address):
         engine = Engine(self, name, address)
-        self.engines_by_id[engine.card.engine] = engine
+        self.engines_by_id[engine.info.engine] = engine
         return engine
 
     def summary(self):
@@ -143,8 +143,8 @@ class World:
             if request.ticket is not None:
                 seen[f"request: {'loaded' if request.loaded_tokens else request.outcome or 'crashed'}"] += 1
         for engine in self.engines_by_id.values():
-            fallbacks = engine.scheduler.scheduling.tally.samples.get(Metric.FALLBACKS.name, {})
+            fallbacks = engine.scheduler.scheduling.stats.samples.get(Metric.FALLBACKS.name, {})
             seen.update(f"fallback: {reason}" for reason in fallbacks)
-            received = engine.hub.node.context.tally.samples.get(Metric.RECEIVED.name, {})
+            received = engine.control_thread.controller.context.stats.samples.get(Metric.RECEIVED.name, {})
             seen.update(f"path: {path}" for path in received)
         return seen

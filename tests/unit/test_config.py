@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from nixl_connector.config import Path, Settings, read_settings, read_side_channel, read_trust
+from nixl_connector.config import Settings, TransferPath, read_settings, read_side_channel, read_trust
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
 from nixl_connector.trust import Address
@@ -30,7 +30,7 @@ def side_channel(environ, dp_rank=0, **extra):
     [
         ("verify", [True, 1, "true", "True", " yes ", "on"], True),
         ("enforce_handshake_compat", [False, 0, "false", "OFF", "no"], False),
-        ("transfer_path", ["staged", " Staged"], Path.STAGED),
+        ("transfer_path", ["staged", " Staged"], TransferPath.STAGED),
         ("kv_load_timeout", [90, 90.0, "90", "90.", "90s", "90 sec", "90 seconds", "1.5m", "9e1"], 90),
         ("kv_grace_period", [0.25, ".25", "250ms"], 0.25),
         ("kv_lease_duration", [None], 30),

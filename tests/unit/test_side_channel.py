@@ -8,10 +8,10 @@ from itertools import pairwise
 import pytest
 import zmq
 
-from nixl_connector.config import SideChannel
+from nixl_connector.config import SideChannelConfig
 from nixl_connector.handoff.wire import MAX_FRAME_BYTES
 from nixl_connector.tools.host import free_port
-from nixl_connector.transport.control.side_channel import Channel
+from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
 
@@ -25,7 +25,7 @@ OLD, NEW, OTHER = (
 class End:
     def __init__(self, secrets, where):
         self.reactor, self.frames, self.losses, self.drops = Reactor(), [], [], []
-        self.channel = Channel(self.reactor, where, Trust(secrets), self)
+        self.channel = SideChannel(self.reactor, where, Trust(secrets), self)
         self.address = self.channel.address
 
     def from_target(self, route, frame):
@@ -46,7 +46,7 @@ class End:
 def end():
     def end(*secrets, host="127.0.0.1", port=None, bind=None, port_is_default=False):
         address = Address(host, port or free_port())
-        made = End(secrets, SideChannel(address, address._replace(host=bind or host), port_is_default))
+        made = End(secrets, SideChannelConfig(address, address._replace(host=bind or host), port_is_default))
         stack.callback(made.channel.close)
         return made
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from nixl_connector.testing.model_less.engine import BareEngine
+from nixl_connector.testing.model_less.engine import ModelLessEngine
 from tests.with_nixl.processes import OVER_TCP, TRUST, Process
 
 
@@ -17,10 +17,10 @@ def process(tmp_path):
 
 @pytest.fixture
 def engine_here(monkeypatch, caplog):
-    """Starts bare engines in the test's own process, where their insides can be seen."""
+    """Starts model-less engines in the test's own process, where their insides can be seen."""
 
     def start(spec):
-        engine = BareEngine(spec, TRUST, lambda: None)
+        engine = ModelLessEngine(spec, TRUST, lambda: None)
         stack.callback(engine.stop)
         return engine
 

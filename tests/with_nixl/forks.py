@@ -1,4 +1,4 @@
-"""Processes with one bare engine each, forked from one that has imported torch, and so quick to start."""
+"""Processes with one model-less engine each, forked from one that has imported torch, and so quick to start."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from types import SimpleNamespace
 
-from nixl_connector.testing.model_less.engine import BareEngine
+from nixl_connector.testing.model_less.engine import ModelLessEngine
 from nixl_connector.testing.model_less.records import Request
 from nixl_connector.tools.process import Server
 from tests.with_nixl.processes import TRUST, results_of, wait_for
@@ -49,7 +49,7 @@ class Forks:
 
 
 class Fork:
-    """Has the methods of its `BareEngine`."""
+    """Has the methods of its `ModelLessEngine`."""
 
     def __init__(self, connection, env):
         self._connection = connection
@@ -93,7 +93,7 @@ def hand_off(source, target, tokens=40, seed=1):
 
 
 def start_engine(spec, device):
-    here.engine = BareEngine(spec, TRUST, lambda: None, device)
+    here.engine = ModelLessEngine(spec, TRUST, lambda: None, device)
 
 
 def _begin(env):

@@ -1,4 +1,4 @@
-"""Processes that run bare engines, for tests that kill, freeze or cut them off."""
+"""Processes that run model-less engines, for tests that kill, freeze or cut them off."""
 
 import signal
 import socket

@@ -1,4 +1,4 @@
-"""The checks that write over real NIXL, to bare engines in another process."""
+"""The checks that write over real NIXL, to model-less engines in another process."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def engines(tmp_path_factory):
             "p": process.start(spec(receives=False, deployment=Deployment(tp=2))),
             "d": process.start(spec(receives=True)),
             "fp8": process.start(spec(receives=True, layers=(Attention(format="fp8"),) * 2)),
-            "tuned": process.start(replace(spec(receives=True), facts={"checkpoint": "tuned"})),
+            "tuned": process.start(replace(spec(receives=True), fingerprint={"checkpoint": "tuned"})),
         }
 
 

@@ -12,7 +12,7 @@ import torch
 from nixl_connector.config import read_settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.transport.worker import agent, liveness, ucx_config
-from nixl_connector.transport.worker.nixl_agent import Agent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
 from tests.with_nixl.forks import PATIENT, Forks, hand_off, here, send
 from tests.with_nixl.processes import results_of, spec, wait_for
 
@@ -30,8 +30,8 @@ def forks(tmp_path_factory):
 def agents():
     """Ours, a peer's, and our lookout."""
     settings = read_settings({})
-    with closing(Agent(settings)) as ours, closing(Agent(settings)) as theirs:
-        yield ours, theirs, liveness.Lookout(ours, settings, receives=True)
+    with closing(NixlAgent(settings)) as ours, closing(NixlAgent(settings)) as theirs:
+        yield ours, theirs, liveness.LivenessMonitor(ours, settings, receives=True)
 
 
 def go_without_beacon():
@@ -40,17 +40,17 @@ def go_without_beacon():
 
 
 def stall_writes():
-    mock.patch.object(here.engine.movers[0]._writer, "start", return_value=()).start()
+    mock.patch.object(here.engine.agents[0]._writer, "start", return_value=()).start()
 
 
 def is_writing():
-    return here.engine.hub.node.is_writing()
+    return here.engine.control_thread.controller.is_writing()
 
 
 def takes_source_for_gone():
-    (worker,) = here.engine.movers
+    (worker,) = here.engine.agents
     (source,) = worker._sources.values()
-    return any(worker._lookout.is_gone(*source.writers) or time.sleep(0.02) for _ in range(5))
+    return any(worker._liveness.is_gone(*source.writers) or time.sleep(0.02) for _ in range(5))
 
 
 @pytest.mark.slow
@@ -84,8 +84,8 @@ def test_a_dead_writers_quarantine_ends(forks, params, env, has_beacon):
 def test_a_peer_that_cannot_be_watched_is_warned_of_and_never_taken_for_gone(monkeypatch, caplog):
     monkeypatch.setenv("UCX_TLS", "sm")
     settings = read_settings({"ucx_backend_params": NONE})
-    ours, theirs = Agent(settings), Agent(settings)
-    watch = liveness.Lookout(ours, settings, receives=True)
+    ours, theirs = NixlAgent(settings), NixlAgent(settings)
+    watch = liveness.LivenessMonitor(ours, settings, receives=True)
     watched = watch.watch(theirs.metadata())
     assert "cannot be watched" in caplog.text and not watch.is_gone(watched)
     for started in (watch, ours, theirs):

@@ -56,20 +56,20 @@ def serve_all(center, sources, targets):
 @contextmanager
 def about_to_move(center, peers, tokens):
     """Starts a load in each direction with each peer. The first byte moves only when the block is left."""
-    (mover,), node = center.movers, center.hub.node
-    with mock.patch.object(mover._writer, "start", return_value=()):
+    (agent,), controller = center.agents, center.control_thread.controller
+    with mock.patch.object(agent._writer, "start", return_value=()):
         for peer in peers:
             send(center, peer, tokens)
-        wait_for(lambda: sum(target.writes >= 3 for target in node.sender.targets) == len(peers))
-        with mock.patch.object(mover, "mark") as marks:
+        wait_for(lambda: sum(target.writes >= 3 for target in controller.as_source.targets) == len(peers))
+        with mock.patch.object(agent, "fence") as fences:
             for peer in peers:
                 send(peer, center, tokens)
-        wait_for(lambda: all(ask.admitted for ask in list(node.receiver.asks.values())))
-        wait_for(lambda: len(node.receiver.asks) == len(peers))
+        wait_for(lambda: all(ask.admitted for ask in list(controller.as_target.asks.values())))
+        wait_for(lambda: len(controller.as_target.asks) == len(peers))
         yield
-    for call in marks.call_args_list:
-        mover.mark(*call.args)
-    wait_for(lambda: len(node.writers()) == len(peers))
+    for call in fences.call_args_list:
+        agent.fence(*call.args)
+    wait_for(lambda: len(controller.writers()) == len(peers))
 
 
 def test_256_peers_are_served_while_some_are_frozen(process, engine_here):
@@ -85,7 +85,9 @@ def test_256_peers_are_served_while_some_are_frozen(process, engine_here):
         sick.freeze()
     serve_all(center, *healthy)
     wait_for(lambda: center.state().metric(Metric.PEERS) == {"source": 6 + 125, "target": 6 + 125})
-    assert len(center.hub.node.writers()) == 6 and center.hub.node.is_writing()
+    assert (
+        len(center.control_thread.controller.writers()) == 6 and center.control_thread.controller.is_writing()
+    )
 
     sick.thaw()
     assert_loaded(center, 6, tokens=300)
@@ -105,14 +107,18 @@ def test_frozen_targets_cannot_keep_every_send_slot(process, engine_here):
     for peer in frozen:
         send(center, peer)
         assert_loaded(peer)
-    (mover,) = center.movers
-    with mock.patch.object(mover._writer, "start", return_value=()):
+    (agent,) = center.agents
+    with mock.patch.object(agent._writer, "start", return_value=()):
         for peer in frozen:
             send(center, peer, tokens=300)
-        wait_for(lambda: sum(target.writes >= 3 for target in center.hub.node.sender.targets) == 16)
+        wait_for(
+            lambda: (
+                sum(target.writes >= 3 for target in center.control_thread.controller.as_source.targets) == 16
+            )
+        )
         sick.freeze()
-    mover.mark([])
-    wait_for(lambda: not mover._staging.free_send_slots)
+    agent.fence([])
+    wait_for(lambda: not agent._staging.free_send_slots)
 
     send(center, healthy)
     assert_loaded(healthy)
@@ -123,17 +129,17 @@ def test_frozen_targets_cannot_keep_every_send_slot(process, engine_here):
 
 
 def traces_of_peers(engine):
-    (mover,), node = engine.movers, engine.hub.node
+    (agent,), controller = engine.agents, engine.control_thread.controller
     tables = {
-        "sources": node.receiver.sources,
-        "targets": node.sender.targets,
-        "asks": node.receiver.asks,
-        "leases": node.sender.leases,
-        "dials": engine.hub._loop.channel._dials,
-        "links": [*mover._targets, *mover._sources],
-        "tasks": mover._tasks,
-        "agents": mover._agent._users,
-        "transfers": mover._agent._transfers,
+        "sources": controller.as_target.sources,
+        "targets": controller.as_source.targets,
+        "asks": controller.as_target.asks,
+        "leases": controller.as_source.leases,
+        "dials": engine.control_thread._loop.channel._dials,
+        "links": [*agent._targets, *agent._sources],
+        "tasks": agent._tasks,
+        "agents": agent._nixl._users,
+        "transfers": agent._nixl._transfers,
     }
     return {name for name, table in tables.items() if len(table)}
 
@@ -144,15 +150,15 @@ def open_files():
 
 def known_to_nixl(agent, names):
     nothing = agent._nixl.nixlXferDList(agent._nixl.DRAM_SEG)
-    return [name for name in names if agent._agent.checkRemoteMD(name, nothing) == agent._nixl.NIXL_SUCCESS]
+    return [name for name in names if agent._nixl.checkRemoteMD(name, nothing) == agent._nixl.NIXL_SUCCESS]
 
 
 def test_peers_that_are_killed_in_mid_write_leave_nothing_behind(process, engine_here, monkeypatch):
-    monkeypatch.setattr(source, "SILENCE_S", 3)
+    monkeypatch.setattr("nixl_connector.handoff.control.source.SILENCE_S", 3)
     others = process()
     center = engine_here(spec(receives=True, deployment=Deployment(num_blocks=256), kv_lease_duration=3))
     peers = [others.start(spec(receives=True, transfer_path="staged")) for _ in range(4)]
-    agent, files = center.movers[0]._agent, open_files()
+    agent, files = center.agents[0]._nixl, open_files()
     pair_both_ways(center, peers)
     names = list(agent._users)
     assert len(known_to_nixl(agent, names)) == 4 and open_files() > files
@@ -197,7 +203,7 @@ def test_idle_peers_are_forgotten_and_can_come_back_without_a_leak(process, engi
     monkeypatch.setattr("nixl_connector.transport.worker.agent.IDLE_S", 0.2)
     others, center = process(), engine_here(spec(receives=True, engine_ttl=0.5))
     peers = [others.start(spec(receives=True, engine_ttl=0.5)) for _ in range(3)]
-    agent, files = center.movers[0]._agent, open_files()
+    agent, files = center.agents[0]._nixl, open_files()
 
     for visit in range(5):
         pair_both_ways(center, peers)
@@ -218,14 +224,14 @@ def test_staging_stays_within_its_bound(engine_here):
     big = {"layers": (Attention(head_bytes=512),) * 2, "transfer_path": "host"}
     target = engine_here(spec(receives=True, deployment=Deployment(num_blocks=260), **big))
     sources = [engine_here(spec(receives=False, **big)) for _ in range(4)]
-    landing, granted = target.hub.node.receiver.landing, []
-    take_back = landing.take_back
-    landing.take_back = lambda *flight: (granted.append(landing.granted_slot_bytes), take_back(*flight))
+    grants, granted = target.control_thread.controller.as_target.grants, []
+    take_back = grants.take_back
+    grants.take_back = lambda *transfer: (granted.append(grants.granted_slot_bytes), take_back(*transfer))
     for source in sources:
         send(source, target, tokens=1000)
     assert_loaded(target, 4, tokens=1000)
 
     assert sum(target.state().metric(Metric.RECEIVED).values()) > 30 * MIB
-    for (rank,) in (engine.hub.card.ranks for engine in (target, *sources)):
+    for (rank,) in (engine.control_thread.info.ranks for engine in (target, *sources)):
         assert not rank.cache and rank.staging.nbytes <= MIB  # All that NIXL can reach.
-    assert MIB // 4 < max(granted) <= MIB and landing.granted_slot_bytes == 0
+    assert MIB // 4 < max(granted) <= MIB and grants.granted_slot_bytes == 0

@@ -23,7 +23,7 @@ class Link:
 
 
 @pytest.mark.parametrize(("bytes_per_s", "descriptor_s"), [(3e9, 10e-6), (12e9, 2e-6), (50e9, 1e-6)])
-def test_the_movers_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
+def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
     link = Link(bytes_per_s, descriptor_s)
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
     side = SimpleNamespace(slot_memory=None, slot_bytes=2**23, staging=Area(0, 2**23, None))

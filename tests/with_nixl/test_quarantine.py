@@ -25,15 +25,15 @@ PARTITION_S = float(os.environ.get("PARTITION_S", 2 * (2 * RETRY_S + SETTLE_S)))
 class Scene:
     def __init__(self, hosts, process):
         self.far, self.near = hosts
-        self.writer, self._neighbours = process(self.far), process(self.near)
+        self.writer, self._siblings = process(self.far), process(self.near)
         self._seeds = itertools.count(1)
 
     def start(self, path):
         """Returns in the middle of a load."""
         config = {"transfer_path": path, "staging_bytes": "32MiB", "kv_load_timeout": 3}
         self.source = self.writer.start(spec(receives=False, **SHAPE, **config))
-        self.target = self._neighbours.start(spec(receives=True, **SHAPE, **config))
-        self.healthy = self._neighbours.start(spec(receives=False, **SHAPE, **config))
+        self.target = self._siblings.start(spec(receives=True, **SHAPE, **config))
+        self.healthy = self._siblings.start(spec(receives=False, **SHAPE, **config))
         self.hand_off(self.source, 20)
         before = self.near.received_bytes()
         self._send(self.source, TOKENS)

@@ -1,4 +1,4 @@
-"""What a mover leaves behind. tests/with_nixl/cuda has the same for device memory."""
+"""What a worker agent leaves behind. tests/with_nixl/cuda has the same for device memory."""
 
 import gc
 import weakref

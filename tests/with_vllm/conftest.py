@@ -1,7 +1,7 @@
 import pytest
 
 from nixl_connector.log import log
-from tests.with_vllm.harnesses import assert_clean, rig
+from tests.with_vllm.harnesses import assert_clean, harness
 
 EXECUTORS = {
     "single-process": {},
@@ -17,11 +17,11 @@ def executor(request):
 
 @pytest.fixture
 def start():
-    """Starts rigs, and afterwards checks that they hold nothing."""
+    """Starts harnesses, and afterwards checks that they hold nothing."""
     started = []
 
     def start(role, extra=(), **options):
-        started.append(rig(role, extra, **options))
+        started.append(harness(role, extra, **options))
         return started[-1]
 
     yield start

@@ -1,4 +1,4 @@
-"""vLLM's real scheduler and NIXL with no model. A rig's forward pass raises if it is given wrong KV."""
+"""vLLM's real scheduler and NIXL with no model. A harness's forward pass raises if it is given wrong KV."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from nixl_connector.handoff import commands
-from nixl_connector.testing.harness.options import PREFILL_LEG, RigOptions
+from nixl_connector.testing.harness.options import PREFILL_LEG, HarnessOptions
 
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
@@ -15,25 +15,27 @@ SOON_S = 15  # Ample on a slow host, and too short for a lease or a load to time
 
 
 @cache
-def rig_class():
-    from nixl_connector.testing.harness.engine import Rig
+def harness_class():
+    from nixl_connector.testing.harness.engine import Harness
 
-    gc.freeze()  # As vLLM does. A collection over all its modules would stop every hub for a second.
-    return Rig
-
-
-def rig(role, extra=(), **options):
-    return rig_class()(RigOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options))
+    gc.freeze()  # As vLLM does. A collection over all its modules would stop every control thread for a second.
+    return Harness
 
 
-def run_until(done, *rigs, **options):
+def harness(role, extra=(), **options):
+    return harness_class()(
+        HarnessOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options)
+    )
+
+
+def run_until(done, *harnesses, **options):
     from nixl_connector.testing.harness import engine
 
-    engine.run_until(done, *rigs, **options)
+    engine.run_until(done, *harnesses, **options)
 
 
-def finish(job, *rigs):
-    run_until(lambda: job.finished, *rigs)
+def finish(job, *harnesses):
+    run_until(lambda: job.finished, *harnesses)
     return job
 
 
@@ -57,25 +59,27 @@ def outcome(job):
 
 def leftovers(engine):
     side = engine.connector.scheduler
-    node = side.hub.node
+    controller = side.control_thread.controller
     tables = {
         "blocks": engine.used_blocks,
         "requests": len(engine.scheduler.requests),
         "save set": len(side.saves.requests) + len(side.saves.pinned),
         "recv set": len(side.recvs.requests) + len(side.recvs.quarantine) + side.recvs.is_active,
-        "holds": len(list(node.sender.holds)) + len(node.sender.leases),
-        "asks": len(node.receiver.asks),
-        "slots": node.receiver.landing.granted_slot_bytes,
+        "holds": len(list(controller.as_source.holds)) + len(controller.as_source.leases),
+        "asks": len(controller.as_target.asks),
+        "slots": controller.as_target.grants.granted_slot_bytes,
     }
     return {name: size for name, size in tables.items() if size}
 
 
-def assert_clean(*rigs, timeout_s=SOON_S):
+def assert_clean(*harnesses, timeout_s=SOON_S):
     """Well within a lease, every table is empty and the engines have gone to sleep."""
     try:
-        run_until(lambda: not any(leftovers(r) or r.has_work for r in rigs), *rigs, timeout_s=timeout_s)
+        run_until(
+            lambda: not any(leftovers(r) or r.has_work for r in harnesses), *harnesses, timeout_s=timeout_s
+        )
     except TimeoutError:
-        raise AssertionError([leftovers(r) for r in rigs]) from None
+        raise AssertionError([leftovers(r) for r in harnesses]) from None
 
 
 def fallbacks(engine):
@@ -89,25 +93,25 @@ def fallbacks(engine):
 
 @contextmanager
 def recorded_saves(engine):
-    """Collects every `Save` that the scheduler side gives its hub."""
-    hub, saves = engine.connector.scheduler.hub, []
+    """Collects every `Save` that the scheduler side gives its control thread."""
+    control_thread, saves = engine.connector.scheduler.control_thread, []
 
     def post(command):
-        if isinstance(command, commands.Save):
+        if isinstance(command, commands.SaveBlocks):
             saves.append(command)
-        type(hub).post(hub, command)
+        type(control_thread).post(control_thread, command)
 
-    hub.post = post
+    control_thread.post = post
     try:
         yield saves
     finally:
-        del hub.post
+        del control_thread.post
 
 
 @contextmanager
 def held_writes(engine):
     """Fault injection: workers take claims, but start no write until the block ends. Yields their count."""
-    writers = [worker.connector.worker._mover._writer for worker in engine.workers]
+    writers = [worker.connector.worker._agent._writer for worker in engine.workers]
     for writer in writers:
         writer.start = lambda: ()
     try:
@@ -115,4 +119,4 @@ def held_writes(engine):
     finally:
         for worker, writer in zip(engine.workers, writers, strict=True):
             del writer.start
-            worker.connector.worker._mover._reactor.wake()
+            worker.connector.worker._agent._reactor.wake()

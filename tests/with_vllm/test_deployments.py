@@ -8,7 +8,7 @@ import pytest
 
 from nixl_connector.config import HOST_VARIABLE, SECRET_VARIABLE
 from nixl_connector.errors import SetupError
-from nixl_connector.testing.harness.options import RigOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from tests.with_vllm.harnesses import hand_off, outcome
 
 pytestmark = pytest.mark.slow
@@ -20,12 +20,12 @@ NODE = "192.0.2.1"  # Only ever parsed.
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     from nixl_connector.testing.harness.config import build_config
-    from nixl_connector.testing.harness.executor import RigExecutor
+    from nixl_connector.testing.harness.executor import HarnessExecutor
 
     for variable in (SECRET_VARIABLE, "UCX_TLS"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv(COPIES, "THEIRS")
-    return build_config(RigOptions("kv_consumer"), RigExecutor, tmp_path)
+    return build_config(HarnessOptions("kv_consumer"), HarnessExecutor, tmp_path)
 
 
 def configure(self):

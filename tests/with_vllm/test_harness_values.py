@@ -1,4 +1,4 @@
-"""The rig's check must notice every way in which KV can be misplaced."""
+"""The harness's check must notice every way in which KV can be misplaced."""
 
 import pytest
 

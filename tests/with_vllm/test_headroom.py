@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nixl_connector.config import read_settings
-from nixl_connector.testing.harness.options import RigOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from nixl_connector.transport.worker.device import Device
 from nixl_connector.values import MIB
 from tests.with_vllm.harnesses import hand_off, outcome
@@ -86,7 +86,7 @@ def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vll
     monkeypatch.setattr(Worker, "initialize_from_config", size_and_initialize)
     monkeypatch.setattr(Device, "free_bytes", lambda _: 512 * MIB + MARGIN_BYTES)  # A quarter is too little.
     engine = start(role, {"staging_bytes": None}, aggregated=True)
-    slots_bytes = engine.workers[0].connector.worker._mover._staging._slots.nbytes
+    slots_bytes = engine.workers[0].connector.worker._agent._staging._slots.nbytes
     assert DEVICE_BYTES - WEIGHTS_BYTES - cache_bytes[0] - slots_bytes == PEAK_BYTES + MARGIN_BYTES
     assert "safety margin" not in caplog_vllm.text
     p, d = (engine, other) if role == "kv_producer" else (other, engine)
@@ -98,10 +98,10 @@ def test_room_is_made_beside_every_extensible_cache(tmp_path, caplog_vllm):
         return
     from nixl_connector.engine import headroom
     from nixl_connector.testing.harness.config import build_config
-    from nixl_connector.testing.harness.executor import RigExecutor
+    from nixl_connector.testing.harness.executor import HarnessExecutor
     from nixl_connector.transport.worker.staging import MAX_SLOT_BYTES
 
-    config = build_config(RigOptions("kv_consumer"), RigExecutor, tmp_path)
+    config = build_config(HarnessOptions("kv_consumer"), HarnessExecutor, tmp_path)
     config.device_config.device_type = "cuda"
 
     def reserved(extensible=True, utilization=None, buffer_device="cuda"):

@@ -67,7 +67,7 @@ def test_an_abort_on_the_decode_engine_in_each_phase(p, d, phase):
         if phase in ("queued", "allocated", "claimed"):
             d.abort(job)
     if phase == "landed":
-        run_until(lambda: not side.hub.node.receiver.asks)
+        run_until(lambda: not side.control_thread.controller.as_target.asks)
     elif phase == "reported":
         run_until(lambda: d.scheduler.finished_recving_kv_req_ids, d)
     elif phase == "decoding":
@@ -150,18 +150,18 @@ def test_a_prompt_list_shows_one_ticket_for_all(p, d):
 def test_a_silent_writer_times_out_and_cannot_harm_the_blocks_next_user(start, executor, policy, path):
     p = start("kv_producer")
     d = start("kv_consumer", {"transfer_path": path}, load_failure_policy=policy, **executor)
-    node = d.connector.scheduler.hub.node
+    controller = d.connector.scheduler.control_thread.controller
     with held_writes(p) as claims:
         job = d.add(range(100), prefill(p, range(100)))
         run_until(claims, d)
         # Only now, so that a slow host times nothing else out.
-        patient = node.context.settings
-        object.__setattr__(node.context, "settings", replace(patient, kv_load_timeout=0.5))
+        patient = controller.context.settings
+        object.__setattr__(controller.context, "settings", replace(patient, kv_load_timeout=0.5))
         assert outcome(finish(job, p, d)) == MISSED[policy]
-        object.__setattr__(node.context, "settings", patient)
+        object.__setattr__(controller.context, "settings", patient)
     assert fallbacks(d) == {"timeout": 1}
     assert_clean(p, d)
-    run_until(lambda: all(source.stalled_at is None for source in node.receiver.sources), p, d)
+    run_until(lambda: all(source.stalled_at is None for source in controller.as_target.sources), p, d)
     assert outcome(hand_off(p, d, range(200, 300))) == ("length", 99)
 
 
@@ -267,7 +267,7 @@ def test_a_drafters_window_after_a_hit_on_the_source(start):
 def test_another_model_is_refused_by_name(start, policy, caplog_vllm):
     p, d = start("kv_producer", {"model_id": "tuned"}), start("kv_consumer", load_failure_policy=policy)
     assert outcome(hand_off(p, d, range(100))) == MISSED[policy]
-    assert "model is 'tuned' on the sender but 'rig' on the receiver" in caplog_vllm.text
+    assert "model is 'tuned' on the sender but 'harness' on the receiver" in caplog_vllm.text
     assert fallbacks(d) == {"incompatible": 1}
 
 
@@ -289,7 +289,7 @@ def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monk
     p = start("kv_producer", {"transfer_path": path})
     d = start("kv_consumer", {"transfer_path": path, "verify": True}, load_failure_policy=policy)
     assert outcome(hand_off(p, d, range(100))) == ("length", 99)
-    agent = p.workers[0].connector.worker._mover._agent
+    agent = p.workers[0].connector.worker._agent._nixl
     write = agent.write
 
     def write_askew(peer, local, source, remote, target):
@@ -304,7 +304,7 @@ def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monk
 def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executor, aborted):
     p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
     hand_off(p, d, range(1000, 1005))
-    ticket, asks = prefill(p, range(100)), d.connector.scheduler.hub.node.receiver.asks
+    ticket, asks = prefill(p, range(100)), d.connector.scheduler.control_thread.controller.as_target.asks
     with held_writes(p) as claims:
         job = d.add(range(100), ticket)
         run_until(claims, d)
@@ -320,7 +320,7 @@ def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executo
 @pytest.fixture
 def dozing(start, executor, monkeypatch):
     """P, D, and a call that has D take its input. The event that it returns is set once D is awake."""
-    monkeypatch.setattr(engine_loop, "MAX_DOZE_S", 60)
+    monkeypatch.setattr(engine_loop, "MAX_SLEEP_S", 60)
     p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
     hand_off(p, d, range(1000, 1005))
 

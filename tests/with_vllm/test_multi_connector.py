@@ -10,10 +10,10 @@ from tests.with_vllm.harnesses import (
     assert_clean,
     finish,
     hand_off,
+    harness,
     held_writes,
     outcome,
     prefill,
-    rig,
     run_until,
 )
 from tests.with_vllm.renaming import rename
@@ -32,7 +32,7 @@ def order(request):
 @pytest.fixture
 def multi(monkeypatch):
     def multi(extra, **options):
-        started.append(rig("kv_both", extra, connector="multi", **options))
+        started.append(harness("kv_both", extra, connector="multi", **options))
         return started[-1]
 
     monkeypatch.setitem(CONNECTORS, "multi", {"kv_connector": "MultiConnector"})
@@ -57,7 +57,7 @@ def offload(engine, prompt):
 
 
 def test_both_sides_hand_off_and_keep_their_metrics(multi, order, executor):
-    p, d = (multi(children(order, model_id="rig"), **executor) for _ in range(2))
+    p, d = (multi(children(order, model_id="harness"), **executor) for _ in range(2))
     assert outcome(hand_off(p, d, PROMPT, max_tokens=3)) == ("length", 99)
     run_until(lambda: not d.has_work, p, d)
     assert received_bytes(d) > 0
@@ -67,7 +67,7 @@ def test_both_sides_hand_off_and_keep_their_metrics(multi, order, executor):
 
 
 def test_the_source_is_released_whichever_wins(start, multi, order):
-    p, d = start("kv_producer"), multi(children(order, model_id="rig"))
+    p, d = start("kv_producer"), multi(children(order, model_id="harness"))
     offload(d, PROMPT)
     job = hand_off(p, d, PROMPT)
     assert (job.external_tokens, received_bytes(d) > 0) == (
@@ -77,13 +77,13 @@ def test_the_source_is_released_whichever_wins(start, multi, order):
 
 
 def test_the_outer_failure_policy_holds(start, multi, order, policy):
-    p, d = start("kv_producer"), multi(children(order, model_id="rig"), load_failure_policy=policy)
+    p, d = start("kv_producer"), multi(children(order, model_id="harness"), load_failure_policy=policy)
     job = finish(d.add(range(200, 300), prefill(p, PROMPT)), p, d)
     assert job.finish_reason == {"fail": "error", "recompute": "length"}[policy]
 
 
 def test_a_reset_in_mid_load(start, multi, order):
-    p, d = start("kv_producer"), multi(children(order, model_id="rig"))
+    p, d = start("kv_producer"), multi(children(order, model_id="harness"))
     ticket = prefill(p, PROMPT)
     with held_writes(p) as claims:
         job = d.add(PROMPT, ticket)
@@ -94,7 +94,7 @@ def test_a_reset_in_mid_load(start, multi, order):
 
 
 def test_the_offloading_tier_is_passed_over_from_an_update_until_its_reset(start, multi, order):
-    p, d = multi(children(order, model_id="rig")), start("kv_consumer")
+    p, d = multi(children(order, model_id="harness")), start("kv_consumer")
     offload(p, PROMPT)
     for engine in (p, d):
         update_and_label(engine, 1)
@@ -110,7 +110,7 @@ def test_a_multi_connector_that_hides_its_children_is_refused(multi, monkeypatch
 
     rename(monkeypatch, MultiConnector, "sub_connectors")
     with pytest.raises(SetupError, match="MultiConnector has no sub_connectors"):
-        multi(children("ours-first", model_id="rig"))
+        multi(children("ours-first", model_id="harness"))
 
 
 def test_a_second_hand_off_connector_is_refused(multi):

@@ -1,4 +1,4 @@
-"""Updates, resets and turns where half the layers are recurrent. These rigs count tokens, and check no KV."""
+"""Updates, resets and turns where half the layers are recurrent. These harnesses count tokens, and check no KV."""
 
 from unittest import mock
 

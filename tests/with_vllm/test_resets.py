@@ -1,4 +1,4 @@
-"""Resets, pauses and sleep with hand-offs under way. The rigs run the `fail` policy unless told otherwise.
+"""Resets, pauses and sleep with hand-offs under way. The harnesses run the `fail` policy unless told otherwise.
 
 The weights change unseen before each reset, so the forward pass raises if any KV outlives it.
 """
@@ -36,18 +36,18 @@ COMPUTED, LOADED = ("length", 0), ("length", len(PROMPT) - 1)
 @contextmanager
 def frozen_in_mid_load(p, d):
     """The source has taken the claims, and hears nothing more until it has at last written them."""
-    ticket, node = prefill(p, PROMPT), p.connector.scheduler.hub.node
+    ticket, controller = prefill(p, PROMPT), p.connector.scheduler.control_thread.controller
     frozen, thawed = threading.Event(), threading.Event()
     try:
         with held_writes(p) as claims:
             job = d.add(PROMPT, ticket, max_tokens=3)
             run_until(claims, d)
-            node.tick = lambda _: frozen.set() or thawed.wait(30)
+            controller.tick = lambda _: frozen.set() or thawed.wait(30)
             assert frozen.wait(SOON_S)
             yield job
         run_until(lambda: not claims())
     finally:
-        vars(node).pop("tick", None)
+        vars(controller).pop("tick", None)
         thawed.set()
 
 
@@ -202,7 +202,7 @@ def test_a_pause_that_keeps_the_cache_keeps_the_holds(start):
 
 
 def agent_of(engine):
-    return engine.connector.scheduler.hub.card.ranks[0].agent
+    return engine.connector.scheduler.control_thread.info.ranks[0].agent
 
 
 @pytest.mark.parametrize("how", ["whole", "in-parts", "cache-only"])
@@ -250,7 +250,7 @@ def test_the_cache_can_wake_before_the_weights(start):
 
 
 def test_memory_that_a_frozen_peer_may_write_is_not_released(start, monkeypatch):
-    monkeypatch.setattr("nixl_connector.engine.lifecycle.SETTLE_S", 0.1)
+    monkeypatch.setattr("nixl_connector.engine.lifecycle.DRAIN_BEFORE_SLEEP_S", 0.1)
     p, d = start("kv_producer"), start("kv_consumer")
     allow_sleep(d)
     with frozen_in_mid_load(p, d) as job, pytest.raises(RuntimeError, match=f":{p.port} may still write"):

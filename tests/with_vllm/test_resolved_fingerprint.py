@@ -51,11 +51,11 @@ def test_workers_that_resolved_the_same_flag_differently_are_refused(built, capl
 @pytest.mark.parametrize(("tp", "said"), [(1, "fp8_ds_mla"), (2, "bfloat16")])
 def test_an_engine_of_the_release_before_still_pairs(built, tp, said):
     """It sends no resolved facts, and compares the others with what its own scheduler saw."""
-    card = wire.Card
-    with mock.patch.object(wire, "Card", lambda *fields: card(*fields[:4])):
+    info = wire.EngineInfo
+    with mock.patch.object(wire, "EngineInfo", lambda *fields: info(*fields[:4])):
         earlier = built("kv_both", tp=tp)
     upgraded = built("kv_both", tp=tp)
-    assert earlier.connector.scheduler.hub.card.resolved_facts is None
-    assert upgraded.connector.scheduler.hub.card.facts["kv_cache_dtype"] == said
+    assert earlier.connector.scheduler.control_thread.info.resolved_fingerprint is None
+    assert upgraded.connector.scheduler.control_thread.info.fingerprint["kv_cache_dtype"] == said
     assert outcome(hand_off(earlier, upgraded, range(100))) == LOADED
     assert outcome(hand_off(upgraded, earlier, range(200, 300))) == LOADED

@@ -38,25 +38,25 @@ def test_each_block_is_saved_once_in_the_step_that_completes_it(p, d):
 
 def test_a_prefix_hit_is_saved_ahead_of_the_forward_pass(p, d):
     finish(p.add(range(70)), p)
-    marks = []
-    p.controls.during_forward = lambda output: marks.append(
+    fences = []
+    p.controls.during_forward = lambda output: fences.append(
         [s.cached for s in output.kv_connector_metadata.saves]
     )
     with recorded_saves(p) as saves:
         assert outcome(hand_off(p, d, range(100))) == ("length", 99)
     assert positions(saves) == [[0, 1, 2, 3], [4, 5, 6]]
-    assert marks[0] == [True, False]
+    assert fences[0] == [True, False]
 
 
 def test_a_hit_on_blocks_of_the_same_step_waits_for_that_step(start):
     p, d = start("kv_producer"), start("kv_consumer", prefix_caching=False)
-    marks = []
-    p.controls.during_forward = lambda output: marks.extend(
+    fences = []
+    p.controls.during_forward = lambda output: fences.extend(
         s.cached for s in output.kv_connector_metadata.saves
     )
     jobs = [p.add(range(100), PREFILL_LEG) for _ in range(2)]
     run_until(lambda: all(job.finished for job in jobs), p)
-    assert (jobs[1].local_tokens, marks) == (96, [False, False])
+    assert (jobs[1].local_tokens, fences) == (96, [False, False])
     for job in jobs:
         assert outcome(finish(d.add(range(100), job.ticket), p, d)) == ("length", 99)
 
@@ -120,7 +120,7 @@ def test_a_decoder_in_mid_stream_is_told_of_an_abort_at_once(start, executor, po
 def test_chunks_land_while_the_prefill_runs(start):
     p, d = start("kv_producer", max_batched_tokens=64, max_seqs=8), start("kv_consumer")
     leg, decode = p.add(range(640), PREFILL_LEG), d.add(range(640), early_ticket(p))
-    asks = d.connector.scheduler.hub.node.receiver.asks
+    asks = d.connector.scheduler.control_thread.controller.as_target.asks
 
     def landed_tokens():
         loads = [ask.load for ask in list(asks.values()) if ask.load is not None]
@@ -153,7 +153,7 @@ def test_a_request_that_queues_for_many_leases_keeps_its_hold_on_a_full_engine(s
     p = start("kv_producer", {"kv_lease_duration": 2.5, "kv_grace_period": 0.3}, num_blocks=10)
     d = start("kv_consumer")
     decode = d.add(range(100), prefill(p, range(100)))
-    run_until(lambda: p.connector.scheduler.hub.node.sender.leases, p)
+    run_until(lambda: p.connector.scheduler.control_thread.controller.as_source.leases, p)
     blocked = p.add(range(200, 300))
     until = time.monotonic() + 6
     run_until(lambda: time.monotonic() > until, p)  # The decoder takes no step in two leases.
@@ -194,12 +194,12 @@ def test_an_early_stage_saves_without_being_told_to(start):
 
 def test_the_last_stage_saves_only_after_its_drafter(start):
     p, d = start("kv_producer", pp=2), start("kv_consumer")
-    last, marks = p.workers[1].connector, []
-    mover = last.worker._mover
+    last, fences = p.workers[1].connector, []
+    agent = last.worker._agent
     last.wait_for_save = lambda: None
-    mover.mark = marks.append
+    agent.fence = fences.append
     ticket = prefill(p, range(100))
-    assert not marks
-    del last.wait_for_save, mover.mark
+    assert not fences
+    del last.wait_for_save, agent.fence
     last.wait_for_save()
     assert outcome(finish(d.add(range(100), ticket), p, d)) == ("length", 99)

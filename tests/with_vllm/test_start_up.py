@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from nixl_connector.errors import SetupError
-from nixl_connector.testing.harness.options import RigOptions
-from tests.with_vllm.harnesses import hand_off, outcome, rig
+from nixl_connector.testing.harness.options import HarnessOptions
+from tests.with_vllm.harnesses import hand_off, harness, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -27,25 +27,27 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_a_bad_configuration_is_refused_before_any_weights_load(options, message, tmp_path):
-    assert_refused_by_config(RigOptions("kv_producer", **options), message, tmp_path)
+    assert_refused_by_config(HarnessOptions("kv_producer", **options), message, tmp_path)
 
 
 def test_a_missing_nixl_is_noticed_before_any_weights_load(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    assert_refused_by_config(RigOptions("kv_consumer"), "NIXL is not installed. .* `pip install", tmp_path)
+    assert_refused_by_config(
+        HarnessOptions("kv_consumer"), "NIXL is not installed. .* `pip install", tmp_path
+    )
 
 
 def assert_refused_by_config(options, message, folder):
     from nixl_connector.testing.harness.config import build_config
-    from nixl_connector.testing.harness.executor import RigExecutor
+    from nixl_connector.testing.harness.executor import HarnessExecutor
 
     with pytest.raises(SetupError, match=message):
-        build_config(options, RigExecutor, folder)
+        build_config(options, HarnessExecutor, folder)
 
 
 def test_an_unknown_backend_is_refused():
     with pytest.raises(SetupError, match=r"backends names 'UXC', but this NIXL has only .*UCX"):
-        rig("kv_producer", {"backends": "uxc"})
+        harness("kv_producer", {"backends": "uxc"})
 
 
 def test_an_impossible_ucx_setting_is_named(monkeypatch):
@@ -63,7 +65,7 @@ def test_a_port_that_was_asked_for_and_is_taken_is_refused():
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(SetupError, match="its own VLLM_NIXL_SIDE"),
     ):
-        rig("kv_producer", port=taken.getsockname()[1])
+        harness("kv_producer", port=taken.getsockname()[1])
 
 
 def test_the_built_in_connectors_configuration_works_as_it_is(start, caplog_vllm):

@@ -7,7 +7,7 @@ import pytest
 
 from nixl_connector.testing.harness.options import CONNECTORS, Model
 from tests.support.multi import children
-from tests.with_vllm.harnesses import finish, hand_off, held_writes, outcome, prefill, rig, run_until
+from tests.with_vllm.harnesses import finish, hand_off, harness, held_writes, outcome, prefill, run_until
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ def long_step(engine):
     """No event that the engine records passes before the block ends. Yields the query for them."""
     (worker,) = engine.workers
     query = mock.Mock(return_value=False)
-    with mock.patch.object(worker.connector.worker._mover._staging.device, "mark", lambda: query):
+    with mock.patch.object(worker.connector.worker._agent._staging.device, "fence", lambda: query):
         try:
             yield query
         finally:
@@ -77,5 +77,5 @@ def test_it_does_on_an_untested_vllm(start, monkeypatch):
 
 def test_it_does_beside_another_connector(monkeypatch):
     monkeypatch.setitem(CONNECTORS, "multi", {"kv_connector": "MultiConnector"})
-    with rig("kv_both", children("ours-first", model_id="rig"), connector="multi") as d:
+    with harness("kv_both", children("ours-first", model_id="harness"), connector="multi") as d:
         assert not d.connector.sub_connectors[0].scheduler._loader._gets_idle_blocks()

@@ -17,10 +17,10 @@ from tests.with_vllm.harnesses import (
     fallbacks,
     finish,
     hand_off,
+    harness,
     held_writes,
     outcome,
     prefill,
-    rig,
     run_until,
 )
 from tests.with_vllm.renaming import rename
@@ -57,7 +57,7 @@ def class_of(name):
 
 def assert_refused(message, **options):
     with pytest.raises(SetupError, match=rf"{message}.* This is vLLM 0\..* or a newer nixl-connector"):
-        rig("kv_both", **options).close()
+        harness("kv_both", **options).close()
 
 
 def speed_patches(engine):
@@ -219,7 +219,7 @@ def test_each_kind_of_served_core_takes_every_patch(monkeypatch, warnings, name)
             core.EngineCore.__init__(self, *arguments)
 
     monkeypatch.setattr("nixl_connector.testing.harness.engine.WakeableCore", WithoutSockets)
-    with rig("kv_both", wakeable=True) as engine:
+    with harness("kv_both", wakeable=True) as engine:
         assert speed_patches(engine) == ALL_SPEED_PATCHES
         assert {"collective_rpc", "set_weight_version", "add_lora"} <= vars(engine.core).keys()
     assert warnings == []
@@ -261,7 +261,7 @@ def test_the_doze_waits_for_a_step_in_flight_without_reading_the_batch_queue(sta
 
 @pytest.fixture
 def worker_class(monkeypatch):
-    """vLLM's own, which the rig's workers now wrap as an executor's do."""
+    """vLLM's own, which the harness's workers now wrap as an executor's do."""
     cls = class_of("worker")
     monkeypatch.setattr(
         "nixl_connector.testing.harness.worker.Worker.worker", object.__new__(cls), raising=False
@@ -329,8 +329,8 @@ TRIED_OUT = {"skip_reading_external_kv", "skip_reading_prefix_cache", "prefix_ca
 def unchecked_uses(sources):
     used, checked = set(), {("request", name) for name in TRIED_OUT}
     for file, source in sources.items():
-        for node in ast.walk(ast.parse(source)):
-            match node:
+        for controller in ast.walk(ast.parse(source)):
+            match controller:
                 case ast.Call(ast.Name("require" | "require_later"), [_, ast.Constant(what), *uses]):
                     checked |= {(what, use.value.partition("(")[0]) for use in uses}
                 case ast.Attribute(holder, name):

@@ -1,4 +1,4 @@
-"""Weight updates without a reset. A rig's forward pass raises if it is given KV of other weights."""
+"""Weight updates without a reset. A harness's forward pass raises if it is given KV of other weights."""
 
 import pytest
 

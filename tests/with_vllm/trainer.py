@@ -1,4 +1,4 @@
-"""What a trainer does to a rig, through the engine core's own methods."""
+"""What a trainer does to a harness, through the engine core's own methods."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ def update_and_label(engine, weights):
 
 
 def call(engine, method, then=lambda: None):
-    """A worker method that the rig lacks."""
+    """A worker method that the harness lacks."""
     for worker in engine.workers:
         setattr(worker, method, then)
     engine.core.collective_rpc(method)

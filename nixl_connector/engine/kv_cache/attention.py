@@ -211,7 +211,7 @@ def _platform() -> str:
 def _head_shards(layer: Layer, vllm_config: Any) -> int:
     """Into how many different sets tensor parallelism divides the layer's heads.
 
-    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of its neighbour's, which
+    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of its sibling's, which
     we believe only if the model's configuration leaves no other reading. Taking copies for different heads
     is safe: it can only get a pair with unequal TP refused.
     """

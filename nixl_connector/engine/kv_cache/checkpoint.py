@@ -41,7 +41,7 @@ def weight_files(location: Path, *, prefer_consolidated: bool) -> list[Path]:
     raise FileNotFoundError(f"no weights in {location}")
 
 
-def fingerprint(files: list[Path]) -> str:
+def weights_digest(files: list[Path]) -> str:
     """Differs if any tensor was retrained. An edit of a few rows of a large tensor can go unseen."""
     with ThreadPoolExecutor(_READERS) as pool:
         listed = list(pool.map(_tensors, files))

@@ -30,7 +30,7 @@ _IDLE_CONFIG_KEYS = {
 }
 
 
-def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
+def model_fingerprint(vllm_config: Any, model_id: str | None) -> dict[str, str]:
     """Facts that two engines must share to use each other's KV. A setting that is off has no key."""
     weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
     if model_id is None and (speculation := drafting(vllm_config)) is not None:
@@ -39,20 +39,20 @@ def model_facts(vllm_config: Any, model_id: str | None) -> dict[str, str]:
             weights["draft_model"] = _checkpoint(
                 draft, speculation.draft_load_config or vllm_config.load_config
             )
-    return {key: _text(value) for key, value in weights.items()} | configured_facts(vllm_config)
+    return {key: _text(value) for key, value in weights.items()} | config_fingerprint(vllm_config)
 
 
-def resolved_facts(
-    vllm_config: Any, facts: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
+def resolved_fingerprint(
+    vllm_config: Any, fingerprint: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
 ) -> dict[str, str]:
-    """The scheduler's `facts`, with what building the model changed in each worker's `configured_facts`.
+    """The scheduler's `fingerprint`, with what building the model changed in each worker's `config_fingerprint`.
 
     Layers write their choices back, as DeepSeek's do with the cache's dtype, and the scheduler sees that only
     if it shares the worker's process. A pipeline stage without such a layer changes nothing. Of stages that
     do, the last one counts, as the last layer would in one process. The geometry has each layer's own format.
     """
-    ours = configured_facts(vllm_config)
-    resolved: dict[str, str | None] = dict(facts)
+    ours = config_fingerprint(vllm_config)
+    resolved: dict[str, str | None] = dict(fingerprint)
     is_written = bool(_written_config(vllm_config.model_config))  # A worker's host may lack the file.
     for theirs in by_worker:
         for key in ours.keys() | theirs.keys():
@@ -61,7 +61,7 @@ def resolved_facts(
     return {key: value for key, value in resolved.items() if value is not None}
 
 
-def configured_facts(vllm_config: Any) -> dict[str, str]:
+def config_fingerprint(vllm_config: Any) -> dict[str, str]:
     """All the facts but the weights' fingerprints."""
     model = vllm_config.model_config
     dtype = str(model.dtype).removeprefix("torch.")
@@ -80,9 +80,9 @@ def configured_facts(vllm_config: Any) -> dict[str, str]:
         **_media_settings(model.multimodal_config),
         **_draft_settings(vllm_config),
     }
-    facts = {key: value for key, value in settings.items() if value}
-    facts |= {f"config.{key}": value for key, value in _config(model).items()}
-    return {key: _text(value) for key, value in facts.items()}
+    fingerprint = {key: value for key, value in settings.items() if value}
+    fingerprint |= {f"config.{key}": value for key, value in _config(model).items()}
+    return {key: _text(value) for key, value in fingerprint.items()}
 
 
 def lookahead_tokens(vllm_config: Any) -> int:
@@ -99,7 +99,7 @@ def _checkpoint(model: Any, load_config: Any) -> str:
     try:
         folder = _on_disk(source, model.revision, load_config.download_dir)
         files = checkpoint.weight_files(folder, prefer_consolidated=load_format in ("auto", "mistral"))
-        return f"checkpoint {checkpoint.fingerprint(files)}"
+        return f"checkpoint {checkpoint.weights_digest(files)}"
     except (OSError, ValueError, KeyError) as error:
         raise SetupError(
             f"Cannot read the weights of {source!r} to tell this checkpoint from others ({error}). "

@@ -13,7 +13,7 @@ from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
 from nixl_connector.engine.patches.requests import allow_external_kv
 from nixl_connector.engine.patches.tools import caller, only_for_speed, require, wrap
 
-MAX_DOZE_S = 0.1  # Whatever wants a step and cannot wake the engine waits no longer than this.
+MAX_SLEEP_S = 0.1  # Whatever wants a step and cannot wake the engine waits no longer than this.
 
 
 class Engine:
@@ -84,17 +84,17 @@ class Engine:
                 require(self.scheduler, "scheduler", "_update_from_kv_xfer_finished(output)")
                 wrap(self.scheduler, "scheduler", "schedule", schedule)
 
-    def doze_between_steps(self, awaits_hub: Callable[[str], bool]) -> None:
-        """Sleep, as an idle engine does, while every request waits for the hub. Any input ends the sleep.
+    def sleep_while_loading(self, awaits_peer: Callable[[str], bool]) -> None:
+        """Sleep, as an idle engine does, while every request waits for the control thread. Any input ends the sleep.
 
         vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
-        dispatch that lasts the whole prefill, and it holds the GIL against the hub.
+        dispatch that lasts the whole prefill, and it holds the GIL against the control thread.
         """
 
         def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self._has_no_step_due() and all(map(awaits_hub, self.scheduler.requests)):
+            if self._has_no_step_due() and all(map(awaits_peer, self.scheduler.requests)):
                 with inbox.not_empty:
-                    inbox.not_empty.wait_for(lambda: inbox.queue, MAX_DOZE_S)
+                    inbox.not_empty.wait_for(lambda: inbox.queue, MAX_SLEEP_S)
             return original(*args, **kwargs)
 
         inbox = self._inbox
@@ -115,7 +115,7 @@ class Engine:
             or getattr(core, "_deferred_inputs", None)  # From 0.34 on. Else they wait out one doze.
             or self.is_paused
             or self.is_shutting_down
-            or self.neighbours  # Other connectors may need steps to make progress.
+            or self.siblings  # Other connectors may need steps to make progress.
             or scheduler.ec_connector is not None
             or scheduler.connector.has_pending_push_work()
         )
@@ -138,7 +138,7 @@ class Engine:
         return "kv_cache" in self.core.model_executor.sleeping_tags
 
     @property
-    def neighbours(self) -> list[Any]:
+    def siblings(self) -> list[Any]:
         """The other connectors of a MultiConnector."""
         return [found for found in connectors_in(self.scheduler.connector) if not is_ours(found)]
 
@@ -151,9 +151,9 @@ class Engine:
     def frees_only_idle_blocks(self) -> bool:
         """Whether vLLM keeps a block out of the pool until every step that uses it has ended.
 
-        The copy for a partial hit goes into a new block, and a neighbour may read a block after it is freed.
+        The copy for a partial hit goes into a new block, and a sibling may read a block after it is freed.
         """
-        if not self._knows_frees or self.neighbours or self.manager.coordinator.enable_partial_hash_hits:
+        if not self._knows_frees or self.siblings or self.manager.coordinator.enable_partial_hash_hits:
             return False
         return bool(self.scheduler.defer_block_free or self.core.vllm_config.max_concurrent_batches == 1)
 

@@ -26,14 +26,14 @@ def is_ours(connector: Any) -> bool:
     return any(cls.__module__.startswith("nixl_connector.") for cls in type(connector).__mro__)
 
 
-def mute_while(neighbour: Any, is_muted: Callable[[], bool]) -> None:
+def mute_while(sibling: Any, is_muted: Callable[[], bool]) -> None:
     """Pass over a connector's hits. To it, that looks as if another connector had won."""
 
     def match(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tokens, is_async = original(*args, **kwargs)
         return (0, False) if tokens and is_muted() else (tokens, is_async)
 
-    wrap(neighbour, type(neighbour).__name__, "get_num_new_matched_tokens", match)
+    wrap(sibling, type(sibling).__name__, "get_num_new_matched_tokens", match)
 
 
 def claim_stats(ours: type) -> None:

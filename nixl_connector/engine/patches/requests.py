@@ -19,7 +19,7 @@ def allow_external_kv(request: Any) -> None:
 
 def shorten_prompt(request: Any, tokens: int) -> None:
     """Have the request stop after its first `tokens` tokens. A recurrent state cannot be wound back."""
-    # New objects, because the hub is still to read the whole prompt.
+    # New objects, because the control thread is still to read the whole prompt.
     for per_token in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
         if (whole := getattr(request, per_token)) is not None:
             setattr(request, per_token, whole[:tokens])

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.handoff import wire
 from nixl_connector.handoff.control.context import Context
-from nixl_connector.handoff.control.grants import Flight, Load
-from nixl_connector.handoff.control.remote_sources import Source
+from nixl_connector.handoff.control.grants import Load, PartTransfer
+from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.log import log
 from nixl_connector.metrics import Metric
 from nixl_connector.values import MIB
@@ -23,7 +23,7 @@ class AskPhase(Enum):
 @dataclass(slots=True, eq=False)
 class Ask:
     request_id: str
-    source: Source
+    source: RemoteSource
     announce: wire.Announce
     asked_at: float
     heard_at: float
@@ -33,29 +33,29 @@ class Ask:
     complete_at: float | None = None  # When the source had it all, or the ask began if that was later.
     load: Load | None = None
     keep_hold: bool = False
-    exposed_blocks: int = 0
+    quarantined_blocks: int = 0
 
     @property
     def id(self) -> int:
         return self.announce.ask
 
     @property
-    def flights(self) -> dict[int, Flight]:
-        return self.load.flights if self.load is not None else {}
+    def transfers(self) -> dict[int, PartTransfer]:
+        return self.load.transfers if self.load is not None else {}
 
     @property
     def admitted(self) -> wire.Status | None:
         return self.status if self.status is not None and self.status.stage is wire.Stage.ADMITTED else None
 
 
-def count_part(context: Context, ask: Ask, load: Load, flight: Flight, receipt: wire.Receipt) -> None:
+def count_part(context: Context, ask: Ask, load: Load, transfer: PartTransfer, receipt: wire.Receipt) -> None:
     assert ask.source.welcome is not None
-    source_rank = ask.source.welcome.card.ranks[ask.source.lanes[flight.lane].source_rank]
-    if not (source_rank.cache and context.card.ranks[flight.rank].cache):
-        path = Path.HOST
+    source_rank = ask.source.welcome.info.ranks[ask.source.lanes[transfer.lane].source_rank]
+    if not (source_rank.cache and context.info.ranks[transfer.rank].cache):
+        path = TransferPath.HOST
     else:
-        path = Path.DIRECT if flight.direct and not receipt.gathered else Path.STAGED
-    load.bytes_by_path[path] += flight.part.nbytes
+        path = TransferPath.DIRECT if transfer.direct and not receipt.gathered else TransferPath.STAGED
+    load.bytes_by_path[path] += transfer.part.nbytes
     load.descriptors += receipt.descriptors
     load.post_s += receipt.post_s
 
@@ -69,7 +69,7 @@ def count_load(context: Context, ask: Ask, load: Load, now: float) -> None:
         "wire": now - load.first_claim_at,
         "exposed": now - max(load.started_at, ask.complete_at or now),
     }
-    add = context.tally.add
+    add = context.stats.add
     add(Metric.XFER_TIME, phases_s["wire"])
     add(Metric.POST_TIME, load.post_s)
     add(Metric.BYTES, nbytes)
@@ -90,7 +90,7 @@ def count_load(context: Context, ask: Ask, load: Load, now: float) -> None:
         )
 
 
-def _log_first_contact(context: Context, source: Source, path: Path) -> None:
+def _log_first_contact(context: Context, source: RemoteSource, path: TransferPath) -> None:
     assert source.welcome is not None
     source.path_logged = True
     cost, floor_gbps = source.welcome.cost, context.settings.min_bandwidth_gbps

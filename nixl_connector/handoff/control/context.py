@@ -6,10 +6,10 @@ from typing import Protocol
 from nixl_connector.config import Settings
 from nixl_connector.handoff.commands import Event
 from nixl_connector.handoff.orders import Order
-from nixl_connector.handoff.wire import Card, FromSource, FromTarget
+from nixl_connector.handoff.wire import EngineInfo, FromSource, FromTarget
 from nixl_connector.layout.geometry import Group, Incompatible
 from nixl_connector.layout.planner import Lane, pair
-from nixl_connector.metrics import Tally
+from nixl_connector.metrics import Stats
 from nixl_connector.trust import Address
 
 RETRY_S = 1.0  # Between repeats of a message that must be answered.
@@ -18,7 +18,7 @@ HEARTBEAT_S = 5.0
 SILENCE_S = 30.0  # After which an idle peer is forgotten. Never taken as proof that it has stopped writing.
 
 
-class Outlet(Protocol):
+class ControlIO(Protocol):
     """None of these may block, raise or call back."""
 
     def to_target(self, route: bytes, message: FromSource) -> None: ...
@@ -35,33 +35,33 @@ class Outlet(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    card: Card
+    info: EngineInfo
     settings: Settings
-    outlet: Outlet
+    io: ControlIO
     lookahead_tokens: int = 0  # How many following tokens a position's KV depends on.
-    tally: Tally = field(default_factory=Tally)
+    stats: Stats = field(default_factory=Stats)
 
     def order_all(self, order: Order) -> None:
-        for rank in range(len(self.card.ranks)):
-            self.outlet.order(rank, order)
+        for rank in range(len(self.info.ranks)):
+            self.io.order(rank, order)
 
-    def lanes(self, source: Card, target: Card) -> tuple[Lane, ...]:
+    def lanes(self, source: EngineInfo, target: EngineInfo) -> tuple[Lane, ...]:
         return lanes_between(source, target, self.settings)
 
 
-def lanes_between(source: Card, target: Card, settings: Settings) -> tuple[Lane, ...]:
+def lanes_between(source: EngineInfo, target: EngineInfo, settings: Settings) -> tuple[Lane, ...]:
     """Raises Incompatible unless the target can use the source's KV."""
     if settings.enforce_handshake_compat:
-        sent, wanted = source.resolved_facts, target.resolved_facts
+        sent, wanted = source.resolved_fingerprint, target.resolved_fingerprint
         if sent is None or wanted is None:
-            sent, wanted = source.facts, target.facts
-        for fact in sorted(sent.keys() | wanted.keys()):
-            if sent.get(fact) != wanted.get(fact):
-                raise Incompatible(fact, sent.get(fact), wanted.get(fact))
+            sent, wanted = source.fingerprint, target.fingerprint
+        for entry in sorted(sent.keys() | wanted.keys()):
+            if sent.get(entry) != wanted.get(entry):
+                raise Incompatible(entry, sent.get(entry), wanted.get(entry))
     return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
 
 
-def travelling_groups(card: Card) -> dict[int, Group]:
+def travelling_groups(info: EngineInfo) -> dict[int, Group]:
     """The cache groups that hold KV to hand over, by index."""
-    used = {field.group for rank in card.ranks for field in rank.geometry.fields}
-    return {index: card.ranks[0].geometry.groups[index] for index in sorted(used)}
+    used = {field.group for rank in info.ranks for field in rank.geometry.fields}
+    return {index: info.ranks[0].geometry.groups[index] for index in sorted(used)}

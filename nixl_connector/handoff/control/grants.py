@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, zip_longest
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.control.context import Context
-from nixl_connector.handoff.control.remote_sources import Source
+from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.layout.planner import Lane, Part
 from nixl_connector.values import MIB
@@ -28,14 +28,14 @@ MIN_PART_BYTES = 64 * 1024
 _WHOLE_BYTES = 2**62
 
 
-class FlightPhase(Enum):
+class TransferPhase(Enum):
     WAITING = auto()
     CLAIMED = auto()  # The source may be writing.
-    LANDING = auto()  # Our own worker is scattering or checking it.
+    COMMITTING = auto()  # Our own worker is scattering or checking it.
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
+class PartTransfer:
     """One part on its way."""
 
     lane: int
@@ -43,35 +43,35 @@ class Flight:
     part: Part
     blocks: tuple[int, ...]
     direct: bool
-    phase: FlightPhase = FlightPhase.WAITING
+    phase: TransferPhase = TransferPhase.WAITING
     slot: int = 0
 
     @property
-    def exposes_blocks(self) -> bool:
-        return self.direct or self.phase is FlightPhase.LANDING
+    def may_write_blocks(self) -> bool:
+        return self.direct or self.phase is TransferPhase.COMMITTING
 
 
 @dataclass(slots=True, eq=False)
 class Load:
-    order: commands.Load
+    order: commands.LoadBlocks
     started_at: float
     progress_at: float
     queued_at: float = 0.0  # When its parts last joined the queue for the source.
     cleared: bool = False  # The workers are done with the blocks' earlier use.
     cut_tokens: int = 0  # Parts have been cut for what the source had ready up to here.
-    waiting: dict[int, deque[Flight]] = field(default_factory=dict)  # By target rank.
-    flights: dict[int, Flight] = field(default_factory=dict)  # By claim number.
+    waiting: dict[int, deque[PartTransfer]] = field(default_factory=dict)  # By target rank.
+    transfers: dict[int, PartTransfer] = field(default_factory=dict)  # By claim number.
     claims: int = 0
 
     # For the metrics.
     first_claim_at: float | None = None
-    bytes_by_path: Counter[Path] = field(default_factory=Counter)
+    bytes_by_path: Counter[TransferPath] = field(default_factory=Counter)
     descriptors: int = 0
     post_s: float = 0.0
 
     @property
     def is_moving(self) -> bool:
-        return bool(self.waiting or self.flights)
+        return bool(self.waiting or self.transfers)
 
     @property
     def is_complete(self) -> bool:
@@ -85,10 +85,10 @@ def share_progress(loads: Iterable[Load]) -> None:
         progress_at = load.progress_at = max(progress_at, load.progress_at)
 
 
-class Landing:
+class GrantTable:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._ranks = context.card.ranks
+        self._ranks = context.info.ranks
         # Taken from the end, so that a slot is still in the CPU's cache when it is used again.
         self._free_slots = [list(range(rank.slots, 0, -1)) for rank in self._ranks]
         self._max_direct_bytes = [
@@ -102,7 +102,7 @@ class Landing:
         pools = zip(self._ranks, self._free_slots, strict=True)
         return sum((rank.slots - len(free)) * rank.slot_bytes for rank, free in pools)
 
-    def cut(self, source: Source, load: Load, ready_tokens: int) -> None:
+    def cut(self, source: RemoteSource, load: Load, ready_tokens: int) -> None:
         """Queue the parts that have become final on the source. Raises ValueError if a table does not fit."""
         order, before = load.order, load.cut_tokens
         load.cut_tokens = ready_tokens
@@ -113,12 +113,12 @@ class Landing:
             if ready_tokens < order.end:
                 end = min(end, self._boundary(lane, ready_tokens))
             if first < end:
-                by_lane.append(self._flights(source, index, order.tables[lane.target_group], first, end))
+                by_lane.append(self._transfers(source, index, order.tables[lane.target_group], first, end))
         # The lanes take turns, or the source's ranks would write one after the other.
-        for flight in filter(None, chain.from_iterable(zip_longest(*by_lane))):
-            load.waiting.setdefault(flight.rank, deque()).append(flight)
+        for transfer in filter(None, chain.from_iterable(zip_longest(*by_lane))):
+            load.waiting.setdefault(transfer.rank, deque()).append(transfer)
 
-    def grant(self, source: Source, load: Load) -> Iterator[Flight]:
+    def grant(self, source: RemoteSource, load: Load) -> Iterator[PartTransfer]:
         """The waiting parts that there is room for."""
         for rank, queue in list(load.waiting.items()):
             while queue and source.claims < wire.MAX_CLAIMS and self._make_room(source, queue[0]):
@@ -126,24 +126,24 @@ class Landing:
             if not queue:
                 del load.waiting[rank]
 
-    def take_back(self, source: Source, flight: Flight) -> None:
+    def take_back(self, source: RemoteSource, transfer: PartTransfer) -> None:
         source.claims -= 1
-        if flight.direct:
-            source.direct_bytes[flight.rank] -= flight.part.nbytes
-        if flight.slot:
-            source.slots[flight.rank] -= 1
-            self._free_slots[flight.rank].append(flight.slot)
+        if transfer.direct:
+            source.direct_bytes[transfer.rank] -= transfer.part.nbytes
+        if transfer.slot:
+            source.slots[transfer.rank] -= 1
+            self._free_slots[transfer.rank].append(transfer.slot)
 
-    def verifies(self, source: Source) -> bool:
-        return self._context.card.verify or (source.welcome is not None and source.welcome.card.verify)
+    def verifies(self, source: RemoteSource) -> bool:
+        return self._context.info.verify or (source.welcome is not None and source.welcome.info.verify)
 
     def _boundary(self, lane: Lane, tokens: int) -> int:
         group = self._ranks[lane.target_rank].geometry.groups[lane.target_group]
         return 0 if group.kind is Kind.STATE else lane.floor(tokens)
 
-    def _flights(
-        self, source: Source, index: int, table: list[int], first: int, end: int
-    ) -> Iterator[Flight]:
+    def _transfers(
+        self, source: RemoteSource, index: int, table: list[int], first: int, end: int
+    ) -> Iterator[PartTransfer]:
         lane, welcome = source.lanes[index], source.welcome
         assert welcome is not None
         rank = self._ranks[lane.target_rank]
@@ -161,25 +161,29 @@ class Landing:
             return any(welcome.cost.copy_pays(run_bytes, rank.copy_bytes_per_s / 2) for run_bytes in runs)
 
         path = self._context.settings.transfer_path
-        direct = bool(rank.cache) and (path is Path.DIRECT or (path is Path.AUTO and not is_scattered()))
+        direct = bool(rank.cache) and (
+            path is TransferPath.DIRECT or (path is TransferPath.AUTO and not is_scattered())
+        )
         limit_bytes = int(min(welcome.cost.bytes_per_s * MAX_PART_S, MAX_DIRECT_BYTES))
         if direct:  # Two at a time for each writer, so that the wire does not wait for the next claim.
             writers = source.writers[lane.target_rank]
             limit_bytes = min(limit_bytes, self._max_direct_bytes[lane.target_rank] // (2 * writers))
         limit_bytes = max(limit_bytes, MIN_PART_BYTES)
         if self.verifies(source):  # Each side checks a part in one slot.
-            limit_bytes = min(limit_bytes, rank.slot_bytes, welcome.card.ranks[lane.source_rank].slot_bytes)
-        elif not direct or not self._may_expose_blocks():
+            limit_bytes = min(limit_bytes, rank.slot_bytes, welcome.info.ranks[lane.source_rank].slot_bytes)
+        elif not direct or not self._may_write_direct():
             limit_bytes = min(limit_bytes, rank.slot_bytes)
         for part in lane.split(first, end, limit_bytes):
-            yield Flight(index, lane.target_rank, part, blocks(part), direct)
+            yield PartTransfer(index, lane.target_rank, part, blocks(part), direct)
 
-    def _make_room(self, source: Source, flight: Flight) -> bool:
-        rank, free, nbytes = flight.rank, self._free_slots[flight.rank], flight.part.nbytes
-        direct, verify = flight.direct, self.verifies(source)
-        if not self._may_expose_blocks():
+    def _make_room(self, source: RemoteSource, transfer: PartTransfer) -> bool:
+        rank, free, nbytes = transfer.rank, self._free_slots[transfer.rank], transfer.part.nbytes
+        direct, verify = transfer.direct, self.verifies(source)
+        if not self._may_write_direct():
             direct = direct and nbytes > self._ranks[rank].slot_bytes
-        elif not free and not source.slots[rank] and self._context.settings.transfer_path is Path.AUTO:
+        elif (
+            not free and not source.slots[rank] and self._context.settings.transfer_path is TransferPath.AUTO
+        ):
             direct = bool(self._ranks[rank].cache)  # Other peers hold every slot. Slow beats stuck.
 
         if direct and 0 < source.direct_bytes[rank] > self._max_direct_bytes[rank] - nbytes:
@@ -188,12 +192,12 @@ class Landing:
             # No peer takes more than it leaves, so each further frozen one ties up less.
             if source.slots[rank] >= min(MAX_SLOTS, len(free)):
                 return False
-            flight.slot = free.pop()
+            transfer.slot = free.pop()
             source.slots[rank] += 1
-        flight.direct, flight.phase = direct, FlightPhase.CLAIMED
+        transfer.direct, transfer.phase = direct, TransferPhase.CLAIMED
         source.direct_bytes[rank] += nbytes if direct else 0
         source.claims += 1
         return True
 
-    def _may_expose_blocks(self) -> bool:
+    def _may_write_direct(self) -> bool:
         return self.quarantined_blocks < self._ranks[0].geometry.num_blocks * MAX_QUARANTINED_SHARE

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.commands import NULL_BLOCK, Save
+from nixl_connector.handoff.commands import NULL_BLOCK, SaveBlocks
 from nixl_connector.handoff.names import Name
 from nixl_connector.layout.geometry import Group, Kind
 
-MAX_EPITAPHS = 4096
+MAX_ENDED_REASONS = 4096
 
 
 class HoldPhase(Enum):
@@ -39,7 +39,7 @@ class Hold:
     def is_unclaimed(self) -> bool:
         return self.phase is HoldPhase.KEPT and not self.leases
 
-    def add(self, save: Save) -> None:
+    def add(self, save: SaveBlocks) -> None:
         self.phase = HoldPhase.SAVING
         self.weights = save.weights
         for group, first_position, ids in save.blocks:
@@ -57,7 +57,7 @@ class Holds:
         self._by_digest: dict[bytes, list[Hold]] = {}
         # Why recent holds ended, to tell those who ask too late. By id, and by name where the operator ended
         # them: a prompt list has one ticket for all, and a concurrent leg has none.
-        self._epitaphs: dict[str | bytes, Reason] = {}
+        self._ended_reasons: dict[str | bytes, Reason] = {}
 
     def __iter__(self) -> Iterator[Hold]:
         return iter(list(self._by_id.values()))
@@ -77,19 +77,19 @@ class Holds:
         self._by_digest[hold.name.digest].remove(hold)
         if not self._by_digest[hold.name.digest]:
             del self._by_digest[hold.name.digest]
-        self._epitaphs[hold.id] = reason
+        self._ended_reasons[hold.id] = reason
         if not reason.is_failure:
-            self._epitaphs.pop(hold.name.digest, None)  # So that it counts as the latest.
-            self._epitaphs[hold.name.digest] = reason
-        while len(self._epitaphs) > MAX_EPITAPHS:
-            del self._epitaphs[next(iter(self._epitaphs))]
+            self._ended_reasons.pop(hold.name.digest, None)  # So that it counts as the latest.
+            self._ended_reasons[hold.name.digest] = reason
+        while len(self._ended_reasons) > MAX_ENDED_REASONS:
+            del self._ended_reasons[next(iter(self._ended_reasons))]
 
     def why_absent(self, hold_id: str) -> Reason:
-        return self._epitaphs.get(hold_id, Reason.UNKNOWN)
+        return self._ended_reasons.get(hold_id, Reason.UNKNOWN)
 
     def why_withdrawn(self, name: Name) -> Reason | None:
         """The reset or weight update, if any, that lately ended a hold of this name."""
-        return self._epitaphs.get(name.digest)
+        return self._ended_reasons.get(name.digest)
 
     def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
         """How many of the first tokens of the prompt called `name` the hold can stand in for."""

@@ -22,7 +22,7 @@ class SourcePhase(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Source:
+class RemoteSource:
     session: str
     address: Address
     heard_at: float
@@ -49,29 +49,29 @@ class Source:
         return self.hung_up and now >= self.gone_at.get(rank, now) + SETTLE_S
 
 
-class Sources:
+class RemoteSources:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._by_session: dict[str, Source] = {}
-        self._by_address: dict[Address, list[Source]] = {}  # Only the last of each can be unretired.
+        self._by_session: dict[str, RemoteSource] = {}
+        self._by_address: dict[Address, list[RemoteSource]] = {}  # Only the last of each can be unretired.
         self._numbers = itertools.count()
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[RemoteSource]:
         return iter(list(self._by_session.values()))
 
     def __len__(self) -> int:
         return len(self._by_session)
 
-    def get(self, session: str) -> Source | None:
+    def get(self, session: str) -> RemoteSource | None:
         return self._by_session.get(session)
 
-    def at(self, address: Address) -> list[Source]:
+    def at(self, address: Address) -> list[RemoteSource]:
         return list(self._by_address.get(address, ()))
 
-    def tell(self, source: Source, message: wire.FromTarget) -> None:
-        self._context.outlet.to_source(source.address, message)
+    def tell(self, source: RemoteSource, message: wire.FromTarget) -> None:
+        self._context.io.to_source(source.address, message)
 
-    def reach(self, address: Address, now: float) -> Source | None:
+    def reach(self, address: Address, now: float) -> RemoteSource | None:
         """The peer now at `address`, greeted if it is new. None if there are too many peers."""
         known = self.at(address)
         if known and known[-1].phase is not SourcePhase.RETIRED:
@@ -79,42 +79,42 @@ class Sources:
             return known[-1]
         if len(self) >= wire.MAX_PEERS:
             return None
-        source = Source(f"{self._context.card.engine}-{next(self._numbers)}", address, now, now, now)
+        source = RemoteSource(f"{self._context.info.engine}-{next(self._numbers)}", address, now, now, now)
         self._by_session[source.session] = source
         self._by_address.setdefault(address, []).append(source)
         self.greet(source, now)
         return source
 
-    def greet(self, source: Source, now: float) -> None:
+    def greet(self, source: RemoteSource, now: float) -> None:
         source.call_at = now + RETRY_S
-        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.card))
+        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info))
 
-    def open(self, source: Source, welcome: wire.Welcome, now: float) -> None:
+    def open(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
         """Raises Incompatible. The source has checked too, but by its own settings."""
         if welcome.version not in wire.VERSIONS:
             raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
-        source.lanes = self._context.lanes(welcome.card, self._context.card)
+        source.lanes = self._context.lanes(welcome.info, self._context.info)
         routes = {(lane.source_rank, lane.target_rank) for lane in source.lanes}
         source.writers = Counter(target_rank for _, target_rank in routes)
         source.phase, source.welcome = SourcePhase.OPEN, welcome
         source.call_at = now + self._renewal_s(welcome)
-        self._context.order_all(orders.MeetSource(source.session, welcome.card))
+        self._context.order_all(orders.ConnectSource(source.session, welcome.info))
 
-    def renew(self, source: Source, asks: tuple[int, ...], now: float) -> None:
+    def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float) -> None:
         assert source.welcome is not None
         source.call_at = now + self._renewal_s(source.welcome)
         self.tell(source, wire.Renew(source.session, asks))
 
-    def forget(self, source: Source) -> None:
+    def forget(self, source: RemoteSource) -> None:
         del self._by_session[source.session]
         self._by_address[source.address].remove(source)
         if source.welcome is not None:
             if not source.hung_up:
                 self.tell(source, wire.Bye(source.session))
-            self._context.order_all(orders.Forget(source.session))
+            self._context.order_all(orders.Disconnect(source.session))
         if not self._by_address[source.address]:
             del self._by_address[source.address]
-            self._context.outlet.hang_up(source.address)
+            self._context.io.hang_up(source.address)
 
     def _renewal_s(self, welcome: wire.Welcome) -> float:
         # Several renewals can be lost before either side gives up on the other.

@@ -13,7 +13,7 @@ from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import Lane
 from nixl_connector.metrics import Metric
 
-# Pairing costs milliseconds on the hub's thread, so a flood of greetings must not be able to fill it.
+# Pairing costs milliseconds on the control thread, so a flood of greetings must not be able to fill it.
 HELLOS_PER_S = 50
 HELLO_BURST = wire.MAX_PEERS
 INQUIRIES_PER_S = 5
@@ -26,7 +26,7 @@ class TargetPhase(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Target:
+class RemoteTarget:
     session: str
     route: bytes
     version: int
@@ -42,23 +42,23 @@ class Target:
         self.quiet_at = now + SETTLE_S
 
 
-class Targets:
+class RemoteTargets:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._by_session: dict[str, Target] = {}
+        self._by_session: dict[str, RemoteTarget] = {}
         self._hellos_paid_until = self._described_at = float("-inf")
 
-    def __iter__(self) -> Iterator[Target]:
+    def __iter__(self) -> Iterator[RemoteTarget]:
         return iter(list(self._by_session.values()))
 
     def __len__(self) -> int:
         return len(self._by_session)
 
-    def get(self, session: str) -> Target | None:
+    def get(self, session: str) -> RemoteTarget | None:
         return self._by_session.get(session)
 
-    def tell(self, target: Target, message: wire.FromSource) -> None:
-        self._context.outlet.to_target(target.route, message)
+    def tell(self, target: RemoteTarget, message: wire.FromSource) -> None:
+        self._context.io.to_target(target.route, message)
 
     def greet(self, route: bytes, hello: wire.Hello, now: float) -> None:
         if (known := self.get(hello.session)) is not None:
@@ -66,7 +66,7 @@ class Targets:
             if known.phase is TargetPhase.OPEN:
                 self._welcome(known)
         elif self._hellos_paid_until > now + HELLO_BURST / HELLOS_PER_S:
-            self._context.tally.add(Metric.DROPPED, label="flood")
+            self._context.stats.add(Metric.DROPPED, label="flood")
         elif len(self) >= wire.MAX_PEERS:
             self._refuse(route, hello.session, Reason.OVERLOADED, f"it has {wire.MAX_PEERS} peers")
         else:
@@ -75,14 +75,14 @@ class Targets:
 
     def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
         if now < self._described_at + 1 / INQUIRIES_PER_S:
-            self._context.tally.add(Metric.DROPPED, label="flood")
+            self._context.stats.add(Metric.DROPPED, label="flood")
             return
-        self._described_at, card = now, self._context.card
-        ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in card.ranks)
-        profile = wire.Profile(inquiry.session, wire.VERSIONS, replace(card, ranks=tuple(ranks)))
-        self._context.outlet.to_target(route, profile)
+        self._described_at, info = now, self._context.info
+        ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in info.ranks)
+        profile = wire.InquiryReply(inquiry.session, wire.VERSIONS, replace(info, ranks=tuple(ranks)))
+        self._context.io.to_target(route, profile)
 
-    def met(self, rank: int, report: orders.Met) -> None:
+    def met(self, rank: int, report: orders.TargetConnected) -> None:
         target = self.get(report.session)
         if target is None or target.phase is not TargetPhase.MEETING:
             return
@@ -91,29 +91,29 @@ class Targets:
             self.forget(target)
             return
         target.costs[rank] = report.cost
-        if len(target.costs) == len(self._context.card.ranks):
+        if len(target.costs) == len(self._context.info.ranks):
             target.phase = TargetPhase.OPEN
             self._welcome(target)
 
-    def forget(self, target: Target) -> None:
+    def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
-        self._context.order_all(orders.Forget(target.session))
+        self._context.order_all(orders.Disconnect(target.session))
 
     def _meet(self, route: bytes, hello: wire.Hello, now: float) -> None:
         context = self._context
         try:
             if not (versions := set(hello.versions) & set(wire.VERSIONS)):
                 raise Incompatible("the wire version", wire.VERSIONS, hello.versions)
-            lanes = context.lanes(context.card, hello.card)
+            lanes = context.lanes(context.info, hello.info)
         except Incompatible as difference:
             self._refuse(route, hello.session, Reason.INCOMPATIBLE, str(difference))
             return
-        self._by_session[hello.session] = Target(hello.session, route, max(versions), lanes, now)
+        self._by_session[hello.session] = RemoteTarget(hello.session, route, max(versions), lanes, now)
         context.order_all(
-            orders.MeetTarget(hello.session, hello.card, context.card.verify or hello.card.verify)
+            orders.ConnectTarget(hello.session, hello.info, context.info.verify or hello.info.verify)
         )
 
-    def _welcome(self, target: Target) -> None:
+    def _welcome(self, target: RemoteTarget) -> None:
         # A load ends with its slowest rank.
         costs = [cost for cost in target.costs.values() if cost is not None]
         worst = wire.LinkCost(
@@ -121,7 +121,7 @@ class Targets:
             max((cost.descriptor_s for cost in costs), default=0),
         )
         lease_s = self._context.settings.kv_lease_duration
-        self.tell(target, wire.Welcome(target.session, target.version, self._context.card, worst, lease_s))
+        self.tell(target, wire.Welcome(target.session, target.version, self._context.info, worst, lease_s))
 
     def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:
-        self._context.outlet.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))
+        self._context.io.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))

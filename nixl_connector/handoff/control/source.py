@@ -1,7 +1,7 @@
 """The source's side of a hand-off: it leases holds to asks, has claims written, and vouches for them.
 
 A write is vouched for only if its lease is still bound when the worker reports it done. The scheduler
-revokes a hold before it frees the blocks, and the hub takes the scheduler's commands before any report.
+revokes a hold before it frees the blocks, and the control thread takes the scheduler's commands before any report.
 So a write that might have read reused blocks is never vouched for, and revoking need not wait for anyone.
 """
 
@@ -13,7 +13,7 @@ from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import SILENCE_S, Context, travelling_groups
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
-from nixl_connector.handoff.control.remote_targets import Target, TargetPhase, Targets
+from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
 from nixl_connector.handoff.names import name_of
 from nixl_connector.metrics import Metric
 
@@ -31,7 +31,7 @@ class LeasePhase(Enum):
 @dataclass(slots=True, eq=False)
 class Lease:
     number: int
-    target: Target
+    target: RemoteTarget
     ask: wire.Announce
     opened_at: float
     renewed_at: float
@@ -42,21 +42,21 @@ class Lease:
     writes: int = 0
 
 
-class Sender:
+class Source:
     def __init__(self, context: Context) -> None:
         self._context = context
-        causal = all(rank.geometry.causal for rank in context.card.ranks)
-        self.holds = Holds(travelling_groups(context.card), context.lookahead_tokens, causal=causal)
-        self.targets = Targets(context)
+        causal = all(rank.geometry.causal for rank in context.info.ranks)
+        self.holds = Holds(travelling_groups(context.info), context.lookahead_tokens, causal=causal)
+        self.targets = RemoteTargets(context)
         self.leases: dict[int, Lease] = {}
         self._awaiting: dict[int, Lease] = {}
         self._warnings = Warnings()
         # Far from the numbers of any earlier engine at this address, whose claims may still be on their way.
-        self._lease_numbers = itertools.count(int(context.card.engine[:12], 16) << 12)
+        self._lease_numbers = itertools.count(int(context.info.engine[:12], 16) << 12)
 
     # The scheduler's commands.
 
-    def offer(self, offer: commands.Offer, now: float) -> None:
+    def offer(self, offer: commands.AddHold, now: float) -> None:
         hold = Hold(offer.hold, name_of(offer.prompt), offer.tokens)
         self.holds.add(hold)
         for lease in self._awaiting.values():
@@ -64,22 +64,22 @@ class Sender:
                 self._bind(lease, hold, now)
                 return
 
-    def save(self, save: commands.Save, now: float) -> None:
+    def save(self, save: commands.SaveBlocks, now: float) -> None:
         if (hold := self.holds.get(save.hold)) is not None:
             hold.add(save)
             self._report(hold, now)
 
-    def saved(self, save: commands.Save, now: float) -> None:
+    def saved(self, save: commands.SaveBlocks, now: float) -> None:
         if (hold := self.holds.get(save.hold)) is not None:
             hold.ready_tokens = max(hold.ready_tokens, save.tokens)
             self._report(hold, now)
 
-    def keep(self, keep: commands.Keep, now: float) -> None:
+    def keep(self, keep: commands.KeepHold, now: float) -> None:
         if (hold := self.holds.get(keep.hold)) is not None:
             hold.phase, hold.unclaimed_since, hold.expires_at = HoldPhase.KEPT, now, now + keep.lease_s
             hold.is_optional = keep.is_optional
 
-    def revoke(self, revoke: commands.Revoke) -> None:
+    def revoke(self, revoke: commands.RevokeHold) -> None:
         if (hold := self.holds.get(revoke.hold)) is not None:
             self._release(hold, revoke.reason)
 
@@ -91,7 +91,7 @@ class Sender:
             if excess_blocks <= 0:
                 break
             excess_blocks -= hold.block_count
-            self._context.tally.add(Metric.EVICTED)
+            self._context.stats.add(Metric.EVICTED)
             self._release(hold, Reason.EVICTED)
 
     def _may_yield(self, hold: Hold) -> bool:
@@ -110,8 +110,10 @@ class Sender:
             if (hold := self.holds.get(message.hold)) is not None and not hold.leases:
                 self._release(hold, Reason.UNKNOWN)
         elif (target := self.targets.get(message.session)) is None:
-            stranger = wire.Stranger(message.session, self._context.card.engine, next(self._lease_numbers))
-            self._context.outlet.to_target(route, stranger)
+            unknown = wire.UnknownSession(
+                message.session, self._context.info.engine, next(self._lease_numbers)
+            )
+            self._context.io.to_target(route, unknown)
         elif target.phase is TargetPhase.OPEN:
             target.route, target.heard_at = route, now
             match message:
@@ -126,7 +128,7 @@ class Sender:
                 case wire.Bye():
                     self._dismiss(target, Reason.PEER_LOST, now)
 
-    def _announce(self, target: Target, ask: wire.Announce, now: float) -> None:
+    def _announce(self, target: RemoteTarget, ask: wire.Announce, now: float) -> None:
         if (known := self._lease(target, ask.ask)) is not None:
             self._answer(known, now)
             return
@@ -155,7 +157,7 @@ class Sender:
         else:
             reason = self.holds.why_absent(lease.ask.hold)
             if reason is Reason.EXPIRED:
-                self._context.tally.add(Metric.LATE)
+                self._context.stats.add(Metric.LATE)
             self._fail(lease, reason, now)
 
     def _bind(self, lease: Lease, hold: Hold, now: float) -> None:
@@ -168,7 +170,7 @@ class Sender:
         else:
             self._fail(lease, Reason.MISMATCH, now)
 
-    def _renew(self, target: Target, renew: wire.Renew, now: float) -> None:
+    def _renew(self, target: RemoteTarget, renew: wire.Renew, now: float) -> None:
         self.targets.tell(target, wire.Alive(target.session))
         for ask in renew.asks:
             if (lease := self._lease(target, ask)) is not None:
@@ -177,12 +179,12 @@ class Sender:
             else:
                 self.targets.tell(target, wire.Miss(target.session, ask, Reason.UNKNOWN))
 
-    def _claim(self, target: Target, claim: wire.Claim, now: float) -> None:
+    def _claim(self, target: RemoteTarget, claim: wire.Claim, now: float) -> None:
         lease = self._lease(target, claim.ask)
         if lease is None or lease.number != claim.lease or lease.hold is None:
             self.targets.tell(target, wire.Miss(target.session, claim.ask, Reason.UNKNOWN))
         elif claim.number <= lease.last_claim:
-            self._context.tally.add(Metric.DROPPED, label="repeated")
+            self._context.stats.add(Metric.DROPPED, label="repeated")
         elif target.writes >= wire.MAX_CLAIMS:
             self._fail(lease, Reason.OVERLOADED, now)
         else:
@@ -194,9 +196,9 @@ class Sender:
             lease.last_claim, lease.renewed_at = claim.number, now
             lease.writes += 1
             target.writes += 1
-            self._context.outlet.order(target.lanes[claim.lane].source_rank, orders.Write(claim, blocks))
+            self._context.io.order(target.lanes[claim.lane].source_rank, orders.WritePart(claim, blocks))
 
-    def _close(self, target: Target, close: wire.Close, now: float) -> None:
+    def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
         if (lease := self._lease(target, close.ask)) is not None:
             self._end(lease, now, keep_hold=close.keep)
         else:
@@ -204,7 +206,7 @@ class Sender:
 
     # The workers' reports, and time.
 
-    def wrote(self, report: orders.Wrote, now: float) -> None:
+    def wrote(self, report: orders.WriteFinished, now: float) -> None:
         target = self.targets.get(report.session)
         assert target is not None, "a target is kept while it has writes"
         lease = self.leases[target.leases[report.ask]]
@@ -226,7 +228,7 @@ class Sender:
             if lease.phase is LeasePhase.AWAITING and now >= lease.opened_at + settings.kv_grace_period:
                 self._find_hold(lease, now, may_wait=False)
             elif lease.phase is LeasePhase.BOUND and now >= lease.renewed_at + settings.kv_lease_duration:
-                self._context.tally.add(Metric.EXPIRED)
+                self._context.stats.add(Metric.EXPIRED)
                 self._fail(lease, Reason.EXPIRED, now)
         for hold in self.holds:
             if hold.is_unclaimed and now >= hold.expires_at:
@@ -239,7 +241,7 @@ class Sender:
 
     # Leases and holds each end in one place.
 
-    def _lease(self, target: Target, ask: int) -> Lease | None:
+    def _lease(self, target: RemoteTarget, ask: int) -> Lease | None:
         return self.leases[target.leases[ask]] if ask in target.leases else None
 
     def _report(self, hold: Hold, now: float) -> None:
@@ -262,7 +264,7 @@ class Sender:
             answer = wire.Status(session, ask.ask, lease.number, wire.Stage.ADMITTED, *supply)
         self.targets.tell(lease.target, answer)
 
-    def _dismiss(self, target: Target, reason: Reason, now: float, detail: str = "") -> None:
+    def _dismiss(self, target: RemoteTarget, reason: Reason, now: float, detail: str = "") -> None:
         target.phase = TargetPhase.ENDING
         for number in list(target.leases.values()):
             self._fail(self.leases[number], reason, now, detail)
@@ -295,7 +297,7 @@ class Sender:
         if lease.hold is not None:
             lease.hold.leases.remove(lease.number)
         if lease.writes and lease.phase is LeasePhase.BOUND:
-            self._context.order_all(orders.Abandon(lease.target.session, lease.number))
+            self._context.order_all(orders.CancelWrites(lease.target.session, lease.number))
         lease.phase, lease.hold = LeasePhase.ENDED, None
         self._awaiting.pop(lease.number, None)
         self._drop_if_quiet(lease)
@@ -305,13 +307,13 @@ class Sender:
             return
         target = lease.target
         del self.leases[lease.number], target.leases[lease.ask.ask]
-        # Only one who has claimed can be waiting for this. An ending session has the last word as `Stranger`.
+        # Only one who has claimed can be waiting for this. An ending session has the last word as `UnknownSession`.
         if lease.last_claim >= 0 and target.phase is TargetPhase.OPEN:
             self.targets.tell(target, wire.Closed(target.session, lease.ask.ask, lease.number))
 
     def _expire(self, hold: Hold, now: float) -> None:
         if not hold.presented:
-            self._context.tally.add(Metric.EXPIRED)
+            self._context.stats.add(Metric.EXPIRED)
             self._warnings.warn(
                 Reason.EXPIRED, now, "No peer asked for a prompt's KV before its lease ran out"
             )
@@ -322,7 +324,7 @@ class Sender:
             self._tell_miss(self.leases[number], reason)
             self._unbind(self.leases[number])
         self.holds.remove(hold, reason)
-        self._context.outlet.emit(commands.Released(hold.id))
+        self._context.io.emit(commands.HoldReleased(hold.id))
 
 
 def _claimed_blocks(lease: Lease, hold: Hold, claim: wire.Claim) -> tuple[int, ...]:

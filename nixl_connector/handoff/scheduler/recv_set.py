@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.commands import Outcome
+from nixl_connector.handoff.commands import AskOutcome
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.scheduling import Scheduling, Tables
 from nixl_connector.handoff.ticket import Ticket
@@ -19,13 +19,13 @@ MAX_ATTEMPTS = 16
 _USUAL_BETWEEN_TURNS = (Reason.MISMATCH, Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN)
 
 
-class Report(Enum):
+class LoadResult(Enum):
     LOADED = auto()
     RECOMPUTE = auto()  # Free the blocks and look the request up again, under either failure policy.
     FAILED = auto()  # Answer the client with an error.
 
 
-class Phase(Enum):
+class RecvPhase(Enum):
     ASKING = auto()
     AVAILABLE = auto()
     LOADING = auto()
@@ -34,7 +34,7 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class RecvSpec:
     """What a request wants from a peer."""
 
     tokens: int
@@ -47,9 +47,9 @@ class Wish:
 @dataclass(slots=True, eq=False)
 class _Receiving:
     request_id: str
-    wish: Wish
+    spec: RecvSpec
     question: tuple[Ticket, Prompt] | None
-    phase: Phase = Phase.ASKING
+    phase: RecvPhase = RecvPhase.ASKING
     ask: int = -1
     attempts: int = 0
     tokens: int = 0  # The source's word, or until then the ticket's.
@@ -63,7 +63,7 @@ class _Receiving:
 class RecvSet:
     scheduling: Scheduling
     requests: dict[str, _Receiving] = field(default_factory=dict)
-    reports: dict[str, Report] = field(default_factory=dict)  # Not yet given to vLLM.
+    reports: dict[str, LoadResult] = field(default_factory=dict)  # Not yet given to vLLM.
     quarantine: dict[int, tuple[int, ...]] = field(default_factory=dict)  # Pinned blocks, by ask.
     # Told of each load that lands, with its weight version. Returns whether that is not the engine's own.
     accept: Callable[[str, str], bool] = lambda request_id, weights: False
@@ -75,89 +75,99 @@ class RecvSet:
         """Whether a report is due, or may fall due without another request."""
         return bool(self._asks or self.reports)
 
-    def awaits_hub(self, request_id: str) -> bool:
-        """Whether the request can go no further until the hub has news of it."""
+    def awaits_peer(self, request_id: str) -> bool:
+        """Whether the request can go no further until the control thread has news of it."""
         receiving = self.requests.get(request_id)
         if receiving is None or request_id in self.reports:
             return False
-        return receiving.phase is Phase.LOADING or (receiving.phase is Phase.ASKING and receiving.is_put_off)
+        return receiving.phase is RecvPhase.LOADING or (
+            receiving.phase is RecvPhase.ASKING and receiving.is_put_off
+        )
 
-    def add(self, request_id: str, wish: Wish, ticket: Ticket, prompt: Prompt) -> None:
-        receiving = self.requests[request_id] = _Receiving(request_id, wish, (ticket, prompt))
+    def add(self, request_id: str, spec: RecvSpec, ticket: Ticket, prompt: Prompt) -> None:
+        receiving = self.requests[request_id] = _Receiving(request_id, spec, (ticket, prompt))
         self._ask(receiving)
         # Waiting for the source's answer would cost a whole engine step. A wrong guess costs little more.
         if not ticket.concurrent and ticket.prompt_tokens == len(prompt.token_ids):
-            receiving.tokens = wish.tokens
+            receiving.tokens = spec.tokens
 
-    def add_missed(self, request_id: str, wish: Wish, reason: Reason, detail: str, now: float) -> None:
-        receiving = self.requests[request_id] = _Receiving(request_id, wish, None)
+    def add_missed(self, request_id: str, spec: RecvSpec, reason: Reason, detail: str, now: float) -> None:
+        receiving = self.requests[request_id] = _Receiving(request_id, spec, None)
         self._miss(receiving, reason, detail, now)
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
         """How many tokens to load after those in the local cache. None: not known yet."""
         receiving = self.requests.get(request_id)
-        if receiving is None or receiving.wish.tokens - local_tokens < receiving.wish.least_tokens:
+        if receiving is None or receiving.spec.tokens - local_tokens < receiving.spec.least_tokens:
             return 0
         receiving.local_tokens = local_tokens
-        if receiving.phase is Phase.ASKING and not receiving.tokens:
+        if receiving.phase is RecvPhase.ASKING and not receiving.tokens:
             receiving.is_put_off = True
             return None
         lacking = receiving.tokens - local_tokens
-        return lacking if lacking >= receiving.wish.least_tokens else 0
+        return lacking if lacking >= receiving.spec.least_tokens else 0
 
     def load(
         self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int] | None = None
     ) -> int | None:
-        """vLLM has allocated for `tokens` matched tokens. Returns the mark to pass before writing.
+        """vLLM has allocated for `tokens` matched tokens. Returns the fence to pass before writing.
 
         `starts` has, by group, the first token of the blocks to fill. By default that is where the hit ends.
         """
         receiving = self.requests[request_id]
-        if receiving.phase in (Phase.MISSED, Phase.DOOMED):
+        if receiving.phase in (RecvPhase.MISSED, RecvPhase.DOOMED):
             self._report_miss(receiving)
             return None
-        receiving.phase, start, mark = Phase.LOADING, receiving.local_tokens, next(self.scheduling.numbers)
+        receiving.phase, start, fence = (
+            RecvPhase.LOADING,
+            receiving.local_tokens,
+            next(self.scheduling.numbers),
+        )
         receiving.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
-        self.scheduling.post(commands.Load(receiving.ask, mark, start, start + tokens, tables, starts or {}))
-        return mark
+        self.scheduling.post(
+            commands.LoadBlocks(receiving.ask, fence, start, start + tokens, tables, starts or {})
+        )
+        return fence
 
     def remove(self, request_id: str) -> None:
         """The request has finished, or goes ahead without a load. The source is released at once."""
         receiving = self.requests.pop(request_id, None)
         if receiving is not None and receiving.ask in self._asks:
-            self.scheduling.post(commands.Cancel(receiving.ask))
-            if receiving.phase is not Phase.LOADING:
+            self.scheduling.post(commands.CancelAsk(receiving.ask))
+            if receiving.phase is not RecvPhase.LOADING:
                 del self._asks[receiving.ask]
 
     def discard_all(self, reason: Reason, now: float) -> None:
-        """Give up every hand-off now, without waiting for the hub. The requests are computed here."""
+        """Give up every hand-off now, without waiting for the control thread. The requests are computed here."""
         for receiving in list(self._asks.values()):
-            self.scheduling.post(commands.Cancel(receiving.ask))
-            # Until the hub says which of them can still be written, all of them can.
+            self.scheduling.post(commands.CancelAsk(receiving.ask))
+            # Until the control thread says which of them can still be written, all of them can.
             self._set_quarantine(receiving.ask, tuple(receiving.blocks))
-            self._end(commands.Ended(receiving.ask, Outcome.MISSED, reason), now)
+            self._end(commands.AskEnded(receiving.ask, AskOutcome.MISSED, reason), now)
         for request_id, report in self.reports.items():
-            if report is Report.LOADED:
-                self.reports[request_id] = Report.RECOMPUTE
-                self.scheduling.tally.add(Metric.FALLBACKS, label=reason.value)
+            if report is LoadResult.LOADED:
+                self.reports[request_id] = LoadResult.RECOMPUTE
+                self.scheduling.stats.add(Metric.FALLBACKS, label=reason.value)
 
     def end_quarantine(self) -> None:
         """No peer can reach the cache any more."""
         for ask in list(self.quarantine):
             self._set_quarantine(ask, ())
 
-    def take(self, event: commands.Available | commands.Ended | commands.Settled, now: float) -> None:
-        if isinstance(event, commands.Settled):
+    def take(
+        self, event: commands.KVAvailable | commands.AskEnded | commands.QuarantineEnded, now: float
+    ) -> None:
+        if isinstance(event, commands.QuarantineEnded):
             self._set_quarantine(event.ask, ())
-        elif isinstance(event, commands.Ended):
-            self._set_quarantine(event.ask, event.exposed)
+        elif isinstance(event, commands.AskEnded):
+            self._set_quarantine(event.ask, event.quarantined)
             self._end(event, now)
         elif (receiving := self._asks.get(event.ask)) is not None:
-            receiving.tokens, receiving.weights = min(event.tokens, receiving.wish.tokens), event.weights
-            if receiving.phase is Phase.ASKING:
-                receiving.phase = Phase.AVAILABLE
+            receiving.tokens, receiving.weights = min(event.tokens, receiving.spec.tokens), event.weights
+            if receiving.phase is RecvPhase.ASKING:
+                receiving.phase = RecvPhase.AVAILABLE
 
-    def take_reports(self, *kinds: Report) -> dict[str, Report]:
+    def take_reports(self, *kinds: LoadResult) -> dict[str, LoadResult]:
         taken = {request_id: report for request_id, report in self.reports.items() if report in kinds}
         for request_id in taken:
             del self.reports[request_id]
@@ -165,30 +175,32 @@ class RecvSet:
 
     def _ask(self, receiving: _Receiving) -> None:
         assert receiving.question is not None
-        receiving.phase, receiving.ask = Phase.ASKING, next(self.scheduling.numbers)
+        receiving.phase, receiving.ask = RecvPhase.ASKING, next(self.scheduling.numbers)
         receiving.tokens, receiving.blocks, receiving.is_put_off = 0, [], False
         receiving.attempts += 1
         self._asks[receiving.ask] = receiving
-        wish = receiving.wish
-        ask = commands.Ask(
-            receiving.ask, receiving.request_id, *receiving.question, wish.tokens, wish.weights
+        spec = receiving.spec
+        ask = commands.OpenAsk(
+            receiving.ask, receiving.request_id, *receiving.question, spec.tokens, spec.weights
         )
         self.scheduling.post(ask)
 
-    def _end(self, ended: commands.Ended, now: float) -> None:
+    def _end(self, ended: commands.AskEnded, now: float) -> None:
         if (receiving := self._asks.pop(ended.ask, None)) is None:
             return
-        request_id, was_loading = receiving.request_id, receiving.phase is Phase.LOADING
+        request_id, was_loading = receiving.request_id, receiving.phase is RecvPhase.LOADING
         if self.requests.get(request_id) is not receiving:
-            self.reports[request_id] = Report.RECOMPUTE  # It was aborted, and vLLM waits to free its blocks.
-        elif ended.outcome is Outcome.LOADED:
-            self.reports[request_id] = Report.LOADED
+            self.reports[request_id] = (
+                LoadResult.RECOMPUTE
+            )  # It was aborted, and vLLM waits to free its blocks.
+        elif ended.outcome is AskOutcome.LOADED:
+            self.reports[request_id] = LoadResult.LOADED
             if self.accept(request_id, receiving.weights):
-                self.scheduling.tally.add(Metric.STALE)
+                self.scheduling.stats.add(Metric.STALE)
             del self.requests[request_id]
-        elif ended.outcome is Outcome.ASK_AGAIN and receiving.attempts < MAX_ATTEMPTS:
+        elif ended.outcome is AskOutcome.ASK_AGAIN and receiving.attempts < MAX_ATTEMPTS:
             if was_loading:
-                self.reports[request_id] = Report.RECOMPUTE
+                self.reports[request_id] = LoadResult.RECOMPUTE
             self._ask(receiving)
         else:
             self._miss(receiving, ended.reason or Reason.PREEMPTED, ended.detail, now)
@@ -196,16 +208,16 @@ class RecvSet:
                 self._report_miss(receiving)
 
     def _miss(self, receiving: _Receiving, reason: Reason, detail: str, now: float) -> None:
-        doomed = receiving.wish.required and reason.is_failure
-        receiving.phase = Phase.DOOMED if doomed else Phase.MISSED
-        receiving.tokens = receiving.wish.tokens if doomed else 0
-        self.scheduling.tally.add(Metric.FALLBACKS, label=reason.value)
-        if receiving.wish.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
+        doomed = receiving.spec.required and reason.is_failure
+        receiving.phase = RecvPhase.DOOMED if doomed else RecvPhase.MISSED
+        receiving.tokens = receiving.spec.tokens if doomed else 0
+        self.scheduling.stats.add(Metric.FALLBACKS, label=reason.value)
+        if receiving.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
             return
         if reason.is_failure:
-            self.scheduling.tally.add(Metric.FAILED)
+            self.scheduling.stats.add(Metric.FAILED)
         if reason is Reason.EXPIRED:
-            self.scheduling.tally.add(Metric.DECLINED)
+            self.scheduling.stats.add(Metric.DECLINED)
         source = f" from {receiving.question[0].address}" if receiving.question else ""
         fate = "fails" if doomed else "is computed here"
         self._warnings.warn(
@@ -214,7 +226,7 @@ class RecvSet:
 
     def _report_miss(self, receiving: _Receiving) -> None:
         self.reports[receiving.request_id] = (
-            Report.FAILED if receiving.phase is Phase.DOOMED else Report.RECOMPUTE
+            LoadResult.FAILED if receiving.phase is RecvPhase.DOOMED else LoadResult.RECOMPUTE
         )
         del self.requests[receiving.request_id]
 
@@ -225,4 +237,4 @@ class RecvSet:
         if blocks or before:
             self.scheduling.pins.pin(blocks)
             self.scheduling.pins.unpin(before)
-            self.scheduling.tally.add(Metric.QUARANTINED, sum(map(len, self.quarantine.values())))
+            self.scheduling.stats.add(Metric.QUARANTINED, sum(map(len, self.quarantine.values())))

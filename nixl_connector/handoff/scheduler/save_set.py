@@ -1,7 +1,7 @@
 """The requests whose KV is to be handed over, and the blocks that are pinned for them.
 
 A block is saved once, in the step that completes it. Saving copies nothing: it pins the block and tells
-the hub, which offers it as soon as every worker has finished that step.
+the control thread, which offers it as soon as every worker has finished that step.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,9 @@ from nixl_connector.metrics import Metric
 
 # A target with larger blocks fills the first block of its window from that block's start.
 WINDOW_SLACK_TOKENS = 256
-GIVE_WAY_S = 0.05  # How long the hub gets to release a hold, before a running request is preempted instead.
+GIVE_WAY_S = (
+    0.05  # How long the control thread gets to release a hold, before a running request is preempted instead.
+)
 
 
 @dataclass(slots=True)
@@ -46,7 +48,7 @@ class SaveSet:
         final_at = min(tokens + self.lookahead_tokens, prefill_tokens)
         saving = self.requests[request_id] = _Saving(self.new_hold_id(), prompt, tokens, final_at)
         self.pinned[saving.hold] = []
-        self.scheduling.post(commands.Offer(saving.hold, prompt, tokens))
+        self.scheduling.post(commands.AddHold(saving.hold, prompt, tokens))
 
     def is_saving(self, request_id: str) -> bool:
         saving = self.requests.get(request_id)
@@ -55,7 +57,7 @@ class SaveSet:
     def save(
         self, request_id: str, computed: int, tables: Callable[[int], Tables], weights: str
     ) -> int | None:
-        """Save what is final once `computed` tokens are. Returns the mark to pass, if anything is new."""
+        """Save what is final once `computed` tokens are. Returns the fence to pass, if anything is new."""
         saving = self.requests[request_id]
         start, end = saving.saved_tokens, self._final_tokens(saving, computed)
         if end <= start or saving.hold not in self.pinned:  # Its peer may have let the hold go.
@@ -65,14 +67,14 @@ class SaveSet:
         for index, group in self.groups.items():
             positions = _new_positions(group, start, end, saving.tokens)
             if ids := by_group[index][positions.start : positions.stop]:
-                blocks.append(commands.Blocks(index, positions.start, ids))
+                blocks.append(commands.TableSlice(index, positions.start, ids))
                 real = [block for block in ids if block != commands.NULL_BLOCK]
                 self.scheduling.pins.pin(real)
                 self.pinned[saving.hold] += real
                 self._count(len(real))
-        saving.saved_tokens, mark = end, next(self.scheduling.numbers)
-        self.scheduling.post(commands.Save(saving.hold, mark, end, tuple(blocks), weights))
-        return mark
+        saving.saved_tokens, fence = end, next(self.scheduling.numbers)
+        self.scheduling.post(commands.SaveBlocks(saving.hold, fence, end, tuple(blocks), weights))
+        return fence
 
     def restart(self, request_id: str, reason: Reason) -> bool:
         """The request has lost its blocks and will be computed again. Returns whether any were unpinned."""
@@ -91,7 +93,7 @@ class SaveSet:
         if saving is None:
             return None
         if lease_s is not None and saving.saved_tokens == saving.tokens:
-            self.scheduling.post(commands.Keep(saving.hold, lease_s, is_optional))
+            self.scheduling.post(commands.KeepHold(saving.hold, lease_s, is_optional))
         else:
             self._revoke(saving.hold, Reason.ABORTED)
         return (saving.hold, len(saving.prompt.token_ids)) if lease_s is not None else None
@@ -104,13 +106,13 @@ class SaveSet:
 
     def make_room(self, blocks: int) -> None:
         """Have holds that no peer has asked about give way, until this many more blocks are unpinned."""
-        self.scheduling.post(commands.Yield(self._pinned_blocks - blocks))
+        self.scheduling.post(commands.EvictHolds(self._pinned_blocks - blocks))
 
     def offer_again(self) -> None:
-        """To a new hub, once all that had been saved is revoked."""
+        """To a new control thread, once all that had been saved is revoked."""
         for saving in self.requests.values():
             if saving.hold in self.pinned:
-                self.scheduling.post(commands.Offer(saving.hold, saving.prompt, saving.tokens))
+                self.scheduling.post(commands.AddHold(saving.hold, saving.prompt, saving.tokens))
 
     def may_make_room(self, now: float) -> bool:
         """Whether `make_room` may yet have an effect. Kept conversations fill a cache in normal use."""
@@ -128,8 +130,8 @@ class SaveSet:
             self._count(-len(blocks))
 
     def _revoke(self, hold: str, reason: Reason) -> None:
-        # In this order, so that the hub learns of it before any worker can have reused a block.
-        self.scheduling.post(commands.Revoke(hold, reason))
+        # In this order, so that the control thread learns of it before any worker can have reused a block.
+        self.scheduling.post(commands.RevokeHold(hold, reason))
         self.release(hold)
 
     def _final_tokens(self, saving: _Saving, computed: int) -> int:
@@ -140,7 +142,7 @@ class SaveSet:
 
     def _count(self, blocks: int) -> None:
         self._pinned_blocks += blocks
-        self.scheduling.tally.add(Metric.HELD, self._pinned_blocks)
+        self.scheduling.stats.add(Metric.HELD, self._pinned_blocks)
 
 
 def _new_positions(group: Group, start: int, end: int, total: int) -> range:

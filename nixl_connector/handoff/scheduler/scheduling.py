@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from nixl_connector.handoff.commands import Command
-from nixl_connector.metrics import Tally
+from nixl_connector.metrics import Stats
 
 Tables = list[list[int]]  # Block ids by cache group and position. A recurrent group has one entry.
 
@@ -23,5 +23,5 @@ class Pins(Protocol):
 class Scheduling:
     pins: Pins
     post: Callable[[Command], None]
-    numbers: Iterator[int] = field(default_factory=itertools.count)  # For marks and asks.
-    tally: Tally = field(default_factory=Tally)
+    numbers: Iterator[int] = field(default_factory=itertools.count)  # For fences and asks.
+    stats: Stats = field(default_factory=Stats)

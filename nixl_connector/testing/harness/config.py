@@ -14,14 +14,14 @@ from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from nixl_connector.testing.harness.options import CONNECTORS, VOCAB_SIZE, Model, RigOptions
+from nixl_connector.testing.harness.options import CONNECTORS, VOCAB_SIZE, HarnessOptions, Model
 
-MODEL_NAME = "rig"
+MODEL_NAME = "harness"
 QUERY_HEADS = 32
 MLA_ROPE_SIZE = 8
 
 
-class RigForCausalLM(torch.nn.Module):
+class HarnessForCausalLM(torch.nn.Module):
     """Has the signatures by which vLLM recognises a text model. It is never instantiated."""
 
     supports_pp = True
@@ -33,10 +33,10 @@ class RigForCausalLM(torch.nn.Module):
     def compute_logits(self, hidden_states: Any) -> None: ...
 
 
-ModelRegistry.register_model(RigForCausalLM.__name__, RigForCausalLM)
+ModelRegistry.register_model(HarnessForCausalLM.__name__, HarnessForCausalLM)
 
 
-def build_config(options: RigOptions, executor_class: type, folder: Path) -> Any:
+def build_config(options: HarnessOptions, executor_class: type, folder: Path) -> Any:
     """The config that vLLM would build on a GPU. `folder` becomes the model's."""
     max_model_len = (options.num_blocks - 1) * options.block_size
     if options.model.sliding_window is not None:
@@ -74,7 +74,7 @@ def build_config(options: RigOptions, executor_class: type, folder: Path) -> Any
     return config
 
 
-def layer_spec(options: RigOptions, layer: int) -> Any:
+def layer_spec(options: HarnessOptions, layer: int) -> Any:
     """What one rank's attention layer tells vLLM: a spec, or from 0.35 on a layer config."""
     model, window = options.model, options.model.window_of(layer)
     has_layer_configs = hasattr(specs, "KVCacheLayerConfig")
@@ -103,7 +103,7 @@ def layer_spec(options: RigOptions, layer: int) -> Any:
     return manager.layer_config(spec, sliding_window=window, bounded_replay=model.window_is_replayed)
 
 
-def _transfer_config(options: RigOptions) -> Any:
+def _transfer_config(options: HarnessOptions) -> Any:
     identity = {"model_id": MODEL_NAME} if options.connector == "ours" else {}
     return KVTransferConfig(
         **CONNECTORS[options.connector],
@@ -116,7 +116,7 @@ def _transfer_config(options: RigOptions) -> Any:
 
 def _hf_config(model: Model) -> dict[str, Any]:
     common = {
-        "architectures": [RigForCausalLM.__name__],
+        "architectures": [HarnessForCausalLM.__name__],
         "vocab_size": VOCAB_SIZE,
         "max_position_embeddings": 2**24,  # A fact of the model, which caches of any size must share.
         "num_hidden_layers": model.layers,

@@ -1,4 +1,4 @@
-"""The rig itself: vLLM's engine core, stepped by its caller."""
+"""The harness itself: vLLM's engine core, stepped by its caller."""
 
 import copy
 import os
@@ -21,8 +21,8 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from nixl_connector.testing.harness.config import build_config
-from nixl_connector.testing.harness.executor import RigExecutor
-from nixl_connector.testing.harness.options import PREFILL_LEG, RigOptions
+from nixl_connector.testing.harness.executor import HarnessExecutor
+from nixl_connector.testing.harness.options import PREFILL_LEG, HarnessOptions
 from nixl_connector.testing.harness.worker import Controls, Worker
 from nixl_connector.tools.host import free_port
 
@@ -64,10 +64,10 @@ class WakeableCore(core.EngineCore):  # type: ignore[misc]
             self.input_queue.get_nowait()
 
 
-class Rig:
+class Harness:
     """One engine. Any number of them can be stepped from one thread."""
 
-    def __init__(self, options: RigOptions) -> None:
+    def __init__(self, options: HarnessOptions) -> None:
         self.options = options
         self.port = options.port or free_port()
         self.controls = Controls()
@@ -87,9 +87,9 @@ class Rig:
             shared_process,
             tempfile.TemporaryDirectory() as folder,
         ):
-            self.config = build_config(options, RigExecutor, Path(folder))
+            self.config = build_config(options, HarnessExecutor, Path(folder))
             self.core = (WakeableCore if options.wakeable else core.EngineCore)(
-                self.config, lambda config: RigExecutor(config, options, self.controls), True
+                self.config, lambda config: HarnessExecutor(config, options, self.controls), True
             )
         self.scheduler = self.core.scheduler
         self.connector = self.scheduler.get_kv_connector()
@@ -171,7 +171,7 @@ class Rig:
         return bool(ran_forward)
 
     def take_input(self) -> None:
-        """What a served engine does between two steps. The rig must be wakeable."""
+        """What a served engine does between two steps. The harness must be wakeable."""
         self.core._process_input_queue()
 
     def check(self) -> int:
@@ -215,18 +215,18 @@ class Rig:
                 del self._jobs[output.request_id]
 
 
-def run_until(done: Callable[[], object], *rigs: Rig, timeout_s: float = 30.0) -> None:
-    """Steps the rigs in turn, at the pace of vLLM's loop, until `done()` is true."""
+def run_until(done: Callable[[], object], *harnesses: Harness, timeout_s: float = 30.0) -> None:
+    """Steps the harnesses in turn, at the pace of vLLM's loop, until `done()` is true."""
     deadline = time.monotonic() + timeout_s
     while not done():
         if time.monotonic() > deadline:
             raise TimeoutError(f"the engines did not get there in {timeout_s:g} s")
-        ran_forward = [rig.step() for rig in rigs]
+        ran_forward = [harness.step() for harness in harnesses]
         if not any(ran_forward):
             time.sleep(IDLE_STEP_SLEEP_S)
 
 
-def hand_off(prefiller: Rig, decoder: Rig, prompt: Sequence[int], max_tokens: int = 1) -> Job:
+def hand_off(prefiller: Harness, decoder: Harness, prompt: Sequence[int], max_tokens: int = 1) -> Job:
     """Runs both legs as a sequential router does, and returns the finished decode leg."""
     name = uuid.uuid4().hex
     prefill = prefiller.add(prompt, PREFILL_LEG, name=name)

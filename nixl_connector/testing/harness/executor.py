@@ -9,16 +9,16 @@ from typing import Any
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.serial_utils import run_method
 
-from nixl_connector.testing.harness.options import RigOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from nixl_connector.testing.harness.worker import Controls, Worker
 
 
-class RigExecutor(Executor):  # type: ignore[misc]
+class HarnessExecutor(Executor):  # type: ignore[misc]
     """Passes data as the single-process executor does, or by copy as the multiprocess one does."""
 
     supports_pp = True
 
-    def __init__(self, config: Any, options: RigOptions, controls: Controls) -> None:
+    def __init__(self, config: Any, options: HarnessOptions, controls: Controls) -> None:
         self._aggregated = config.parallel_config.distributed_executor_backend == "mp"
         self.workers = [
             Worker(copy.deepcopy(config) if self._aggregated else config, options, rank, controls)

@@ -1,4 +1,4 @@
-"""What a rig pretends to be. Plain data, so that it can be sent to another process."""
+"""What a harness pretends to be. Plain data, so that it can be sent to another process."""
 
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ class Model(msgspec.Struct, frozen=True):
         return self.sliding_window if layer % 2 else None
 
 
-class RigOptions(msgspec.Struct, frozen=True):
+class HarnessOptions(msgspec.Struct, frozen=True):
     role: Literal["kv_producer", "kv_consumer", "kv_both"]
     connector: str = "ours"  # A key of CONNECTORS.
     extra_config: dict[str, Any] = {}

@@ -25,7 +25,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from nixl_connector.testing.harness.config import layer_spec
 from nixl_connector.testing.harness.forward import Context, Forward, Layer
-from nixl_connector.testing.harness.options import RigOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from nixl_connector.testing.harness.values import LayerValues
 
 # The cache's size is set in blocks, so vLLM only has to find this sufficient.
@@ -40,7 +40,7 @@ class WrongKVError(AssertionError):
 
 @dataclass
 class Controls:
-    """How the forward pass behaves; all ranks of a rig share it, and it may change between steps."""
+    """How the forward pass behaves; all ranks of a harness share it, and it may change between steps."""
 
     write: bool = True
     # When off, contexts wait in `Worker.unchecked`, so that the check costs a timed run nothing.
@@ -52,7 +52,7 @@ class Controls:
 class Worker:
     """Answers the calls that vLLM's executor makes, under the names that vLLM gives them."""
 
-    def __init__(self, config: Any, options: RigOptions, rank: int, controls: Controls) -> None:
+    def __init__(self, config: Any, options: HarnessOptions, rank: int, controls: Controls) -> None:
         self.pp_rank, self.tp_rank = divmod(rank, options.tp)
         self.unchecked: list[Context] = []
         self.connector: Any = None
@@ -221,7 +221,7 @@ def _group(rank: int, size: int) -> SimpleNamespace:
     )
 
 
-def _attention_backend(options: RigOptions) -> Any:
+def _attention_backend(options: HarnessOptions) -> Any:
     """Passes for a GPU backend, whose pages are plain and not packed."""
     answers = {
         "get_name": "FLASHMLA" if options.model.mla else "FLASH_ATTN",

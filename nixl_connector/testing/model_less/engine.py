@@ -9,21 +9,21 @@ from functools import partial
 
 import torch
 
-from nixl_connector.config import SideChannel, read_settings
+from nixl_connector.config import SideChannelConfig, read_settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.control.context import travelling_groups
-from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report, Wish
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.scheduling import Scheduling, Tables
 from nixl_connector.handoff.ticket import Ticket, read_ticket, write_ticket
 from nixl_connector.layout.geometry import Group, Kind
-from nixl_connector.metrics import Metric, Shape, Tally
+from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.testing.model_less.cache import Cache, Stretch
 from nixl_connector.testing.model_less.pool import Pool, blocks_of
 from nixl_connector.testing.model_less.records import Params, Request, Result, Spec, State
-from nixl_connector.transport.control.thread import Hub
-from nixl_connector.transport.worker.agent import Mover
+from nixl_connector.transport.control.thread import ControlThread
+from nixl_connector.transport.worker.agent import WorkerAgent
 from nixl_connector.trust import Address, Trust
 
 # They differ, so that a source's unwritten bytes show up in the target.
@@ -47,7 +47,7 @@ class _Load:
     miss: tuple[Reason | None, str] = (None, "")
 
 
-class BareEngine:
+class ModelLessEngine:
     """For one thread, which calls `step` whenever `on_news` has been called."""
 
     def __init__(
@@ -66,31 +66,33 @@ class BareEngine:
             for rank, geometry in enumerate(spec.ranks)
         ]
         with ExitStack() as started:
-            self.movers = []
+            self.agents = []
             for geometry, cache in zip(spec.ranks, self._caches, strict=True):
-                self.movers.append(Mover(geometry, cache.regions, self._settings, receives=spec.receives))
-                started.callback(self.movers[-1].stop)
-            self.hub = Hub(
-                [mover.port for mover in self.movers],
-                facts=spec.facts,
+                self.agents.append(
+                    WorkerAgent(geometry, cache.regions, self._settings, receives=spec.receives)
+                )
+                started.callback(self.agents[-1].stop)
+            self.control_thread = ControlThread(
+                [agent.endpoint for agent in self.agents],
+                fingerprint=spec.fingerprint,
                 settings=self._settings,
                 trust=trust,
-                where=SideChannel(Address(spec.host, spec.port), Address(bind_host, spec.port), False),
+                where=SideChannelConfig(Address(spec.host, spec.port), Address(bind_host, spec.port), False),
                 lookahead_tokens=spec.lookahead_tokens,
                 on_news=on_news,
             )
-            started.callback(self.hub.stop)
+            started.callback(self.control_thread.stop)
             self.stop = started.pop_all().close
         self._pool = Pool(spec.ranks[0], scattered=spec.scattered, on_free=self._wipe)
-        self._scheduling = Scheduling(self._pool, self.hub.post)
-        groups, new_hold_id = travelling_groups(self.hub.card), partial(secrets.token_hex, 12)
+        self._scheduling = Scheduling(self._pool, self.control_thread.post)
+        groups, new_hold_id = travelling_groups(self.control_thread.info), partial(secrets.token_hex, 12)
         self._saves = SaveSet(self._scheduling, groups, spec.lookahead_tokens, new_hold_id)
         self._recvs = RecvSet(self._scheduling)
         self._prefills: dict[str, _Prefill] = {}
         self._loads: dict[str, _Load] = {}
         self._results: list[Result] = []
         self._stray_bytes = 0
-        self._totals = Tally()
+        self._totals = Stats()
 
     def prefill(self, request: Request, computed: int) -> Params | None:
         """Compute the prompt up to `computed`. Returns the ticket at its end, unless there is no room."""
@@ -116,8 +118,8 @@ class BareEngine:
             return None
         hold = self._finish_prefill(request.id, self._settings.kv_lease_duration)
         assert hold is not None
-        ticket = Ticket(self.hub.address, self._trust.sign(self.hub.address), *hold)
-        return write_ticket(ticket, for_decode=True, engine_id=ENGINE_ID, tp_size=len(self.movers))
+        ticket = Ticket(self.control_thread.address, self._trust.sign(self.control_thread.address), *hold)
+        return write_ticket(ticket, for_decode=True, engine_id=ENGINE_ID, tp_size=len(self.agents))
 
     def load(self, request: Request, params: Params, local_tokens: int = 0) -> None:
         """Fetch the prompt's KV after the first `local_tokens`. Ends in one `Result`."""
@@ -126,8 +128,8 @@ class BareEngine:
             self._results.append(Result(request.id, reason=Reason.UNTRUSTED))
             return
         self._loads[request.id] = _Load(request, local_tokens)
-        wish = Wish(request.tokens - self._kept_back_tokens, required=False)
-        self._recvs.add(request.id, wish, ticket, request.prompt)
+        spec = RecvSpec(request.tokens - self._kept_back_tokens, required=False)
+        self._recvs.add(request.id, spec, ticket, request.prompt)
         self.step()
 
     def abort(self, request_id: str) -> None:
@@ -140,12 +142,12 @@ class BareEngine:
                 self._give_up(load)
 
     def step(self) -> None:
-        while self.hub.events:
-            self._take(self.hub.events.popleft())
-        for request_id, report in self._recvs.take_reports(*Report).items():
+        while self.control_thread.events:
+            self._take(self.control_thread.events.popleft())
+        for request_id, report in self._recvs.take_reports(*LoadResult).items():
             load = self._loads[request_id]
             assert load.tables is not None
-            if report is Report.LOADED and not load.aborted:
+            if report is LoadResult.LOADED and not load.aborted:
                 self._results.append(self._check(self._loads.pop(request_id), load.tables))
             self._pool.unpin(blocks_of(load.tables))
             load.tables = None
@@ -166,17 +168,19 @@ class BareEngine:
         self.step()
         if audit and not self._pool.used_blocks:
             self._stray_bytes += sum(cache.wipe_all() for cache in self._caches)
-        for samples in (self.hub.take_samples(), self._scheduling.tally.take()):
+        for samples in (self.control_thread.take_samples(), self._scheduling.stats.take()):
             self._totals.merge(
-                {k: v for k, v in samples.items() if Metric[k].value.shape is not Shape.HISTOGRAM}
+                {k: v for k, v in samples.items() if Metric[k].value.type is not MetricType.HISTOGRAM}
             )
-        totals = Tally()
+        totals = Stats()
         totals.merge(self._totals.samples)
         results, self._results = self._results, []
         quarantined = sum(map(len, self._recvs.quarantine.values()))
         counts = (self._pool.used_blocks, quarantined, self._stray_bytes)
-        is_moving = self.hub.node.is_writing() or bool(self.hub.node.writers())
-        return State(self.hub.address.port, *counts, is_moving, results, totals.samples)
+        is_moving = self.control_thread.controller.is_writing() or bool(
+            self.control_thread.controller.writers()
+        )
+        return State(self.control_thread.address.port, *counts, is_moving, results, totals.samples)
 
     def _finish_prefill(self, request_id: str, lease_s: float | None) -> tuple[str, int] | None:
         hold = self._saves.finish(request_id, lease_s)
@@ -184,10 +188,10 @@ class BareEngine:
         return hold
 
     def _take(self, event: commands.Event) -> None:
-        if isinstance(event, commands.Released):
+        if isinstance(event, commands.HoldReleased):
             self._saves.release(event.hold)
             return
-        if isinstance(event, commands.Ended) and event.reason is not None:
+        if isinstance(event, commands.AskEnded) and event.reason is not None:
             for request_id, receiving in self._recvs.requests.items():
                 if receiving.ask == event.ask:
                     self._loads[request_id].miss = event.reason, event.detail
@@ -226,10 +230,10 @@ class BareEngine:
     def _wipe(self, blocks: Sequence[int]) -> int:
         return sum(cache.wipe(blocks) for cache in self._caches)
 
-    def _pass(self, mark: int | None) -> None:
-        if mark is not None:
-            for mover in self.movers:
-                mover.mark([mark])
+    def _pass(self, fence: int | None) -> None:
+        if fence is not None:
+            for agent in self.agents:
+                agent.fence([fence])
 
 
 def device_name(device: str) -> str:

@@ -1,4 +1,4 @@
-"""What a bare engine is told and what it reports. All of it can cross to another process."""
+"""What a model-less engine is told and what it reports. All of it can cross to another process."""
 
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ class Spec(Struct, frozen=True):
     ranks: Annotated[tuple[RankGeometry, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     receives: bool
     config: dict[str, Any] = {}  # As `kv_connector_extra_config`.
-    facts: dict[str, str] = {}
+    fingerprint: dict[str, str] = {}
     lookahead_tokens: int = 0
     scattered: bool = True  # The order in which blocks are handed out.
     host: str = "127.0.0.1"  # Of the side channel, as tickets name it.

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.errors import CommandError
-from nixl_connector.testing.harness.options import RigOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from nixl_connector.tools.bench.agent import READY, shared_secret
 from nixl_connector.tools.bench.cells import BLOCK_SIZE, CONTENDERS, GEOMETRIES, Cell
 from nixl_connector.tools.bench.channel import Address, Remote
@@ -85,7 +85,7 @@ class Hosts:
     def engines(self, contender: str, cell: Cell, cache_blocks: int = 0, **changes: Any) -> Iterator[Pair]:
         """A pair for cells like `cell`, with caches that hold its wave unless `cache_blocks` says more."""
         connector, event_driven = CONTENDERS[contender]
-        common = RigOptions(
+        common = HarnessOptions(
             "kv_both",
             connector,
             model=cell.model,

@@ -1,4 +1,4 @@
-"""The measurements made on rigs. Each has its processes to itself, and ends them."""
+"""The measurements made on harnesses. Each has its processes to itself, and ends them."""
 
 import itertools
 import statistics

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.testing.model_less.records import Spec
 from nixl_connector.testing.shapes import LAYOUTS, Attention, Deployment, Layer, Recurrent, build
 from nixl_connector.values import MIB
@@ -24,7 +24,7 @@ class Side:
     scattered: bool = True
     staging_bytes: int = MIB  # Slots of 64 KiB, so that even a short load takes several parts.
 
-    def spec(self, path: Path, *, receives: bool) -> Spec:
+    def spec(self, path: TransferPath, *, receives: bool) -> Spec:
         ranks = build(self.layers, self.deployment)
         if self.convertible:
             finer = build(self.layers, replace(self.deployment, packed=False))
@@ -35,8 +35,8 @@ class Side:
             "staging_bytes": self.staging_bytes,
             "kv_load_timeout": LOAD_TIMEOUT_S,
         }
-        facts = {"checkpoint": self.checkpoint}
-        return Spec(ranks, receives, config, facts, self.lookahead_tokens, self.scattered)
+        fingerprint = {"checkpoint": self.checkpoint}
+        return Spec(ranks, receives, config, fingerprint, self.lookahead_tokens, self.scattered)
 
 
 @dataclass(frozen=True, slots=True)

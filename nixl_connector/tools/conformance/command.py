@@ -121,7 +121,7 @@ def _run_cases(args: argparse.Namespace, remote: Remote, trust: Trust, results: 
                 console.print(f"{len(results.cases)}/{total} {section}")
             for path in paths:
                 progress.update(task, description=f"{section}, {path}")
-                for verdict in runner.run(section, SECTIONS[section].cases, config.Path(path)):
+                for verdict in runner.run(section, SECTIONS[section].cases, config.TransferPath(path)):
                     results.cases.append(verdict)
                     progress.advance(task)
                     if _is_hopeless(results.cases):

@@ -1,4 +1,4 @@
-"""A process that runs bare engines for one caller at a time."""
+"""A process that runs model-less engines for one caller at a time."""
 
 import itertools
 import traceback
@@ -7,7 +7,7 @@ from typing import NoReturn
 import msgspec
 
 from nixl_connector.errors import CommandError, SetupError
-from nixl_connector.testing.model_less.engine import BareEngine, device_name
+from nixl_connector.testing.model_less.engine import ModelLessEngine, device_name
 from nixl_connector.tools.conformance import remote
 from nixl_connector.tools.conformance.remote import Reply
 from nixl_connector.tools.rpc import Line
@@ -22,7 +22,7 @@ _decode_call = msgspec.msgpack.Decoder(remote.Call).decode
 class Host:
     def __init__(self, listen: Address, trust: Trust, device: str) -> None:
         self._listen, self._trust, self._device = listen, trust, device
-        self._engines: dict[int, BareEngine] = {}
+        self._engines: dict[int, ModelLessEngine] = {}
         self._numbers = itertools.count()
         self._caller = b""
         try:
@@ -79,12 +79,12 @@ class Host:
 
     def _start(self, call: remote.Start) -> Reply:
         ranks = call.spec.ranks
-        if len(ranks) + sum(len(engine.movers) for engine in self._engines.values()) > MAX_WORKERS:
+        if len(ranks) + sum(len(engine.agents) for engine in self._engines.values()) > MAX_WORKERS:
             return Reply(error=f"it runs at most {MAX_WORKERS} workers")
         if sum(sum(rank.region_bytes) for rank in ranks) > MAX_CACHE_BYTES:
             return Reply(error=f"it takes caches of at most {MAX_CACHE_BYTES} bytes")
         number, wake = next(self._numbers), self._line.reactor.wake
-        self._engines[number] = BareEngine(call.spec, self._trust, wake, self._device, self._listen.host)
+        self._engines[number] = ModelLessEngine(call.spec, self._trust, wake, self._device, self._listen.host)
         return Reply(engine=number)
 
     def _stop_all(self) -> None:

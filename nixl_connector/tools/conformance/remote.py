@@ -1,4 +1,4 @@
-"""Bare engines in another process, perhaps on another host: the calls, and the caller's end."""
+"""Model-less engines in another process, perhaps on another host: the calls, and the caller's end."""
 
 import importlib.metadata
 import secrets
@@ -112,7 +112,7 @@ class Remote:
 
 @dataclass(frozen=True, slots=True)
 class RemoteEngine:
-    """See `BareEngine`."""
+    """See `ModelLessEngine`."""
 
     remote: Remote
     number: int
@@ -161,7 +161,7 @@ def wait_ready(host: Server) -> None:
 def local_host(
     name: str, device: str, env: Mapping[str, str], while_it_starts: Callable[[], None] = lambda: None
 ) -> Iterator[tuple[Address, Trust]]:
-    """Runs a process for bare engines on loopback, with a secret of its own. Yields once it listens."""
+    """Runs a process for model-less engines on loopback, with a secret of its own. Yields once it listens."""
     address, secret = Address("127.0.0.1", free_port()), secrets.token_hex(32)
     log = Path(tempfile.mkdtemp(prefix="nixl-connector-"), "engines.log")
     with ExitStack() as clean_up:

@@ -12,11 +12,11 @@ from math import lcm
 
 from msgspec.structs import replace
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.errors import SetupError
 from nixl_connector.fallbacks import Reason
 from nixl_connector.metrics import Metric
-from nixl_connector.testing.model_less.engine import BareEngine
+from nixl_connector.testing.model_less.engine import ModelLessEngine
 from nixl_connector.testing.model_less.records import Params, Request, Result, State
 from nixl_connector.tools.conformance.cases import LOAD_TIMEOUT_S, Case, Side
 from nixl_connector.tools.conformance.remote import Remote, RemoteEngine, RemoteError
@@ -35,7 +35,7 @@ class Failure(Exception):
 class _Target:
     """An engine, and what it has reported during the present case."""
 
-    engine: BareEngine
+    engine: ModelLessEngine
     before: State
     results: list[Result] = field(default_factory=list)
 
@@ -49,11 +49,11 @@ class Runner:
     def __init__(self, remote: Remote, trust: Trust, device: str) -> None:
         self._remote, self._trust, self._device = remote, trust, device
         self._sources: dict[tuple[Side, int], RemoteEngine] = {}
-        self._targets: dict[tuple[Side, int], BareEngine] = {}
+        self._targets: dict[tuple[Side, int], ModelLessEngine] = {}
         self._news = threading.Event()
         self._seeds = itertools.count(1)
 
-    def run(self, section: str, cases: Sequence[Case], path: Path) -> Iterator[Verdict]:
+    def run(self, section: str, cases: Sequence[Case], path: TransferPath) -> Iterator[Verdict]:
         """Raises NoAnswer if the other process is lost."""
         try:
             for nth, case in enumerate(cases):
@@ -69,7 +69,7 @@ class Runner:
         finally:
             self._stop_engines()
 
-    def _run(self, case: Case, path: Path) -> int:
+    def _run(self, case: Case, path: TransferPath) -> int:
         sources = [self._sources[case.source, replica] for replica in range(case.replicas)]
         engines = [self._targets[case.target, replica] for replica in range(case.replicas)]
         targets = [_Target(engine, engine.state()) for engine in engines]
@@ -106,7 +106,7 @@ class Runner:
                 raise Failure("the load ended before the prefill")
         _ticket(source, prefill)
 
-    def _judge(self, case: Case, path: Path, target: _Target) -> int:
+    def _judge(self, case: Case, path: TransferPath, target: _Target) -> int:
         def is_over() -> bool:
             target.look()
             return len(target.results) == case.replicas
@@ -119,7 +119,7 @@ class Runner:
         if stray_bytes := state.stray_bytes - target.before.stray_bytes:
             raise Failure(f"{stray_bytes} bytes changed that were not to be written")
         received = Counter(state.metric(Metric.RECEIVED)) - Counter(target.before.metric(Metric.RECEIVED))
-        if path is not Path.AUTO and set(received) - {path.value}:
+        if path is not TransferPath.AUTO and set(received) - {path.value}:
             raise Failure(f"it took another path: bytes by path were {dict(received)}")
         if received.total() != (needed := sum(result.right_bytes for result in target.results)):
             raise Failure(f"{received.total()} bytes crossed the wire to bring {needed}")
@@ -136,7 +136,7 @@ class Runner:
             self._news.wait(max(POLL_S, waited_s / 4))
             self._news.clear()
 
-    def _start_engines(self, cases: Sequence[Case], path: Path) -> None:
+    def _start_engines(self, cases: Sequence[Case], path: TransferPath) -> None:
         """Both processes at once: starting NIXL's agents is most of a run's work."""
         replicas = [(case, replica) for case in cases for replica in range(case.replicas)]
 
@@ -149,7 +149,9 @@ class Runner:
             sources = beside.submit(start_sources)
             for side, replica in dict.fromkeys((case.target, replica) for case, replica in replicas):
                 spec = side.spec(path, receives=True)
-                self._targets[side, replica] = BareEngine(spec, self._trust, self._news.set, self._device)
+                self._targets[side, replica] = ModelLessEngine(
+                    spec, self._trust, self._news.set, self._device
+                )
             sources.result()
 
     def _stop_engines(self) -> None:

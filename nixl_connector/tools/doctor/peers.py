@@ -20,11 +20,11 @@ ANSWER_S = 8.0
 
 class Peer(NamedTuple):
     address: Address
-    profile: wire.Profile
+    profile: wire.InquiryReply
 
     @property
     def receives(self) -> bool:
-        return any(rank.slots for rank in self.profile.card.ranks)
+        return any(rank.slots for rank in self.profile.info.ranks)
 
 
 def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float) -> wire.FromSource:
@@ -42,9 +42,9 @@ def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float
     raise NoAnswer(f"it did not answer within {timeout_s:g} s")
 
 
-def inquire(line: Line, address: Address) -> wire.Profile:
+def inquire(line: Line, address: Address) -> wire.InquiryReply:
     answer = ask(line, address, wire.Inquiry(secrets.token_hex(12)), ANSWER_S)
-    if not isinstance(answer, wire.Profile):
+    if not isinstance(answer, wire.InquiryReply):
         raise NoAnswer("it does not describe itself")
     return answer
 
@@ -66,7 +66,7 @@ def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
             )
         return None, [Finding(check, Status.FAIL, f"{address}: {error}.", remedy, where)]
 
-    ranks, versions = peer.profile.card.ranks, peer.profile.versions
+    ranks, versions = peer.profile.info.ranks, peer.profile.versions
     role = "sends and receives" if peer.receives else "only sends"
     proof = "It shares this secret." if trust.secrets else "It has no secret either."
     found = [
@@ -88,7 +88,7 @@ def check_pair(first: Peer, second: Peer, settings: Settings) -> Iterator[Findin
         try:
             if not set(source.profile.versions) & set(target.profile.versions):
                 raise Incompatible("the wire version", source.profile.versions, target.profile.versions)
-            lanes_between(source.profile.card, target.profile.card, settings)
+            lanes_between(source.profile.info, target.profile.info, settings)
         except Incompatible as error:
             data: dict[str, str | float] = {
                 "field": error.field,

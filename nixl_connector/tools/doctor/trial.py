@@ -24,7 +24,7 @@ from nixl_connector.tools.rpc import Line, NoAnswer
 from nixl_connector.transport.worker import probe
 from nixl_connector.transport.worker.agent import MIN_POLL_S
 from nixl_connector.transport.worker.device import Device
-from nixl_connector.transport.worker.nixl_agent import Agent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.trust import Address, Trust
 from nixl_connector.values import MIB
@@ -38,7 +38,7 @@ def run(trial: Trial) -> Outcome:
     settings = read_settings(trial.config | {"staging_bytes": STAGING_BYTES})
     device = Device(torch.device("cuda", 0) if trial.device == "cuda" else torch.device("cpu"))
     device.select()
-    agent, (geometry,) = Agent(settings), build([Attention()], Deployment())
+    agent, (geometry,) = NixlAgent(settings), build([Attention()], Deployment())
     try:
         regions = [
             torch.zeros(nbytes, dtype=torch.uint8, device=device.torch) for nbytes in geometry.region_bytes
@@ -48,28 +48,28 @@ def run(trial: Trial) -> Outcome:
             profile = peers.inquire(line, trial.peer)
             # One worker at a time: all at once would share this process's one adapter.
             welcomes = {
-                number: _pair(line, trial.peer, profile.card, replace(staging.card, geometry=rank.geometry))
-                for number, rank in enumerate(profile.card.ranks)
+                number: _pair(line, trial.peer, profile.info, replace(staging.info, geometry=rank.geometry))
+                for number, rank in enumerate(profile.info.ranks)
                 if rank.geometry.fields
             }
         # Only the writer chooses a transport, so write back: to the slot that is there for probes.
-        theirs = next(iter(welcomes.values())).card.ranks[0]
+        theirs = next(iter(welcomes.values())).info.ranks[0]
         back = probe.Probe(agent, staging, agent.connect(theirs.agent), theirs)
         _finish(back.connect())
         rates = {number: welcome.cost.bytes_per_s for number, welcome in welcomes.items()}
         return Outcome(
-            rates, _finish(back.measure()).bytes_per_s, on_gpu=staging.card.staging.gpu is not None
+            rates, _finish(back.measure()).bytes_per_s, on_gpu=staging.info.staging.gpu is not None
         )
     finally:
         agent.close()
         device.free_all()
 
 
-def _pair(line: Line, address: Address, theirs: wire.Card, ours: wire.RankCard) -> wire.Welcome:
+def _pair(line: Line, address: Address, theirs: wire.EngineInfo, ours: wire.RankInfo) -> wire.Welcome:
     """Poses as a worker with the peer's own geometry but no cache, so that only the probe can be written."""
     session = secrets.token_hex(12)
-    card = wire.Card(session, theirs.facts, (replace(ours, cache=()),))
-    answer = peers.ask(line, address, wire.Hello(session, wire.VERSIONS, card), 3 * probe.TIMEOUT_S)
+    info = wire.EngineInfo(session, theirs.fingerprint, (replace(ours, cache=()),))
+    answer = peers.ask(line, address, wire.Hello(session, wire.VERSIONS, info), 3 * probe.TIMEOUT_S)
     if not isinstance(answer, wire.Welcome):
         raise TransportError(answer.detail if isinstance(answer, wire.Refusal) else "it did not pair")
     line.send(address, wire.encode(wire.Bye(session)))

@@ -13,7 +13,7 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, SideChannel
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, SideChannelConfig
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.wire import MAX_ASKS, MAX_CLAIMS, MAX_FRAME_BYTES, MAX_PEERS
 from nixl_connector.transport.reactor import Reactor, Socket
@@ -61,8 +61,8 @@ class _Dial:
     early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_EARLY_MESSAGES))
 
 
-class Channel:
-    def __init__(self, reactor: Reactor, where: SideChannel, trust: Trust, listener: Listener) -> None:
+class SideChannel:
+    def __init__(self, reactor: Reactor, where: SideChannelConfig, trust: Trust, listener: Listener) -> None:
         self._reactor, self._listener = reactor, listener
         self._keys = [(_KeyPair.derive(s, "source"), _KeyPair.derive(s, "target")) for s in trust.secrets]
         self._context: zmq.Context[Socket] = zmq.Context()
@@ -122,7 +122,7 @@ class Channel:
         socket.ipv6 = ":" in address.host
         return socket
 
-    def _bind(self, where: SideChannel) -> Address:
+    def _bind(self, where: SideChannelConfig) -> Address:
         bind = where.bind
         try:
             if bind.ip is None:  # ZeroMQ would take a name for that of an interface.

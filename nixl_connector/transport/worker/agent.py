@@ -1,4 +1,4 @@
-"""The thread in each worker that moves bytes, on the hub's orders. It alone uses the NIXL agent.
+"""The thread in each worker that moves bytes, on the control thread's orders. It alone uses the NIXL agent.
 
 Each order that takes time is a generator that yields while it waits. With none under way, the thread sleeps.
 """
@@ -24,8 +24,8 @@ from nixl_connector.transport import endpoints
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.transport.worker import copying
 from nixl_connector.transport.worker.device import Device, Task, until
-from nixl_connector.transport.worker.liveness import Lookout, Watched, light_beacon, new_beacon
-from nixl_connector.transport.worker.nixl_agent import Agent
+from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched, light_beacon, new_beacon
+from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.probe import Probe
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.transport.worker.writer import Link, Writer
@@ -46,8 +46,8 @@ class _Source:
     writers: list[Watched]  # Its workers that write to this one.
 
 
-class Mover:
-    """`mark`, `zero` and `stop` are for the model's thread. The rest runs on the mover's own."""
+class WorkerAgent:
+    """`fence`, `zero` and `stop` are for the model's thread. The rest runs on the worker agent's own."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Mover:
         host: str = "127.0.0.1",
         reserved_bytes: int = 0,
     ) -> None:
-        self._joined = orders.Join(0, ())
+        self._joined = orders.AssignRank(0, ())
         self._targets: dict[str, Link] = {}
         self._sources: dict[str, _Source] = {}
         self._tasks: list[Task] = []
@@ -71,39 +71,37 @@ class Mover:
         with ExitStack() as started:
             started.callback(device.free_all)
             beacon = started.enter_context(new_beacon())
-            self._agent = Agent(settings)
-            started.callback(self._agent.close)
+            self._nixl = NixlAgent(settings)
+            started.callback(self._nixl.close)
             started.callback(device.synchronize)
-            self._staging = Staging(
-                self._agent, device, geometry, regions, settings, receives, reserved_bytes
-            )
+            self._staging = Staging(self._nixl, device, geometry, regions, settings, receives, reserved_bytes)
             started.callback(self._staging.close)
             started.callback(self._tasks.clear)  # They hold views of the slots.
-            light_beacon(beacon, self._staging.card.agent)
-            self._lookout = Lookout(self._agent, settings, receives=receives)
-            started.callback(self._lookout.close)
-            self._writer = Writer(self._agent, self._staging, settings.transfer_path, self._report)
+            light_beacon(beacon, self._staging.info.agent)
+            self._liveness = LivenessMonitor(self._nixl, settings, receives=receives)
+            started.callback(self._liveness.close)
+            self._writer = Writer(self._nixl, self._staging, settings.transfer_path, self._report)
             self._reactor = Reactor()
             started.callback(self._reactor.close)
-            self._socket, self.port = endpoints.listen(self._staging.card, host)
+            self._socket, self.endpoint = endpoints.listen(self._staging.info, host)
             self._reactor.watch(self._socket, lambda frames: self._obey(_decode_order(frames[0])))
             self._close = started.pop_all().close
-        self._thread = threading.Thread(target=self._run, name="nixl-mover", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="nixl-worker-agent", daemon=True)
         self._thread.start()
 
-    def mark(self, marks: Sequence[int], *, waits: bool = True) -> None:
-        """Tell the hub when the device has done all that the calling thread has queued, or else at once."""
+    def fence(self, fences: Sequence[int], *, waits: bool = True) -> None:
+        """Tell the control thread when the device has done all that the calling thread has queued, or else at once."""
 
         def report_when_passed() -> Task:
             yield from until(is_passed)
-            self._report(orders.Passed(tuple(marks)))
+            self._report(orders.FencesPassed(tuple(fences)))
 
-        is_passed = self._staging.device.mark() if waits else lambda: True
+        is_passed = self._staging.device.fence() if waits else lambda: True
         self._new_tasks.append(report_when_passed())
         self._reactor.wake()
 
     def zero(self, group: int, block: int) -> None:
-        copying.zero(self._staging.regions, page_extents(self.port.card.geometry, group, block))
+        copying.zero(self._staging.regions, page_extents(self.endpoint.info.geometry, group, block))
 
     def stop(self) -> None:
         """Unregisters the cache, and gives the slots back."""
@@ -111,7 +109,9 @@ class Mover:
         self._reactor.wake()
         self._thread.join(STOP_S)
         if self._thread.is_alive():
-            log.warning("The mover has not stopped in %g s, and keeps its memory until it does.", STOP_S)
+            log.warning(
+                "The worker agent has not stopped in %g s, and keeps its memory until it does.", STOP_S
+            )
 
     @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
     def _run(self) -> None:
@@ -126,11 +126,11 @@ class Mover:
                     active_at = time.monotonic()
                 if now >= tidied_at + IDLE_S:
                     tidied_at = now
-                    self._agent.tidy()
-                    self._lookout.tidy()
+                    self._nixl.tidy()
+                    self._liveness.tidy()
             except Exception:
                 # A bug must not end the thread. Whatever it leaves half done has a deadline.
-                log.exception("The mover failed to carry out an order. %s", Reason.INTERNAL.advice)
+                log.exception("The worker agent failed to carry out an order. %s", Reason.INTERNAL.advice)
         self._close()
 
     def _step(self) -> bool:
@@ -153,23 +153,23 @@ class Mover:
 
     def _obey(self, order: orders.Order) -> None:
         match order:
-            case orders.Write():
+            case orders.WritePart():
                 self._writer.add(self._targets[order.claim.session], order)
-            case orders.Land():
+            case orders.CommitPart():
                 self._new_tasks.append(self._land(order))
-            case orders.Abandon():
+            case orders.CancelWrites():
                 self._writer.abandon(self._targets[order.session], order.lease)
-            case orders.Join():
+            case orders.AssignRank():
                 self._joined = order
-            case orders.MeetTarget():
-                lanes = pair(self._joined.geometries, [rank.geometry for rank in order.card.ranks])
-                link = self._targets[order.session] = Link(order.card, lanes, order.verify)
+            case orders.ConnectTarget():
+                lanes = pair(self._joined.geometries, [rank.geometry for rank in order.info.ranks])
+                link = self._targets[order.session] = Link(order.info, lanes, order.verify)
                 self._new_tasks.append(self._meet_target(order.session, link))
-            case orders.MeetSource():
+            case orders.ConnectSource():
                 self._meet_source(order)
-            case orders.Watch():
+            case orders.CheckSource():
                 self._watch(order.session)
-            case orders.Forget():
+            case orders.Disconnect():
                 self._forget(order.session)
 
     def _meet_target(self, session: str, link: Link) -> Task:
@@ -179,35 +179,37 @@ class Mover:
             ):
                 if self._targets.get(session) is not link:
                     return
-                peer = link.peers[rank] = self._agent.connect(link.card.ranks[rank].agent)
-                probe = Probe(self._agent, self._staging, peer, link.card.ranks[rank])
+                peer = link.peers[rank] = self._nixl.connect(link.info.ranks[rank].agent)
+                probe = Probe(self._nixl, self._staging, peer, link.info.ranks[rank])
                 yield from probe.connect()
                 link.cost = link.cost or (yield from probe.measure())
         except Exception as error:
-            self._report(orders.Met(session, error=f"rank {self._joined.rank} cannot write to it: {error}"))
+            self._report(
+                orders.TargetConnected(session, error=f"rank {self._joined.rank} cannot write to it: {error}")
+            )
         else:
-            self._report(orders.Met(session, link.cost))
+            self._report(orders.TargetConnected(session, link.cost))
 
-    def _meet_source(self, order: orders.MeetSource) -> None:
-        lanes = pair([rank.geometry for rank in order.card.ranks], self._joined.geometries)
+    def _meet_source(self, order: orders.ConnectSource) -> None:
+        lanes = pair([rank.geometry for rank in order.info.ranks], self._joined.geometries)
         writers = {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}
-        watched = [self._lookout.watch(order.card.ranks[rank].agent) for rank in writers]
+        watched = [self._liveness.watch(order.info.ranks[rank].agent) for rank in writers]
         self._sources[order.session] = _Source(lanes, watched)
 
     def _watch(self, session: str) -> None:
         # Every writer is tried, since the first try is what shows up a failure.
-        gone = [self._lookout.is_gone(writer) for writer in self._sources[session].writers]
+        gone = [self._liveness.is_gone(writer) for writer in self._sources[session].writers]
         if all(gone):
-            self._report(orders.Gone(session))
+            self._report(orders.SourceGone(session))
 
     def _forget(self, session: str) -> None:
         link, source = self._targets.pop(session, None), self._sources.pop(session, None)
         for peer in link.peers.values() if link else ():
-            self._agent.disconnect(peer)
+            self._nixl.disconnect(peer)
         for writer in source.writers if source else ():
-            self._lookout.forget(writer)
+            self._liveness.forget(writer)
 
-    def _land(self, order: orders.Land) -> Task:
+    def _land(self, order: orders.CommitPart) -> Task:
         intact, problem = True, ""
         try:
             extents = self._sources[order.session].lanes[order.lane].target(order.part, order.blocks)
@@ -224,7 +226,7 @@ class Mover:
         except Exception as error:
             log.exception("A part could not be copied into the cache.")
             problem = repr(error)
-        self._report(orders.Landed(order.session, order.ask, order.number, intact, problem))
+        self._report(orders.CommitFinished(order.session, order.ask, order.number, intact, problem))
 
 
 def _poll_s(quiet_s: float) -> float:

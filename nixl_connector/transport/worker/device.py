@@ -37,7 +37,7 @@ class Device:
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)
 
-    def mark(self) -> IsPassed:
+    def fence(self) -> IsPassed:
         """Tells when all that this thread has queued so far is done."""
         if not self.is_gpu:
             return lambda: True
@@ -46,7 +46,7 @@ class Device:
         return event.query
 
     def finish(self) -> Task:
-        yield from until(self.mark())
+        yield from until(self.fence())
 
     def synchronize(self) -> None:
         if self.is_gpu:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
-from nixl_connector.transport.worker.nixl_agent import Agent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
 
 _ERROR_MODE = "ucx_error_handling_mode"
 
@@ -26,22 +26,22 @@ class Watched:
     beacon: bytes | None  # If one was lit at first contact.
 
 
-class Lookout:
-    def __init__(self, agent: Agent, settings: Settings, *, receives: bool) -> None:
+class LivenessMonitor:
+    def __init__(self, nixl: NixlAgent, settings: Settings, *, receives: bool) -> None:
         self._own_agent = None
-        self._agent: Agent | None = agent
+        self._nixl: NixlAgent | None = nixl
         if receives and settings.ucx_backend_params.get(_ERROR_MODE, "peer") != "peer":
             params = {**settings.ucx_backend_params, _ERROR_MODE: "peer"}
             with suppress(SetupError):  # None of the chosen transports can tell of a failure.
-                self._own_agent = Agent(replace(settings, num_threads=0, ucx_backend_params=params))
-            self._agent = self._own_agent
+                self._own_agent = NixlAgent(replace(settings, num_threads=0, ucx_backend_params=params))
+            self._nixl = self._own_agent
 
     def watch(self, metadata: bytes) -> Watched:
         """Each call needs its own `forget`."""
         peer, beacon = None, _beacon_name(metadata)
-        if self._agent is not None:
+        if self._nixl is not None:
             with suppress(TransportError):
-                peer = self._agent.connect(metadata, to_write=False)
+                peer = self._nixl.connect(metadata, to_write=False)
         watched = Watched(peer, beacon if _is_lit(beacon) else None)
         if watched == Watched(None, None):
             log.warning(
@@ -52,14 +52,14 @@ class Lookout:
 
     def is_gone(self, watched: Watched) -> bool:
         """That can take two calls to show; a freeze never does."""
-        is_lost = self._agent is not None and watched.peer is not None and self._agent.has_lost(watched.peer)
+        is_lost = self._nixl is not None and watched.peer is not None and self._nixl.has_lost(watched.peer)
         # On one host a worker can still write with its connection broken, so there the beacon decides.
         is_lit = None if watched.beacon is None else _is_lit(watched.beacon)
         return is_lost if is_lit is None else not is_lit
 
     def forget(self, watched: Watched) -> None:
-        if self._agent is not None and watched.peer is not None:
-            self._agent.disconnect(watched.peer)
+        if self._nixl is not None and watched.peer is not None:
+            self._nixl.disconnect(watched.peer)
 
     def tidy(self) -> None:
         if self._own_agent is not None:

@@ -27,7 +27,7 @@ _ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
-    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock for as long as the mover is sending.
+    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock for as long as the worker agent is sending.
 }
 
 
@@ -61,7 +61,7 @@ def load_nixl() -> Any:
     return _bindings
 
 
-class Agent:
+class NixlAgent:
     def __init__(self, settings: Settings) -> None:
         self._nixl = load_nixl()
         config = self._nixl.nixlAgentConfig()

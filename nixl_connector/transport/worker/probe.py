@@ -9,15 +9,15 @@ from collections.abc import Generator
 
 import numpy as np
 
-from nixl_connector.handoff.wire import LinkCost, RankCard
+from nixl_connector.handoff.wire import LinkCost, RankInfo
 from nixl_connector.layout.extents import Runs
-from nixl_connector.transport.worker.nixl_agent import Agent, Memory, TransportError
+from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, TransportError
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.values import MIB
 
 TIMEOUT_S = 10.0
 LONG_ENOUGH_S = 0.001
-# The mover polls up to a millisecond apart, which would drown a short write's time. So those are waited for.
+# The worker agent polls up to a millisecond apart, which would drown a short write's time. So those are waited for.
 UNBROKEN_WAIT_S = 0.003
 MIN_BULK_BYTES = 4 * MIB  # Unless the link is slow. With fewer, one hiccup would pass for its rate.
 SLOW_S = 0.01
@@ -28,10 +28,10 @@ DESCRIPTOR_BYTES = 4096  # Short, or the noise in the bytes' time would drown th
 
 
 class Probe:
-    def __init__(self, agent: Agent, staging: Staging, peer: str, card: RankCard) -> None:
-        self._agent, self._peer = agent, peer
-        self._memories = staging.slot_memory, Memory.of([card.staging])
-        self._slot_bytes = min(staging.slot_bytes, card.slot_bytes)
+    def __init__(self, nixl: NixlAgent, staging: Staging, peer: str, info: RankInfo) -> None:
+        self._nixl, self._peer = nixl, peer
+        self._memories = staging.slot_memory, Memory.of([info.staging])
+        self._slot_bytes = min(staging.slot_bytes, info.slot_bytes)
 
     def connect(self) -> Generator[None, None, float]:
         return (yield from self._time(1, 8))
@@ -63,11 +63,11 @@ class Probe:
         runs = Runs(np.zeros(count, np.int64), offsets, np.full(count, run_bytes))
         yield  # Other peers' turn.
         started_at = time.perf_counter()
-        transfer, _ = self._agent.write(self._peer, self._memories[0], runs, self._memories[1], runs)
-        while not self._agent.is_done(transfer):
+        transfer, _ = self._nixl.write(self._peer, self._memories[0], runs, self._memories[1], runs)
+        while not self._nixl.is_done(transfer):
             waited_s = time.perf_counter() - started_at
             if waited_s > TIMEOUT_S:
-                self._agent.release(transfer)
+                self._nixl.release(transfer)
                 raise TransportError(f"a test write did not arrive within {TIMEOUT_S:g} s")
             if waited_s > UNBROKEN_WAIT_S:
                 yield

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from nixl_connector.config import Path, Settings
+from nixl_connector.config import Settings, TransferPath
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.commands import NULL_BLOCK
-from nixl_connector.handoff.wire import Area, RankCard
+from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.layout.extents import Extents, Tile, page_extents
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.log import log
 from nixl_connector.transport.worker import copying
 from nixl_connector.transport.worker.device import Device
-from nixl_connector.transport.worker.nixl_agent import Agent, Memory, TransportError
+from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, TransportError
 from nixl_connector.values import MIB
 
 MAX_SLOT_BYTES = 8 * MIB
@@ -32,14 +32,14 @@ def most_slot_bytes(settings: Settings, receives: bool) -> int:
 
 
 class Staging:
-    """Slot 0 is for probes. The hub grants the next ones to peers, and the writer takes the rest.
+    """Slot 0 is for probes. The control thread grants the next ones to peers, and the writer takes the rest.
 
     `reserved_bytes` of the device's free memory have been kept for the slots alone.
     """
 
     def __init__(
         self,
-        agent: Agent,
+        nixl: NixlAgent,
         device: Device,
         geometry: RankGeometry,
         regions: Sequence[torch.Tensor],
@@ -48,7 +48,7 @@ class Staging:
         reserved_bytes: int = 0,
     ) -> None:
         self.device, self.regions = device, regions
-        cache = self._register_cache(agent, settings.transfer_path)
+        cache = self._register_cache(nixl, settings.transfer_path)
         budget_bytes = settings.staging_bytes
         if cache:
             budget_bytes = self._within_headroom(most_slot_bytes(settings, receives), reserved_bytes)
@@ -65,7 +65,7 @@ class Staging:
         self._bounce = self._allocate(self.slot_bytes) if through_host else None
         self._checksum_weights: torch.Tensor | None = None
         try:
-            (staging,) = agent.register([self._slots.view(-1)])
+            (staging,) = nixl.register([self._slots.view(-1)])
         except TransportError as error:
             raise SetupError(
                 f"NIXL cannot register {count * self.slot_bytes // MIB} MiB of staging memory ({error}). "
@@ -75,8 +75,8 @@ class Staging:
         # On a thread of its own, so that what torch allocates is for the side stream and not in vLLM's pools.
         with ThreadPoolExecutor(1) as beside:
             copy_bytes_per_s = beside.submit(self._rehearse, geometry, settings.verify).result()
-        self.card = RankCard(
-            geometry, agent.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
+        self.info = RankInfo(
+            geometry, nixl.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
         )
 
     def gather(self, extents: Extents, slot: int) -> torch.Tensor:
@@ -114,14 +114,14 @@ class Staging:
                 "Lower --gpu-memory-utilization or staging_bytes."
             ) from None
 
-    def _register_cache(self, agent: Agent, path: Path) -> tuple[Area, ...]:
-        if path is Path.HOST:
+    def _register_cache(self, nixl: NixlAgent, path: TransferPath) -> tuple[Area, ...]:
+        if path is TransferPath.HOST:
             return ()
         try:
-            return agent.register(self.regions)
+            return nixl.register(self.regions)
         except TransportError as error:
             problem = f"NIXL cannot register the KV cache on {self.device.torch} ({error})"
-            if path is not Path.AUTO:
+            if path is not TransferPath.AUTO:
                 raise SetupError(
                     f'{problem}. Set transfer_path to "host", or run `nixl-connector doctor`.'
                 ) from None

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.handoff import orders, wire
 from nixl_connector.layout.extents import Extents, Runs
 from nixl_connector.layout.planner import Lane
 from nixl_connector.transport.worker.device import Task
-from nixl_connector.transport.worker.nixl_agent import Agent, Memory, TransportError
+from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, TransportError
 from nixl_connector.transport.worker.staging import Staging
 
 # Enough to gather one while others are on the wire. More would only delay the first one's landing.
@@ -21,7 +21,7 @@ STALLED_S = 2.0
 
 @dataclass(slots=True, eq=False)
 class Job:
-    order: orders.Write
+    order: orders.WritePart
     abandoned: bool = False
     pieces_left: int = 1
     resends: int = 0
@@ -36,7 +36,7 @@ class Job:
 class Link:
     """This worker's side of a session with a target."""
 
-    card: wire.Card
+    info: wire.EngineInfo
     lanes: tuple[Lane, ...]
     verify: bool
     peers: dict[int, str] = field(default_factory=dict)  # NIXL's names, by target rank.
@@ -59,13 +59,17 @@ class _Loan:
 
 class Writer:
     def __init__(
-        self, agent: Agent, staging: Staging, path: Path, report: Callable[[orders.Wrote], None]
+        self,
+        nixl: NixlAgent,
+        staging: Staging,
+        path: TransferPath,
+        report: Callable[[orders.WriteFinished], None],
     ) -> None:
-        self._agent, self._staging, self._path, self._report = agent, staging, path, report
+        self._nixl, self._staging, self._path, self._report = nixl, staging, path, report
         self._busy: dict[Link, None] = {}
         self._loans: dict[_Loan, None] = {}
 
-    def add(self, link: Link, order: orders.Write) -> None:
+    def add(self, link: Link, order: orders.WritePart) -> None:
         job = Job(order)
         link.jobs.add(job)
         link.queue.append((job, None))
@@ -109,7 +113,7 @@ class Writer:
     def _cut(self, link: Link, job: Job) -> list[tuple[Extents, Runs]]:
         claim, staging = job.order.claim, self._staging
         lane, nbytes = link.lanes[claim.lane], claim.part.nbytes
-        source, rank = lane.source(claim.part, job.order.blocks), link.card.ranks[lane.target_rank]
+        source, rank = lane.source(claim.part, job.order.blocks), link.info.ranks[lane.target_rank]
         if claim.blocks and rank.cache:
             target = lane.target(claim.part, claim.blocks).runs()
         elif not claim.blocks and 1 <= claim.slot <= rank.slots and nbytes <= rank.slot_bytes:
@@ -117,13 +121,13 @@ class Writer:
         else:
             raise ValueError("the claim names memory that its sender did not register")
 
-        if not staging.card.cache or self._path is Path.STAGED:
+        if not staging.info.cache or self._path is TransferPath.STAGED:
             job.gathered = True
-        elif self._path is Path.AUTO and link.cost is not None and staging.free_send_slots:
+        elif self._path is TransferPath.AUTO and link.cost is not None and staging.free_send_slots:
             # Gathering saves no descriptor where the target's side is as scattered.
             run_bytes = lane.source_run_bytes(claim.part, job.order.blocks)
             saves = 2 * run_bytes <= nbytes / len(target)
-            job.gathered = saves and link.cost.copy_pays(run_bytes, staging.card.copy_bytes_per_s)
+            job.gathered = saves and link.cost.copy_pays(run_bytes, staging.info.copy_bytes_per_s)
         if not job.gathered or nbytes <= staging.slot_bytes:
             return [(source, target)]
         cuts = [(at, min(at + staging.slot_bytes, nbytes)) for at in range(0, nbytes, staging.slot_bytes)]
@@ -155,7 +159,7 @@ class Writer:
                     self._loans[loan] = None
             if not job.abandoned and job.error is None:
                 transfer = self._post(link, job, source, target, slot)
-                while not self._agent.is_done(transfer):
+                while not self._nixl.is_done(transfer):
                     yield
         except Exception as error:
             if isinstance(error, TransportError):  # Its frames would keep NIXL's agent alive after a stop.
@@ -192,13 +196,13 @@ class Writer:
     def _post(self, link: Link, job: Job, source: Extents, target: Runs, slot: int | None) -> int:
         claim, staging, started_at = job.order.claim, self._staging, time.perf_counter()
         target_rank = link.lanes[claim.lane].target_rank
-        rank = link.card.ranks[target_rank]
+        rank = link.info.ranks[target_rank]
         remote = Memory.of(rank.cache if claim.blocks else [rank.staging])
         if job.gathered and slot is not None:
             local, runs = staging.slot_memory, Runs.single(0, slot * staging.slot_bytes, source.nbytes)
         else:
             local, runs = staging.cache_memory, source.runs()
-        transfer, descriptors = self._agent.write(link.peers[target_rank], local, runs, remote, target)
+        transfer, descriptors = self._nixl.write(link.peers[target_rank], local, runs, remote, target)
         job.descriptors += descriptors
         job.post_s += time.perf_counter() - started_at
         return transfer
@@ -212,5 +216,7 @@ class Writer:
         receipt = wire.Receipt(job.gathered, job.descriptors, job.post_s, job.checksum) if whole else None
         broken = isinstance(job.error, TransportError)
         self._report(
-            orders.Wrote(claim.session, claim.ask, receipt, claim.number, str(job.error or ""), broken)
+            orders.WriteFinished(
+                claim.session, claim.ask, receipt, claim.number, str(job.error or ""), broken
+            )
         )

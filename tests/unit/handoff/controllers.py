@@ -1,11 +1,11 @@
-"""A real node whose peer, workers and scheduler are played by the test."""
+"""A real controller whose peer, workers and scheduler are played by the test."""
 
 from dataclasses import replace
 
 from nixl_connector.config import Settings
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import Context
-from nixl_connector.handoff.control.controller import Node
+from nixl_connector.handoff.control.controller import Controller
 from nixl_connector.handoff.names import Prompt, name_of
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.testing import shapes
@@ -20,19 +20,19 @@ _AREA = wire.Area(4096, 2**21, None)
 _MODEL = [shapes.Attention(heads=2, head_bytes=1024)]
 
 
-def card(engine, verify=False, tp=1, causal=True):
+def info(engine, verify=False, tp=1, causal=True):
     geometries = [replace(rank, causal=causal) for rank in shapes.build(_MODEL, shapes.Deployment(tp=tp))]
-    ranks = tuple(wire.RankCard(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
-    return wire.Card(engine, {}, ranks, verify)
+    ranks = tuple(wire.RankInfo(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
+    return wire.EngineInfo(engine, {}, ranks, verify)
 
 
 class Probe:
-    """Keeps all that the node puts out. Messages must survive the wire."""
+    """Keeps all that the controller puts out. Messages must survive the wire."""
 
     def __init__(self, engine, causal=True, **settings):
         self.now, self.output = 0.0, []
         settings = Settings(**settings)
-        self.node = Node(Context(card(engine, settings.verify, causal=causal), settings, self))
+        self.controller = Controller(Context(info(engine, settings.verify, causal=causal), settings, self))
 
     def take(self, kind):
         taken = [item for item in self.output if isinstance(item, kind)]
@@ -40,14 +40,14 @@ class Probe:
         return taken
 
     def command(self, command):
-        self.node.command(command, self.now)
+        self.controller.command(command, self.now)
 
     def report(self, report):
-        self.node.report(0, report, self.now)
+        self.controller.report(0, report, self.now)
 
     def tick(self, now):
         self.now = now
-        self.node.tick(now)
+        self.controller.tick(now)
 
     def to_target(self, route, message):
         self.output.append(wire.decode_from_source(wire.encode(message)))
@@ -66,30 +66,30 @@ class Probe:
         self.output.append(event)
 
 
-class Source(Probe):
+class SourceDriver(Probe):
     """Paired with session "s", and holding the first 128 tokens of PROMPT in blocks 1 to 8, as "h"."""
 
     def __init__(self, **settings):
         super().__init__("a" * 12, **settings)
         self.hold("h", PROMPT)
-        self.hear(wire.Hello("s", wire.VERSIONS, card("b" * 12)))
-        self.report(orders.Met("s", FREE_DESCRIPTORS))
+        self.hear(wire.Hello("s", wire.VERSIONS, info("b" * 12)))
+        self.report(orders.TargetConnected("s", FREE_DESCRIPTORS))
 
     def hear(self, message):
-        self.node.sender.receive(b"route", message, self.now)
+        self.controller.as_source.receive(b"route", message, self.now)
 
     def hold(self, hold, prompt, is_optional=False):
-        self.command(commands.Offer(hold, prompt, 128))
-        self.command(commands.Save(hold, 0, 128, (commands.Blocks(0, 0, list(range(1, 9))),), ""))
-        self.report(orders.Passed((0,)))
-        self.command(commands.Keep(hold, 30, is_optional))
+        self.command(commands.AddHold(hold, prompt, 128))
+        self.command(commands.SaveBlocks(hold, 0, 128, (commands.TableSlice(0, 0, list(range(1, 9))),), ""))
+        self.report(orders.FencesPassed((0,)))
+        self.command(commands.KeepHold(hold, 30, is_optional))
 
     def lease(self, ask=0, prompt=PROMPT, hold="h"):
         self.hear(wire.Announce("s", ask, name_of(prompt), 128, hold))
         return self.take(wire.Status)[-1]
 
 
-class Target(Probe):
+class TargetDriver(Probe):
     """Asking a source for PROMPT as ask 0. The source has answered with a wire version, if one is given."""
 
     session = "b" * 12 + "-0"
@@ -98,20 +98,22 @@ class Target(Probe):
         super().__init__("b" * 12, **settings)
         self.ask(0)
         if version is not None:
-            self.hear(wire.Welcome(self.session, version, card("a" * 12, tp=source_tp), cost, 30))
+            self.hear(wire.Welcome(self.session, version, info("a" * 12, tp=source_tp), cost, 30))
 
     def hear(self, message):
-        self.node.receiver.receive(ADDRESS, message, self.now)
+        self.controller.as_target.receive(ADDRESS, message, self.now)
 
     def ask(self, ask, hold="h"):
-        self.command(commands.Ask(ask, f"request {ask}", Ticket(ADDRESS, "", hold, 129), PROMPT, 128, None))
+        self.command(
+            commands.OpenAsk(ask, f"request {ask}", Ticket(ADDRESS, "", hold, 129), PROMPT, 128, None)
+        )
 
     def status(self, ask=0, ready_tokens=128):
         self.hear(wire.Status(self.session, ask, 7 + ask, wire.Stage.ADMITTED, 128, ready_tokens))
 
     def load(self, ask=0, start=0, table=range(1, 9)):
-        self.command(commands.Load(ask, 0, start, 128, [list(table)]))
-        self.report(orders.Passed((0,)))
+        self.command(commands.LoadBlocks(ask, 0, start, 128, [list(table)]))
+        self.report(orders.FencesPassed((0,)))
 
     def written(self, claim, receipt=RECEIPT):
         self.hear(wire.Written(self.session, claim.ask, claim.number, receipt))

@@ -8,13 +8,13 @@ from nixl_connector.layout.planner import Part
 
 _FIELD = Field(name="kv", format="bfloat16", group=0, region=0, offset=0, block_stride=64, row_bytes=64)
 _GEOMETRY = RankGeometry(groups=(Group(Kind.FULL, 16),), num_blocks=2, region_bytes=(128,), fields=(_FIELD,))
-_RANK = wire.RankCard(
+_RANK = wire.RankInfo(
     _GEOMETRY, b"nixl", (wire.Area(4096, 128, 1),), wire.Area(8192, 8192, None), 4096, 1, 1e9
 )
-_CARD = wire.Card("e1", {"model": "m"}, (_RANK,), verify=True)
+_INFO = wire.EngineInfo("e1", {"model": "m"}, (_RANK,), verify=True)
 
 FROM_TARGET = [
-    wire.Hello("s", (1,), _CARD),
+    wire.Hello("s", (1,), _INFO),
     wire.Announce("s", 1, Name(70, b"link", {70: b"tail"}), 69, "hold", "weights"),
     wire.Renew("s", (1, 2)),
     wire.Claim("s", 1, 2, 3, 4, Part(16, 32, 64, 8), (5, 6), 7),
@@ -24,13 +24,13 @@ FROM_TARGET = [
     wire.Inquiry("s"),
 ]
 FROM_SOURCE = [
-    wire.Welcome("s", 1, _CARD, wire.LinkCost(1e9, 0.5), 30.0),
+    wire.Welcome("s", 1, _INFO, wire.LinkCost(1e9, 0.5), 30.0),
     wire.Refusal("s", Reason.INCOMPATIBLE, "why"),
-    wire.Stranger("s", "e1", 2),
+    wire.UnknownSession("s", "e1", 2),
     wire.Alive("s"),
     wire.Status("s", 1, 2, wire.Stage.ADMITTED, 69, 64, "weights"),
     wire.Miss("s", 1, Reason.EXPIRED, "why"),
     wire.Written("s", 1, 3, wire.Receipt(True, 9, 0.5, -10)),
     wire.Closed("s", 1, 2),
-    wire.Profile("s", (1,), _CARD),
+    wire.InquiryReply("s", (1,), _INFO),
 ]

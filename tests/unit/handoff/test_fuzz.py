@@ -103,10 +103,10 @@ def test_endless_nesting_and_impossible_lengths(value):
         wire.decode_from_target(b"\x83\xa4type\xa3bye\xa7session\xa1s\xa5later" + value)
 
 
-_LEASE = controllers.Source().lease().lease
+_LEASE = controllers.SourceDriver().lease().lease
 _PART = Part(0, 32, 32 * controllers.TOKEN_BYTES)
 TO_SOURCE = [
-    *(wire.Hello(session, (1,), controllers.card("c")) for session in ("s", "t")),
+    *(wire.Hello(session, (1,), controllers.info("c")) for session in ("s", "t")),
     *(wire.Announce("s", ask, name_of(controllers.PROMPT), 128, hold) for ask, hold in ((1, "h"), (2, ""))),
     *(wire.Claim("s", 0, _LEASE, number, 0, _PART, (1, 2), 1) for number in range(3)),
     wire.Renew("s", (0, 1)),
@@ -119,34 +119,36 @@ TO_SOURCE = [
 @fuzz
 @given(st.lists(bent(TO_SOURCE), min_size=1, max_size=6))
 def test_a_source_outlives_any_target(frames):
-    source = controllers.Source()
+    source = controllers.SourceDriver()
     source.lease()
     for frame in frames:
         with suppress(BadInput):
             source.hear(wire.decode_from_target(frame))
-        for meeting in source.take(orders.MeetTarget):
-            source.report(orders.Met(meeting.session))
+        for meeting in source.take(orders.ConnectTarget):
+            source.report(orders.TargetConnected(meeting.session))
         source.tick(source.now + 0.7)
-    for write in source.take(orders.Write):
+    for write in source.take(orders.WritePart):
         assert set(write.blocks) <= set(range(1, 9))
         source.report(
-            orders.Wrote(write.claim.session, write.claim.ask, controllers.RECEIPT, write.claim.number)
+            orders.WriteFinished(
+                write.claim.session, write.claim.ask, controllers.RECEIPT, write.claim.number
+            )
         )
     for now in (100, 200):
         source.tick(now)
-    assert source.take(commands.Released) == [commands.Released("h")]
-    assert not (source.node.sender.leases or len(source.node.sender.targets))
+    assert source.take(commands.HoldReleased) == [commands.HoldReleased("h")]
+    assert not (source.controller.as_source.leases or len(source.controller.as_source.targets))
 
 
-_SESSION = controllers.Target.session
-WELCOME = wire.Welcome(_SESSION, 1, controllers.card("a" * 12), wire.LinkCost(1e9, 1e-6), 30)
+_SESSION = controllers.TargetDriver.session
+WELCOME = wire.Welcome(_SESSION, 1, controllers.info("a" * 12), wire.LinkCost(1e9, 1e-6), 30)
 STATUS = wire.Status(_SESSION, 0, 7, wire.Stage.ADMITTED, 128, 128)
 TO_TARGET = [
     WELCOME,
     STATUS,
     *(wire.Written(_SESSION, 0, number, controllers.RECEIPT) for number in range(2)),
     wire.Refusal(_SESSION, Reason.INCOMPATIBLE, ""),
-    wire.Stranger(_SESSION, "a" * 12, 8),
+    wire.UnknownSession(_SESSION, "a" * 12, 8),
     wire.Alive(_SESSION),
     wire.Miss(_SESSION, 0, Reason.UNKNOWN),
     wire.Closed(_SESSION, 0, 7),
@@ -154,19 +156,24 @@ TO_TARGET = [
 
 
 @fuzz
-@given(bent([WELCOME]), bent([STATUS]), st.lists(bent(TO_TARGET), max_size=5), st.sampled_from(config.Path))
+@given(
+    bent([WELCOME]),
+    bent([STATUS]),
+    st.lists(bent(TO_TARGET), max_size=5),
+    st.sampled_from(config.TransferPath),
+)
 def test_a_target_outlives_any_source(welcome, status, frames, path):
-    target = controllers.Target(version=None, transfer_path=path)
+    target = controllers.TargetDriver(version=None, transfer_path=path)
     target.load()
     for frame in (welcome, status, *frames):
         with suppress(BadInput):
             target.hear(wire.decode_from_source(frame))
-        for land in target.take(orders.Land):
-            target.report(orders.Landed(land.session, land.ask, land.number))
+        for land in target.take(orders.CommitPart):
+            target.report(orders.CommitFinished(land.session, land.ask, land.number))
         target.tick(target.now + 0.3)
     for now in (100, 200):
         target.tick(now)
-    assert [ended.ask for ended in target.take(commands.Ended)] == [0]
+    assert [ended.ask for ended in target.take(commands.AskEnded)] == [0]
     assert {block for claim in target.take(wire.Claim) for block in claim.blocks} <= set(range(1, 9))
 
 

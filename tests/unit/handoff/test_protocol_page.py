@@ -29,7 +29,9 @@ def names(cell):
 @pytest.mark.parametrize(("side", "messages"), [("target", wire.FromTarget), ("source", wire.FromSource)])
 def test_every_message_is_listed_with_its_fields(side, messages):
     listed = {names(kind)[0]: ("session", *names(fields)) for kind, fields, _ in rows(f"From the {side}")}
-    assert listed == {kind.__struct_config__.tag: kind.__struct_fields__ for kind in get_args(messages)}
+    assert listed == {
+        kind.__struct_config__.tag: kind.__struct_encode_fields__ for kind in get_args(messages)
+    }
 
 
 def test_every_key_of_the_ticket_is_listed():

@@ -3,9 +3,17 @@ from dataclasses import replace
 import pytest
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.commands import Ask, Available, Cancel, Ended, Load, Outcome, Settled
+from nixl_connector.handoff.commands import (
+    AskEnded,
+    AskOutcome,
+    CancelAsk,
+    KVAvailable,
+    LoadBlocks,
+    OpenAsk,
+    QuarantineEnded,
+)
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.scheduler.recv_set import RecvSet, Report, Wish
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.trust import Address
 from tests.unit.handoff.scheduling import Recorder
@@ -14,10 +22,10 @@ TICKET = Ticket(Address("127.0.0.1", 5600), "", "hold", prompt_tokens=70)
 TABLES = [[11, 12, 13, 14, 15]]
 
 
-def asking(ticket=TICKET, required=False, **wish):
+def asking(ticket=TICKET, required=False, **spec):
     recorder = Recorder()
     recvs = RecvSet(recorder.scheduling)
-    recvs.add("r", Wish(69, required, **wish), ticket, Prompt(range(70)))
+    recvs.add("r", RecvSpec(69, required, **spec), ticket, Prompt(range(70)))
     return recvs, recorder
 
 
@@ -29,9 +37,9 @@ def loading(**options):
 
 def test_a_load_starts_on_the_tickets_word_and_is_reported_once():
     recvs, recorder = loading()
-    assert recorder.posted(Load) == [Load(ask=0, mark=1, start=16, end=69, tables=TABLES)]
-    recvs.take(Ended(0, Outcome.LOADED), 0)
-    assert [recvs.take_reports(*Report) for _ in range(2)] == [{"r": Report.LOADED}, {}]
+    assert recorder.posted(LoadBlocks) == [LoadBlocks(ask=0, fence=1, start=16, end=69, tables=TABLES)]
+    recvs.take(AskEnded(0, AskOutcome.LOADED), 0)
+    assert [recvs.take_reports(*LoadResult) for _ in range(2)] == [{"r": LoadResult.LOADED}, {}]
     assert (recvs.requests, recvs.is_active, recvs.match("r", 0)) == ({}, False, 0)
 
 
@@ -40,21 +48,21 @@ def test_a_load_starts_on_the_tickets_word_and_is_reported_once():
 def test_other_tickets_wait_for_the_sources_word(ticket, offered, matched):
     recvs, _ = asking(ticket)
     assert recvs.match("r", 16) is None
-    recvs.take(Available(0, offered, ""), 0)
+    recvs.take(KVAvailable(0, offered, ""), 0)
     assert recvs.match("r", 16) == matched
 
 
-def test_a_request_awaits_the_hub_only_when_no_step_could_move_it_on():
+def test_a_request_awaits_the_control_thread_only_when_no_step_could_move_it_on():
     recvs, _ = asking(replace(TICKET, hold=""))
     steps = [
         lambda: None,  # Its own prefix cache may yet have it all.
         lambda: recvs.match("r", 16),
-        lambda: recvs.take(Available(0, 69, ""), 0),
+        lambda: recvs.take(KVAvailable(0, 69, ""), 0),
         lambda: recvs.load("r", recvs.match("r", 16), TABLES),
-        lambda: recvs.take(Ended(0, Outcome.ASK_AGAIN), 0),
-        lambda: recvs.take_reports(*Report),
+        lambda: recvs.take(AskEnded(0, AskOutcome.ASK_AGAIN), 0),
+        lambda: recvs.take_reports(*LoadResult),
     ]
-    assert [(step(), recvs.awaits_hub("r"))[1] for step in steps] == [False, True, False, True, False, False]
+    assert [(step(), recvs.awaits_peer("r"))[1] for step in steps] == [False, True, False, True, False, False]
 
 
 def test_too_few_tokens_are_not_worth_a_load():
@@ -65,54 +73,54 @@ def test_too_few_tokens_are_not_worth_a_load():
 @pytest.mark.parametrize(
     ("required", "reason", "report"),
     [
-        (False, Reason.TIMEOUT, Report.RECOMPUTE),
-        (True, Reason.TIMEOUT, Report.FAILED),
-        (True, Reason.RESET, Report.RECOMPUTE),
-        (True, Reason.WEIGHTS, Report.RECOMPUTE),
+        (False, Reason.TIMEOUT, LoadResult.RECOMPUTE),
+        (True, Reason.TIMEOUT, LoadResult.FAILED),
+        (True, Reason.RESET, LoadResult.RECOMPUTE),
+        (True, Reason.WEIGHTS, LoadResult.RECOMPUTE),
     ],
 )
 def test_the_failure_policy(required, reason, report):
     recvs, recorder = loading(required=required)
-    recvs.take(Ended(0, Outcome.MISSED, reason), 0)
-    assert recvs.take_reports(*Report) == {"r": report}
-    assert recorder.scheduling.tally.samples["FALLBACKS"] == {reason.value: [1]}
+    recvs.take(AskEnded(0, AskOutcome.MISSED, reason), 0)
+    assert recvs.take_reports(*LoadResult) == {"r": report}
+    assert recorder.scheduling.stats.samples["FALLBACKS"] == {reason.value: [1]}
 
 
 def test_an_early_miss_is_failed_through_a_load_that_never_starts():
     recvs, recorder = asking(required=True)
-    recvs.take(Ended(0, Outcome.MISSED, Reason.UNKNOWN), 0)
+    recvs.take(AskEnded(0, AskOutcome.MISSED, Reason.UNKNOWN), 0)
     assert recvs.load("r", recvs.match("r", 0), TABLES) is None
-    assert (recvs.take_reports(*Report), recorder.posted(Load)) == ({"r": Report.FAILED}, [])
+    assert (recvs.take_reports(*LoadResult), recorder.posted(LoadBlocks)) == ({"r": LoadResult.FAILED}, [])
 
 
-@pytest.mark.parametrize(("start", "reports"), [(asking, {}), (loading, {"r": Report.RECOMPUTE})])
+@pytest.mark.parametrize(("start", "reports"), [(asking, {}), (loading, {"r": LoadResult.RECOMPUTE})])
 def test_an_abort_is_reported_only_if_vllm_has_allocated(start, reports):
     recvs, recorder = start()
     recvs.remove("r")
-    assert (recorder.posted(Cancel), recvs.take_reports(*Report)) == ([Cancel(0)], {})
-    recvs.take(Ended(0, Outcome.CANCELLED), 0)
-    assert (recvs.take_reports(*Report), recvs.is_active) == (reports, False)
+    assert (recorder.posted(CancelAsk), recvs.take_reports(*LoadResult)) == ([CancelAsk(0)], {})
+    recvs.take(AskEnded(0, AskOutcome.CANCELLED), 0)
+    assert (recvs.take_reports(*LoadResult), recvs.is_active) == (reports, False)
 
 
-def test_a_reset_pins_every_block_until_the_hub_says_which_are_exposed():
+def test_a_reset_pins_every_block_until_the_control_thread_says_which_are_exposed():
     recvs, recorder = loading(required=True)
     recvs.discard_all(Reason.RESET, 0)
-    assert (recvs.take_reports(*Report), recorder.pinned) == ({"r": Report.RECOMPUTE}, TABLES[0])
-    recvs.take(Ended(0, Outcome.CANCELLED, exposed=(13,)), 0)
-    assert (recvs.take_reports(*Report), recorder.pinned) == ({}, [13])
-    recvs.take(Settled(0), 0)
+    assert (recvs.take_reports(*LoadResult), recorder.pinned) == ({"r": LoadResult.RECOMPUTE}, TABLES[0])
+    recvs.take(AskEnded(0, AskOutcome.CANCELLED, quarantined=(13,)), 0)
+    assert (recvs.take_reports(*LoadResult), recorder.pinned) == ({}, [13])
+    recvs.take(QuarantineEnded(0), 0)
     assert recorder.pinned == []
 
 
 def test_a_reset_discards_a_load_that_vllm_has_not_heard_of():
     recvs, _ = loading()
-    recvs.take(Ended(0, Outcome.LOADED), 0)
+    recvs.take(AskEnded(0, AskOutcome.LOADED), 0)
     recvs.discard_all(Reason.RESET, 0)
-    assert recvs.take_reports(*Report) == {"r": Report.RECOMPUTE}
+    assert recvs.take_reports(*LoadResult) == {"r": LoadResult.RECOMPUTE}
 
 
 def test_a_request_asks_sixteen_times_at_most():
     recvs, recorder = asking()
     for _ in range(20):
-        recvs.take(Ended(recorder.posted(Ask)[-1].ask, Outcome.ASK_AGAIN), 0)
-    assert (len(recorder.posted(Ask)), recvs.match("r", 0), recvs.is_active) == (16, 0, False)
+        recvs.take(AskEnded(recorder.posted(OpenAsk)[-1].ask, AskOutcome.ASK_AGAIN), 0)
+    assert (len(recorder.posted(OpenAsk)), recvs.match("r", 0), recvs.is_active) == (16, 0, False)

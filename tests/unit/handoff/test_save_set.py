@@ -1,7 +1,7 @@
 import pytest
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.commands import Keep, Offer, Revoke, Save
+from nixl_connector.handoff.commands import AddHold, KeepHold, RevokeHold, SaveBlocks
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.layout.geometry import Group, Kind
@@ -24,7 +24,7 @@ def compute(saves, steps, *tables):
 
 
 def saved(recorder):
-    return [(save.tokens, *save.blocks) for save in recorder.posted(Save)]
+    return [(save.tokens, *save.blocks) for save in recorder.posted(SaveBlocks)]
 
 
 def test_each_block_is_saved_once_in_the_step_that_completes_it():
@@ -52,14 +52,14 @@ def test_of_a_window_only_the_end_is_saved_and_null_blocks_are_not_pinned():
     assert (saved(recorder), recorder.pinned) == ([(512,), (1024, (0, 5, [0, 7, 8]))], [7, 8])
 
 
-def test_a_finished_request_keeps_its_pins_until_the_hub_lets_go():
+def test_a_finished_request_keeps_its_pins_until_the_control_thread_lets_go():
     saves, recorder = saving(FULL)
     compute(saves, [70], TABLE)
     assert saves.finish("r", lease_s=30) == ("h0", 70)
-    assert (recorder.log[-1], recorder.pinned, saves.requests) == (Keep("h0", 30), TABLE, {})
+    assert (recorder.log[-1], recorder.pinned, saves.requests) == (KeepHold("h0", 30), TABLE, {})
     saves.release("h0")
     saves.release("h0")
-    assert recorder.log[-2:] == [Keep("h0", 30), ("unpin", [15, 14, 13, 12, 11])]
+    assert recorder.log[-2:] == [KeepHold("h0", 30), ("unpin", [15, 14, 13, 12, 11])]
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def test_a_finished_request_keeps_its_pins_until_the_hub_lets_go():
         (lambda saves: saves.revoke_saved(Reason.RESET), Reason.RESET),
     ],
 )
-def test_the_hub_is_told_before_any_block_is_unpinned(end, reason):
+def test_the_control_thread_is_told_before_any_block_is_unpinned(end, reason):
     saves, recorder = saving(FULL)
     compute(saves, [20], TABLE)
     end(saves)
-    assert recorder.log[-2:] == [Revoke("h0", reason), ("unpin", [11])]
+    assert recorder.log[-2:] == [RevokeHold("h0", reason), ("unpin", [11])]
     assert not saves.is_saving("r")
 
 
@@ -84,10 +84,10 @@ def test_a_preempted_request_starts_a_new_hold():
     compute(saves, [20], TABLE)
     assert saves.restart("r", Reason.PREEMPTED)
     compute(saves, [20], [31, 32])
-    assert ([offer.hold for offer in recorder.posted(Offer)], recorder.pinned) == (["h0", "h1"], [31])
+    assert ([offer.hold for offer in recorder.posted(AddHold)], recorder.pinned) == (["h0", "h1"], [31])
 
 
 def test_a_reset_spares_a_request_that_has_not_started():
     saves, recorder = saving(FULL)
     saves.revoke_saved(Reason.RESET)
-    assert (recorder.posted(Revoke), saves.is_saving("r")) == ([], True)
+    assert (recorder.posted(RevokeHold), saves.is_saving("r")) == ([], True)

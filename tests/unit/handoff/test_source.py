@@ -6,7 +6,7 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.names import Prompt, name_of
 from nixl_connector.layout.planner import Part
-from tests.unit.handoff.controllers import PROMPT, RECEIPT, TOKEN_BYTES, Source, card
+from tests.unit.handoff.controllers import PROMPT, RECEIPT, TOKEN_BYTES, SourceDriver, info
 
 EDITED = Prompt([*range(100), *[7] * 29])
 
@@ -21,80 +21,83 @@ def reasons(source):
 
 
 def test_a_claim_is_written_once_and_vouched_for():
-    source = Source()
+    source = SourceDriver()
     first = claim(source.lease(), 32, 64)
     source.hear(first)
     source.hear(first)
-    assert source.take(orders.Write) == [orders.Write(first, blocks=(3, 4))]
-    source.report(orders.Wrote("s", 0, RECEIPT, 0))
+    assert source.take(orders.WritePart) == [orders.WritePart(first, blocks=(3, 4))]
+    source.report(orders.WriteFinished("s", 0, RECEIPT, 0))
     assert source.take(wire.Written) == [wire.Written("s", 0, 0, RECEIPT)]
 
 
 def test_a_prefix_lm_serves_only_the_very_same_prompt():
-    assert (Source().lease(prompt=EDITED).tokens, Source(causal=False).lease().tokens) == (64, 128)
-    source = Source(causal=False)
+    assert (SourceDriver().lease(prompt=EDITED).tokens, SourceDriver(causal=False).lease().tokens) == (
+        64,
+        128,
+    )
+    source = SourceDriver(causal=False)
     source.hear(wire.Announce("s", 0, name_of(EDITED), 128, "h"))
     assert reasons(source) == [Reason.MISMATCH]
 
 
 def test_a_write_from_a_revoked_hold_is_not_vouched_for():
-    source = Source()
+    source = SourceDriver()
     status = source.lease()
     source.hear(claim(status, 0, 32))
-    source.command(commands.Revoke("h", Reason.RESET))
+    source.command(commands.RevokeHold("h", Reason.RESET))
     assert (reasons(source), source.take(wire.Closed)) == ([Reason.RESET], [])
-    source.report(orders.Wrote("s", 0, RECEIPT, 0))
+    source.report(orders.WriteFinished("s", 0, RECEIPT, 0))
     assert source.take(wire.Written | wire.Closed) == [wire.Closed("s", 0, status.lease)]
 
 
 @pytest.mark.parametrize(("first", "end", "writes"), [(48, 64, 1), (48, 80, 0), (64, 80, 0)])
 def test_only_the_proven_prefix_can_be_claimed(first, end, writes):
-    source = Source()
+    source = SourceDriver()
     status = source.lease(prompt=EDITED)
     source.hear(claim(status, first, end))
-    assert (status.tokens, len(source.take(orders.Write))) == (64, writes)
+    assert (status.tokens, len(source.take(orders.WritePart))) == (64, writes)
 
 
 def test_the_name_outranks_the_ticket():
-    source = Source()
+    source = SourceDriver()
     source.hold("other", EDITED)
     source.lease(prompt=EDITED, hold="h")
     source.hear(wire.Close("s", 0))
-    assert source.take(commands.Released) == [commands.Released("other")]
+    assert source.take(commands.HoldReleased) == [commands.HoldReleased("other")]
 
 
 def test_a_renewed_hold_neither_expires_nor_yields():
-    source = Source()
+    source = SourceDriver()
     source.lease()
     for now in range(20, 200, 20):
         source.tick(now)
         source.hear(wire.Renew("s", (0,)))
-        source.command(commands.Yield(down_to_blocks=0))
-    assert source.take(commands.Released) == []
+        source.command(commands.EvictHolds(down_to_blocks=0))
+    assert source.take(commands.HoldReleased) == []
     source.tick(210)
-    assert source.take(commands.Released) == [commands.Released("h")]
+    assert source.take(commands.HoldReleased) == [commands.HoldReleased("h")]
 
 
 @pytest.mark.parametrize(("is_being_read", "released"), [(False, ["h", "turn"]), (True, ["h"])])
 def test_a_kept_conversation_yields_even_if_renewed_but_last(is_being_read, released):
-    source = Source()
+    source = SourceDriver()
     source.hold("turn", EDITED, is_optional=True)
     status = source.lease(prompt=EDITED, hold="turn")
     if is_being_read:
         source.hear(claim(status, 0, 32))
     source.tick(1)
-    source.command(commands.Keep("h", 30))
+    source.command(commands.KeepHold("h", 30))
     source.tick(5)
-    source.command(commands.Yield(down_to_blocks=0))
-    assert [event.hold for event in source.take(commands.Released)] == released
+    source.command(commands.EvictHolds(down_to_blocks=0))
+    assert [event.hold for event in source.take(commands.HoldReleased)] == released
 
 
 def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_told_so():
-    source = Source()
-    for now, released in ((1.9, []), (2.0, [commands.Released("h")])):
+    source = SourceDriver()
+    for now, released in ((1.9, []), (2.0, [commands.HoldReleased("h")])):
         source.tick(now)
-        source.command(commands.Yield(down_to_blocks=0))
-        assert source.take(commands.Released) == released
+        source.command(commands.EvictHolds(down_to_blocks=0))
+        assert source.take(commands.HoldReleased) == released
     source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, "h"))
     assert reasons(source) == [Reason.EVICTED]
 
@@ -102,27 +105,27 @@ def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_tol
 def test_asks_and_claims_beyond_the_limits_are_refused(monkeypatch):
     monkeypatch.setattr(wire, "MAX_ASKS", 1)
     monkeypatch.setattr(wire, "MAX_CLAIMS", 1)
-    source = Source()
+    source = SourceDriver()
     status = source.lease()
     source.hear(wire.Announce("s", 1, name_of(PROMPT), 128, "h"))
     for number in range(2):
         source.hear(claim(status, 0, 32, number))
-    assert (reasons(source), len(source.take(orders.Write))) == ([Reason.OVERLOADED] * 2, 1)
+    assert (reasons(source), len(source.take(orders.WritePart))) == ([Reason.OVERLOADED] * 2, 1)
 
 
 def test_greetings_beyond_the_limits_are_refused_or_dropped(monkeypatch):
     monkeypatch.setattr(wire, "MAX_PEERS", 1)
-    source = Source()
-    source.hear(wire.Hello("t", (1,), card("c")))
+    source = SourceDriver()
+    source.hear(wire.Hello("t", (1,), info("c")))
     assert [refusal.reason for refusal in source.take(wire.Refusal)] == [Reason.OVERLOADED]
     monkeypatch.setattr(wire, "MAX_PEERS", 2)
     for number in range(600):
-        source.hear(wire.Hello(f"flood-{number}", (7,), card("c")))
+        source.hear(wire.Hello(f"flood-{number}", (7,), info("c")))
     assert 510 <= len(source.take(wire.Refusal)) <= 513
 
 
 def test_an_ask_without_a_hold_waits_for_the_grace_period():
-    source = Source()
+    source = SourceDriver()
     assert source.lease(prompt=EDITED, hold="").stage is wire.Stage.AWAITED
     source.tick(1.9)
     assert reasons(source) == []

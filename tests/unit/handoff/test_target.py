@@ -2,22 +2,22 @@
 
 import pytest
 
-from nixl_connector.config import Path
+from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.commands import Ended, Outcome
-from tests.unit.handoff.controllers import ADDRESS, Target
+from nixl_connector.handoff.commands import AskEnded, AskOutcome
+from tests.unit.handoff.controllers import ADDRESS, TargetDriver
 
 
 def loading(**settings):
-    target = Target(**settings)
+    target = TargetDriver(**settings)
     target.status()
     target.load()
     return target, target.take(wire.Claim)
 
 
 def endings(target):
-    return [(ended.ask, ended.reason) for ended in target.take(Ended)]
+    return [(ended.ask, ended.reason) for ended in target.take(AskEnded)]
 
 
 def test_a_load_ends_when_every_part_is_vouched_for():
@@ -25,16 +25,16 @@ def test_a_load_ends_when_every_part_is_vouched_for():
     assert [claim.blocks for claim in claims] == [(1, 2, 3, 4), (5, 6, 7, 8)]
     target.written(claims[1])
     target.written(claims[1])
-    assert target.take(Ended) == []
+    assert target.take(AskEnded) == []
     target.written(claims[0])
-    assert target.take(Ended) == [Ended(0, Outcome.LOADED)]
+    assert target.take(AskEnded) == [AskEnded(0, AskOutcome.LOADED)]
 
 
 @pytest.mark.parametrize(
     ("start", "table"), [(0, [1, 2, 3, 4, 5]), (0, [1, 2, 3, 4, 5, 0, 7, 8]), (5, range(1, 9))]
 )
 def test_a_block_table_that_does_not_fit_is_a_miss(start, table):
-    target = Target(transfer_path=Path.DIRECT)
+    target = TargetDriver(transfer_path=TransferPath.DIRECT)
     target.status()
     target.load(start=start, table=table)
     assert (endings(target), target.take(wire.Claim)) == ([(0, Reason.INTERNAL)], [])
@@ -51,7 +51,7 @@ def test_a_block_table_that_does_not_fit_is_a_miss(start, table):
 )
 def test_auto_stages_pages_only_where_the_link_repays_the_copies(bytes_per_s, descriptor_s, table, direct):
     """A page has 32 KiB, and takes 3.3 us to copy."""
-    target = Target(cost=wire.LinkCost(bytes_per_s, descriptor_s))
+    target = TargetDriver(cost=wire.LinkCost(bytes_per_s, descriptor_s))
     target.status()
     target.load(table=table)
     assert {bool(claim.blocks) for claim in target.take(wire.Claim)} == {direct}
@@ -66,24 +66,24 @@ def test_blocks_stay_exposed_until_the_source_is_proven_dead():
     target, claims = loading()
     target.written(claims[0])
     target.tick(30)
-    assert target.take(Ended) == [Ended(0, Outcome.MISSED, Reason.TIMEOUT, exposed=(5, 6, 7, 8))]
-    target.node.receiver.lost(ADDRESS, "", 30)
+    assert target.take(AskEnded) == [AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, quarantined=(5, 6, 7, 8))]
+    target.controller.as_target.lost(ADDRESS, "", 30)
     target.tick(1000)
-    assert target.take(commands.Settled | orders.Watch) == [orders.Watch(target.session)]
-    target.report(orders.Gone(target.session))
+    assert target.take(commands.QuarantineEnded | orders.CheckSource) == [orders.CheckSource(target.session)]
+    target.report(orders.SourceGone(target.session))
     target.tick(1001)
-    assert target.take(commands.Settled) == [commands.Settled(0)]
+    assert target.take(commands.QuarantineEnded) == [commands.QuarantineEnded(0)]
 
 
 @pytest.mark.parametrize(("engine", "lease", "settled"), [("a" * 12, 8, 1), ("a" * 12, 6, 0), ("new", 8, 0)])
 def test_a_stranger_settles_only_its_own_earlier_leases(engine, lease, settled):
     target, _ = loading()
-    target.hear(wire.Stranger(target.session, engine, lease))
-    assert (endings(target), len(target.take(commands.Settled))) == ([(0, Reason.PEER_LOST)], settled)
+    target.hear(wire.UnknownSession(target.session, engine, lease))
+    assert (endings(target), len(target.take(commands.QuarantineEnded))) == ([(0, Reason.PEER_LOST)], settled)
 
 
 def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
-    target = Target()
+    target = TargetDriver()
     target.ask(1)
     for ask, table in ((1, range(11, 19)), (0, range(1, 9))):  # The later ask is the first to load.
         target.tick(target.now + 0.5)
@@ -97,7 +97,7 @@ def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
 
 
 def test_a_load_ends_if_the_source_answers_but_computes_nothing():
-    target = Target()
+    target = TargetDriver()
     target.status(ready_tokens=0)
     target.load()
     target.tick(29)
@@ -110,17 +110,17 @@ def test_a_load_ends_if_the_source_answers_but_computes_nothing():
 @pytest.mark.parametrize(
     ("hold", "stage", "outcome"),
     [
-        ("", wire.Stage.QUEUED, Outcome.ASK_AGAIN),
-        ("", wire.Stage.ADMITTED, Outcome.MISSED),
-        ("h", wire.Stage.QUEUED, Outcome.MISSED),
+        ("", wire.Stage.QUEUED, AskOutcome.ASK_AGAIN),
+        ("", wire.Stage.ADMITTED, AskOutcome.MISSED),
+        ("h", wire.Stage.QUEUED, AskOutcome.MISSED),
     ],
 )
 def test_a_concurrent_ask_outlives_an_identical_request_that_is_aborted_in_the_queue(hold, stage, outcome):
-    target = Target()
+    target = TargetDriver()
     target.ask(1, hold)
     target.hear(wire.Status(target.session, 1, 8, stage))
     target.hear(wire.Miss(target.session, 1, Reason.ABORTED))
-    assert [ended.outcome for ended in target.take(Ended)] == [outcome]
+    assert [ended.outcome for ended in target.take(AskEnded)] == [outcome]
 
 
 def test_under_verify_a_part_without_a_checksum_is_refused():

@@ -10,7 +10,7 @@ import pytest
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from tests.unit.handoff.controllers import Source, Target, card
+from tests.unit.handoff.controllers import SourceDriver, TargetDriver, info
 from tests.unit.handoff.messages import FROM_SOURCE, FROM_TARGET
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_frames.json").read_text())
@@ -22,7 +22,7 @@ def unpack(frame):
 
 
 def golden(message):
-    return bytes.fromhex(GOLDEN[type(message).__name__.lower()])
+    return bytes.fromhex(GOLDEN[message.__struct_config__.tag])
 
 
 def decode(frame, like):
@@ -88,32 +88,32 @@ def test_an_unknown_or_misdirected_message_is_refused(kind):
 )
 def test_the_highest_common_version_is_agreed(monkeypatch, ours, theirs, agreed):
     monkeypatch.setattr(wire, "VERSIONS", ours)
-    source = Source()
-    source.hear(wire.Hello("later", theirs, card("c")))
-    source.report(orders.Met("later"))
+    source = SourceDriver()
+    source.hear(wire.Hello("later", theirs, info("c")))
+    source.report(orders.TargetConnected("later"))
     assert source.take(wire.Welcome)[-1].version == agreed
 
 
 def test_with_no_common_version_both_sides_name_the_cause():
-    source = Source()
-    source.hear(wire.Hello("later", (7,), card("c")))
+    source = SourceDriver()
+    source.hear(wire.Hello("later", (7,), info("c")))
     (refusal,) = source.take(wire.Refusal)
     assert refusal.detail == "the wire version is (1,) on the sender but (7,) on the receiver"
 
-    (ended,) = Target(version=7).take(commands.Ended)
+    (ended,) = TargetDriver(version=7).take(commands.AskEnded)
     assert ended.detail == "the wire version is 7 on the sender but (1,) on the receiver"
     assert ended.reason is refusal.reason is Reason.INCOMPATIBLE
 
 
 def test_a_profile_gives_no_way_into_memory_and_cannot_be_flooded():
-    source = Source()
+    source = SourceDriver()
     for _ in range(100):
         source.hear(wire.Inquiry("unpaired"))
-    (profile,) = source.take(wire.Profile)
-    own = source.node.context.card
-    assert (profile.versions, profile.card.facts) == (wire.VERSIONS, own.facts)
-    assert [rank.geometry for rank in profile.card.ranks] == [rank.geometry for rank in own.ranks]
-    assert not any(rank.agent or rank.cache or rank.staging.address for rank in profile.card.ranks)
+    (profile,) = source.take(wire.InquiryReply)
+    own = source.controller.context.info
+    assert (profile.versions, profile.info.fingerprint) == (wire.VERSIONS, own.fingerprint)
+    assert [rank.geometry for rank in profile.info.ranks] == [rank.geometry for rank in own.ranks]
+    assert not any(rank.agent or rank.cache or rank.staging.address for rank in profile.info.ranks)
     source.now += 1
     source.hear(wire.Inquiry("unpaired"))
-    assert source.take(wire.Profile)
+    assert source.take(wire.InquiryReply)

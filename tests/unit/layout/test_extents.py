@@ -41,7 +41,7 @@ def test_aligned_runs_pair_up_and_keep_their_streams(seed):
     assert (listed(cut_a), listed(cut_b)) == (listed(a), listed(b))
 
 
-def test_neighbours_merge_only_within_a_region():
+def test_siblings_merge_only_within_a_region():
     runs = Extents((Tile(np.array([0, 0, 1]), np.array([0, 8, 16]), ((4, 2),), 4),)).runs()
     assert (runs.region.tolist(), runs.offset.tolist(), runs.length.tolist()) == ([0, 1], [0, 16], [16, 8])
 

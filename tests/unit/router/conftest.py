@@ -5,22 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nixl_connector.router import dispatch, health
-from tests.unit.router.mocks import Rig, eventually
+from tests.unit.router.mocks import RoutedMocks, eventually
 
 
 @pytest.fixture
-def rig(monkeypatch, caplog):
+def routed(monkeypatch, caplog):
     """Also checks, after each test, that every leg was closed and nothing raised unseen."""
     monkeypatch.setattr(health, "PROBE_INTERVAL_S", 0.05)
     monkeypatch.setattr(dispatch, "PREFILL_LINGER_S", 0.2)
-    rig = Rig()
+    routed = RoutedMocks()
     try:
-        yield rig
-        eventually(lambda: rig.legs_in_flight() == 0)
+        yield routed
+        eventually(lambda: routed.legs_in_flight() == 0)
     finally:
-        rig.close()
+        routed.close()
     gc.collect(1)
-    assert not rig.loop_errors
+    assert not routed.loop_errors
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
 
 

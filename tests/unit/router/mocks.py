@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import openai
 from aiohttp import web
 
-from nixl_connector.router import command
+from nixl_connector.tools import route as command
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.process import direct_http
 
@@ -53,8 +53,8 @@ class Seen:
 class MockEngine:
     """`faults` are applied one to a request: an HTTP status, "drop", "no ticket" or "load fails"."""
 
-    def __init__(self, rig, name, dp_size=1):
-        self.rig, self.name, self.dp_size = rig, name, dp_size
+    def __init__(self, routed, name, dp_size=1):
+        self.routed, self.name, self.dp_size = routed, name, dp_size
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.seen = []
@@ -87,7 +87,7 @@ class MockEngine:
             return web.Response(text="".join(series.format(rank) for rank in ranks))
         seen = Seen(request.path, request.headers, dict(request.query), await request.read())
         self.seen.append(seen)
-        self.rig.order.append(self.name)
+        self.routed.order.append(self.name)
         try:
             return await self.answer(request, seen, self.faults.pop(0) if self.faults else None)
         except asyncio.CancelledError:
@@ -167,7 +167,7 @@ class MockEngine:
         }
 
 
-class Rig:
+class RoutedMocks:
     """The servers run on a thread of their own, so that tests can use the blocking client."""
 
     def __init__(self):

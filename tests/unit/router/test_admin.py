@@ -12,21 +12,21 @@ from tests.unit.router.mocks import eventually
 RESET = "/reset_prefix_cache"
 
 
-def test_they_are_off_unless_enabled(rig):
-    rig.start()
+def test_they_are_off_unless_enabled(routed):
+    routed.start()
     for path in COMMANDS:
-        status, answer = rig.http(path, b"")
+        status, answer = routed.http(path, b"")
         assert status == 404
         assert "--enable-admin" in answer["error"]["message"]
-    assert not rig.order
+    assert not routed.order
 
 
 @pytest.mark.parametrize("path", COMMANDS)
-def test_one_side_has_finished_before_the_other_is_asked(rig, background, path):
-    rig.start("--enable-admin", prefill=2, decode=2)
-    first, second = (rig.ds, rig.ps) if path == "/resume" else (rig.ps, rig.ds)
+def test_one_side_has_finished_before_the_other_is_asked(routed, background, path):
+    routed.start("--enable-admin", prefill=2, decode=2)
+    first, second = (routed.ds, routed.ps) if path == "/resume" else (routed.ps, routed.ds)
     first[0].gates.add("answer")
-    result = background(rig.http, path, {"new_version": "v2"} if "version" in path else b"")
+    result = background(routed.http, path, {"new_version": "v2"} if "version" in path else b"")
     eventually(lambda: all(engine.seen for engine in first))
     time.sleep(0.05)
     assert not any(engine.seen for engine in second)
@@ -36,8 +36,8 @@ def test_one_side_has_finished_before_the_other_is_asked(rig, background, path):
     assert [entry["url"] for entry in answer["engines"]] == [engine.url for engine in first + second]
 
 
-def test_options_come_from_the_query_or_a_json_object(rig):
-    rig.start("--enable-admin")
+def test_options_come_from_the_query_or_a_json_object(routed):
+    routed.start("--enable-admin")
     for path, data, expected in [
         (RESET, b"", {"reset_running_requests": "false"}),
         (RESET, {}, {"reset_running_requests": "false"}),
@@ -46,14 +46,14 @@ def test_options_come_from_the_query_or_a_json_object(rig):
         (RESET, {"reset_running_requests": "false"}, {"reset_running_requests": "false"}),
         ("/pause?mode=KEEP", {"clear_cache": False}, {"mode": "keep", "clear_cache": "false"}),
     ]:
-        assert rig.http(path, data)[0] == 200
-        assert rig.p.seen[-1].query == rig.d.seen[-1].query == expected
-    rig.http("/update_weight_version", {"new_version": 7})
-    assert rig.p.seen[-1].body == rig.d.seen[-1].body == {"new_version": "7"}
+        assert routed.http(path, data)[0] == 200
+        assert routed.p.seen[-1].query == routed.d.seen[-1].query == expected
+    routed.http("/update_weight_version", {"new_version": 7})
+    assert routed.p.seen[-1].body == routed.d.seen[-1].body == {"new_version": "7"}
 
 
-def test_anything_else_is_a_400_and_reaches_no_engine(rig):
-    rig.start("--enable-admin")
+def test_anything_else_is_a_400_and_reaches_no_engine(routed):
+    routed.start("--enable-admin")
     for path, data in [
         *((RESET, data) for data in (b"true", b"[]", b"null", b'"x"', b"reset_running_requests=true")),
         (RESET, {"reset_running_requests": "maybe"}),
@@ -62,34 +62,34 @@ def test_anything_else_is_a_400_and_reaches_no_engine(rig):
         ("/update_weight_version", {}),
         ("/update_weight_version", {"new_version": ["v2"]}),
     ]:
-        assert rig.http(path, data)[0] == 400, (path, data)
-    assert rig.http(RESET)[0] == 405
-    assert not rig.order
+        assert routed.http(path, data)[0] == 400, (path, data)
+    assert routed.http(RESET)[0] == 405
+    assert not routed.order
 
 
-def test_each_engines_result_is_reported_and_a_failure_stops_nothing(rig):
-    rig.start("--enable-admin", prefill=2, decode=2)
-    rig.d.command_answer = {"success": False}
-    status, answer = rig.http(RESET, b"")
+def test_each_engines_result_is_reported_and_a_failure_stops_nothing(routed):
+    routed.start("--enable-admin", prefill=2, decode=2)
+    routed.d.command_answer = {"success": False}
+    status, answer = routed.http(RESET, b"")
     assert (status, answer["success"]) == (200, False)
-    rig.stop(rig.p)
-    rig.ps[1].faults = [404]
-    status, answer = rig.http(RESET, b"")
+    routed.stop(routed.p)
+    routed.ps[1].faults = [404]
+    status, answer = routed.http(RESET, b"")
     assert (status, answer["success"]) == (502, False)
     results = [(entry["status"], entry["success"]) for entry in answer["engines"]]
     assert results == [(None, False), (404, False), (200, False), (200, True)]
     assert "VLLM_SERVER_DEV_MODE=1" in answer["engines"][1]["error"]
 
 
-def test_a_command_outlives_its_caller_and_new_requests_wait_for_it(rig, background):
-    rig.start("--enable-admin").warm().p.gates.add("answer")
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", rig.port)) as trainer:
+def test_a_command_outlives_its_caller_and_new_requests_wait_for_it(routed, background):
+    routed.start("--enable-admin").warm().p.gates.add("answer")
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", routed.port)) as trainer:
         trainer.request("POST", RESET)
-        eventually(lambda: rig.p.seen)
-    answer = background(rig.chat)
+        eventually(lambda: routed.p.seen)
+    answer = background(routed.chat)
     time.sleep(0.1)
-    assert rig.order == ["p0"]
-    rig.p.gates.clear()
+    assert routed.order == ["p0"]
+    routed.p.gates.clear()
     answer.result()
-    assert [seen.path for seen in rig.d.seen] == [RESET, "/v1/chat/completions"]
-    assert not rig.d.seen[1].sent_early
+    assert [seen.path for seen in routed.d.seen] == [RESET, "/v1/chat/completions"]
+    assert not routed.d.seen[1].sent_early

@@ -21,39 +21,42 @@ FORGED = {"do_remote_prefill": True, "remote_host": "forged", "prompt_token_ids"
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions/", "/v1/messages", "/invocations"])
-def test_params_from_clients_reach_no_engine(rig, path):
+def test_params_from_clients_reach_no_engine(routed, path):
     body = {
         "kv_transfer_params": FORGED,
         "vllm_xargs": {"kv_transfer_params": "forged", "mine": 1},
         "sampling_params": {"extra_args": {"kv_transfer_params": FORGED}},
     }
     escaped_twin = rb'{"kv_transfer_param\u0073": {"remote_host": "forged"}, '
-    assert rig.start().http(path, escaped_twin + json.dumps(body).encode()[1:])[0] == 200
-    assert rig.d.seen[0].body["vllm_xargs"] == {"mine": 1}
-    assert not any(b"forged" in seen.raw for seen in rig.p.seen + rig.d.seen)
+    assert routed.start().http(path, escaped_twin + json.dumps(body).encode()[1:])[0] == 200
+    assert routed.d.seen[0].body["vllm_xargs"] == {"mine": 1}
+    assert not any(b"forged" in seen.raw for seen in routed.p.seen + routed.d.seen)
 
 
-def test_other_routes_and_their_headers_are_passed_on_but_no_cookie_is_kept(rig):
-    models = rig.start().client.models.with_raw_response.list(extra_query={"q": "a&b c"})
+def test_other_routes_and_their_headers_are_passed_on_but_no_cookie_is_kept(routed):
+    models = routed.start().client.models.with_raw_response.list(extra_query={"q": "a&b c"})
     assert (models.parse().data[0].id, models.headers["X-Engine"]) == ("m", "d0")
-    assert (rig.d.seen[0].headers["Authorization"], rig.d.seen[0].query) == ("Bearer key", {"q": "a&b c"})
+    assert (routed.d.seen[0].headers["Authorization"], routed.d.seen[0].query) == (
+        "Bearer key",
+        {"q": "a&b c"},
+    )
     form = {"Content-Type": "multipart/form-data; boundary=x"}
-    assert rig.http("/v1/audio/transcriptions", b"--x\xff", form)[0] == 200
-    assert rig.d.seen[1].raw == b"--x\xff"
-    assert "Cookie" not in rig.d.seen[1].headers
-    assert not rig.p.seen
+    assert routed.http("/v1/audio/transcriptions", b"--x\xff", form)[0] == 200
+    assert routed.d.seen[1].raw == b"--x\xff"
+    assert "Cookie" not in routed.d.seen[1].headers
+    assert not routed.p.seen
 
 
 @pytest.mark.parametrize("value", ["caf\xe9", "x" * 20_000], ids=["latin-1", "long"])
-def test_unusual_headers_do_no_harm(rig, value):
+def test_unusual_headers_do_no_harm(routed, value):
     headers = {"X-Request-Id": value, "X-Session-ID": value, "Authorization": value}
-    assert rig.start().http("/v1/completions", {"prompt": "Hello"}, headers)[0] == 200
+    assert routed.start().http("/v1/completions", {"prompt": "Hello"}, headers)[0] == 200
 
 
-def test_json_that_curl_calls_a_form_works(rig):
+def test_json_that_curl_calls_a_form_works(routed):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
-    assert rig.start().http("/v1/chat/completions", {"messages": HELLO}, form)[0] == 200
-    assert rig.d.seen[0].headers["Content-Type"] == "application/json"
+    assert routed.start().http("/v1/chat/completions", {"messages": HELLO}, form)[0] == 200
+    assert routed.d.seen[0].headers["Content-Type"] == "application/json"
 
 
 @pytest.mark.parametrize(
@@ -61,37 +64,37 @@ def test_json_that_curl_calls_a_form_works(rig):
     [b"", b"{", b"[]", b"null", b"\xff\xfe", b'{"\xff": 1}', b'{"a":' + b"[" * 200_000],
     ids=range(7),
 )
-def test_a_body_that_is_no_json_object_is_a_400(rig, data):
-    status, answer = rig.start().http("/v1/completions", data)
+def test_a_body_that_is_no_json_object_is_a_400(routed, data):
+    status, answer = routed.start().http("/v1/completions", data)
     assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
-    assert not rig.order
+    assert not routed.order
 
 
-def test_the_body_limit_holds_and_is_named(rig):
-    rig.start("--max-body-mib", "1")
+def test_the_body_limit_holds_and_is_named(routed):
+    routed.start("--max-body-mib", "1")
     with pytest.raises(openai.APIStatusError, match="limit of 1 MiB") as refusal:
-        rig.chat([{"role": "user", "content": "x" * 2**20}])
+        routed.chat([{"role": "user", "content": "x" * 2**20}])
     assert refusal.value.status_code == 413
     packed = gzip.compress(json.dumps({"prompt": "x" * 2**21}).encode())
-    assert rig.http("/v1/completions", packed, {"Content-Encoding": "gzip"})[0] == 413
-    assert not rig.order
-    assert rig.chat([{"role": "user", "content": "x" * (2**20 - 200)}]).choices[0].message.content == TEXT
+    assert routed.http("/v1/completions", packed, {"Content-Encoding": "gzip"})[0] == 413
+    assert not routed.order
+    assert routed.chat([{"role": "user", "content": "x" * (2**20 - 200)}]).choices[0].message.content == TEXT
 
 
-def test_requests_beyond_the_limit_are_turned_away(rig, monkeypatch):
+def test_requests_beyond_the_limit_are_turned_away(routed, monkeypatch):
     monkeypatch.setattr(app, "MAX_IN_FLIGHT", 1)
-    rig.start().d.gates.add("second token")
-    with rig.chat(stream=True):
-        assert rig.http("/v1/completions", {})[0] == 503
-        assert rig.http("/health")[0] == 200
+    routed.start().d.gates.add("second token")
+    with routed.chat(stream=True):
+        assert routed.http("/v1/completions", {})[0] == 503
+        assert routed.http("/health")[0] == 200
 
 
 @pytest.mark.parametrize(
     "path", ["/sleep", "//sleep/", "/%73leep", "/v1/../collective_rpc", "/update_weights"]
 )
-def test_control_of_single_engines_is_never_passed_on(rig, path):
-    assert rig.start("--enable-admin").http(path, {})[0] == 404
-    assert not rig.order
+def test_control_of_single_engines_is_never_passed_on(routed, path):
+    assert routed.start("--enable-admin").http(path, {})[0] == 404
+    assert not routed.order
 
 
 def test_every_control_route_of_the_supported_vllms_is_known():
@@ -119,20 +122,20 @@ def test_addresses_that_cannot_work_are_refused(capsys, options, message):
 
 
 @pytest.mark.slow
-def test_the_command_finishes_its_streams_before_it_stops(rig, tmp_path):
-    rig.start().d.gates.add("second token")
+def test_the_command_finishes_its_streams_before_it_stops(routed, tmp_path):
+    routed.start().d.gates.add("second token")
     port = free_port()
-    rig.url = f"http://127.0.0.1:{port}"
+    routed.url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(port)]
-    command += ["--prefill", f"127.0.0.1:{rig.p.port}", "--decode", f"{rig.d.url}/v1/"]
-    with Server("router", command, url=rig.url, log=tmp_path / "log") as router:
+    command += ["--prefill", f"127.0.0.1:{routed.p.port}", "--decode", f"{routed.d.url}/v1/"]
+    with Server("router", command, url=routed.url, log=tmp_path / "log") as router:
         wait_healthy([router], 60)
-        with Server("second", command, url=rig.url, log=tmp_path / "second") as second:
+        with Server("second", command, url=routed.url, log=tmp_path / "second") as second:
             assert second.process.wait(60) == 1
             assert "address already in use" in second.log_tail()[-1]
-        chunks = rig.chat(stream=True)
+        chunks = routed.chat(stream=True)
         router.process.send_signal(signal.SIGTERM)
         eventually(lambda: not router.is_healthy())
-        rig.d.gates.clear()
+        routed.d.gates.clear()
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == TEXT
         assert router.process.wait(10) == 0

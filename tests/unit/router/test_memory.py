@@ -10,9 +10,9 @@ NEXT_TURN = [*HELLO, {"role": "assistant", "content": TEXT}, {"role": "user", "c
 
 
 @pytest.fixture
-def both_ways(rig):
+def both_ways(routed):
     options = ("--dispatch", "sequential", "--enable-admin")
-    return rig.start(*options, decode=2, prepare=lambda engine: setattr(engine, "gives_tickets", True))
+    return routed.start(*options, decode=2, prepare=lambda engine: setattr(engine, "gives_tickets", True))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -26,25 +26,25 @@ def both_ways(rig):
     ],
 )
 def test_the_next_turn_takes_the_decode_ticket_to_prefill(both_ways, naming, messages, stream):
-    rig = both_ways
-    answer = rig.chat(stream=stream, **naming)
+    routed = both_ways
+    answer = routed.chat(stream=stream, **naming)
     assert not any(
         getattr(part, "kv_transfer_params", None) for part in (list(answer) if stream else [answer])
     )
-    rig.chat(messages, **naming)
-    assert rig.p.seen[1].params == rig.d.ticket(rig.d.seen[0])
-    assert rig.order == ["p0", "d0", "p0", "d0"]
-    assert "conversation_id" not in rig.d.seen[0].body
+    routed.chat(messages, **naming)
+    assert routed.p.seen[1].params == routed.d.ticket(routed.d.seen[0])
+    assert routed.order == ["p0", "d0", "p0", "d0"]
+    assert "conversation_id" not in routed.d.seen[0].body
 
 
 def test_a_ticket_serves_one_turn_of_its_own_conversation_and_key(both_ways):
-    rig = both_ways
-    rig.chat()
-    rig.chat([{"role": "user", "content": "Goodbye"}, *NEXT_TURN[1:]])
-    rig.chat(NEXT_TURN, extra_headers={"Authorization": "Bearer another"})
-    rig.chat(NEXT_TURN)
-    rig.chat(NEXT_TURN)
-    assert [seen.params == FRESH for seen in rig.p.seen] == [True, True, True, False, True]
+    routed = both_ways
+    routed.chat()
+    routed.chat([{"role": "user", "content": "Goodbye"}, *NEXT_TURN[1:]])
+    routed.chat(NEXT_TURN, extra_headers={"Authorization": "Bearer another"})
+    routed.chat(NEXT_TURN)
+    routed.chat(NEXT_TURN)
+    assert [seen.params == FRESH for seen in routed.p.seen] == [True, True, True, False, True]
 
 
 def test_a_reset_forgets_conversations(both_ways):
@@ -69,12 +69,12 @@ def test_the_table_forgets_its_oldest_entry(monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_stored_response_is_followed_to_the_engine_that_has_it(rig, stream):
-    responses = rig.start(decode=2).client.responses
+def test_a_stored_response_is_followed_to_the_engine_that_has_it(routed, stream):
+    responses = routed.start(decode=2).client.responses
     answer = responses.create(model="m", input="Hello", stream=stream)
     first = [*answer][0].response if stream else answer  # noqa: RUF015 - reads the stream to its end
-    assert rig.p.seen[0].body["store"] is False
+    assert routed.p.seen[0].body["store"] is False
     responses.retrieve(first.id)
     responses.create(model="m", input="Why?", previous_response_id=first.id)
     responses.cancel(first.id)
-    assert rig.order == ["p0", "d0", "d0", "d0", "d0"]
+    assert routed.order == ["p0", "d0", "d0", "d0", "d0"]

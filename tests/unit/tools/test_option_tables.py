@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nixl_connector.router import command as route
+from nixl_connector.tools import route
 from nixl_connector.tools.conformance import command as conformance
 from nixl_connector.tools.doctor import command as doctor
 from nixl_connector.tools.up import command as up

@@ -15,7 +15,7 @@ from nixl_connector.handoff.control import source as source_module
 from nixl_connector.layout.extents import Runs
 from nixl_connector.layout.geometry import Group
 from nixl_connector.tools.conformance.listener import Host
-from nixl_connector.transport.worker.nixl_agent import Agent
+from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.transport.worker.writer import Writer
 
@@ -38,7 +38,7 @@ def short_write():
         cut = (0, max(1, int(source.length.sum()) - 1))
         return original(agent, peer, local, source.slice(*cut), remote, target.slice(*cut))
 
-    return wrap(Agent, "write", write)
+    return wrap(NixlAgent, "write", write)
 
 
 def stray_write():
@@ -50,7 +50,7 @@ def stray_write():
             pass
         return original(agent, peer, local, source, remote, target)
 
-    return wrap(Agent, "write", write)
+    return wrap(NixlAgent, "write", write)
 
 
 def swapped_blocks():
@@ -71,11 +71,11 @@ def sent_too_early():
             table += [block for block in range(1, 64) if block not in table][:20]
         self.saved(replace(save, tokens=hold.tokens), now)
 
-    return wrap(source.Sender, "save", save)
+    return wrap(source_module.Source, "save", save)
 
 
 def never_released():
-    return patch.object(source.Sender, "_release", lambda *_: None)
+    return patch.object(source_module.Source, "_release", lambda *_: None)
 
 
 def skipped_scatter():

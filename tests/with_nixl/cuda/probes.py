@@ -11,12 +11,12 @@ from tests.with_nixl.forks import start_engine
 def start(spec, cache=None, afterwards=None):
     """The two say how torch allocates: see `stand_in.chunks`."""
 
-    def mover(*args, **options):
+    def agent(*args, **options):
         stand_in.chunks = afterwards
         return original(*args, **options)
 
-    stand_in.chunks, original = cache, engine.Mover
-    with mock.patch.object(engine, "Mover", mover):
+    stand_in.chunks, original = cache, engine.WorkerAgent
+    with mock.patch.object(engine, "WorkerAgent", agent):
         start_engine(spec, "cuda")
 
 

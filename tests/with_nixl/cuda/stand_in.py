@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.with_nixl.cuda import driver, streams
 
-_FACTS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "storage_offset"}
+_FINGERPRINT = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "storage_offset"}
 _VIEWS = {"__getitem__", "as_strided", "split", "unfold", "view"}
 _IN_PLACE = {"add_", "copy_", "fill_", "index_copy_", "index_fill_", "mul_", "zero_"}
 _WITH_RESULT = {"cat", "long", "new_zeros", "sum"}
@@ -54,7 +54,7 @@ class DeviceTensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         with _plainly():
-            if function.__name__ in _FACTS:
+            if function.__name__ in _FINGERPRINT:
                 return function(*args, **(kwargs or {}))
             return _operate(function, args, kwargs or {})
 

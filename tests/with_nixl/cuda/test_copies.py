@@ -26,8 +26,8 @@ def pair(process, *, cache=None, afterwards=None, **options):
     return engines
 
 
-def movers_calls(engine):
-    return [call for call in engine.call(probes.take_calls) if call.thread == "nixl-mover"]
+def agents_calls(engine):
+    return [call for call in engine.call(probes.take_calls) if call.thread == "nixl-worker-agent"]
 
 
 def assume_a_fast_link():
@@ -49,14 +49,14 @@ def test_what_a_gib_costs(process, path):
     hand_off(source, target)  # So that the probe's writes are not counted.
     before = [Counter(engine.call(probes.counts)) for engine in (source, target)]
     for engine in (source, target):
-        movers_calls(engine)
+        agents_calls(engine)
 
     assert hand_off(source, target, tokens=4097, seed=2) == GIB // 16
 
     sent, received = (
         Counter(e.call(probes.counts)) - b for e, b in zip((source, target), before, strict=True)
     )
-    gathers, scatters = (movers_calls(engine) for engine in (source, target))
+    gathers, scatters = (agents_calls(engine) for engine in (source, target))
     assert not [call for call in gathers + scatters if call.waits or call.stream != "side"]
     for counted in (sent, received):
         assert (counted["stream_syncs"], counted["local_copies"], counted["opened_handles"]) == (0, 0, 0)
@@ -65,7 +65,7 @@ def test_what_a_gib_costs(process, path):
     a_gib = [Counter(call.name for call in 16 * calls) for calls in (gathers, scatters)]
     if path == "direct":
         assert a_gib == [{}, {}]
-        assert 16_000 < 16 * sent["peer_copies"] <= GIB // 2**16  # A few runs have a neighbour on both sides.
+        assert 16_000 < 16 * sent["peer_copies"] <= GIB // 2**16  # A few runs have a sibling on both sides.
         return
     parts = GIB // (8 * MIB)
     copies = parts * (2 if path == "host" else 1)  # The index goes up, and the part may cross to the host.
@@ -74,7 +74,7 @@ def test_what_a_gib_costs(process, path):
 
 
 def zero_a_block():
-    here.engine.movers[0].zero(0, 1)
+    here.engine.agents[0].zero(0, 1)
 
 
 @pytest.mark.parametrize("path", ["staged", "host"])
@@ -85,7 +85,7 @@ def test_start_up_has_run_every_kernel_that_a_hand_off_needs(process, path):
         assert engine.state(audit=True).stray_bytes == 0  # The cache is as it was.
         engine.call(probes.take_calls)
     hand_off(source, target)
-    calls = movers_calls(source) + movers_calls(target)
+    calls = agents_calls(source) + agents_calls(target)
     target.call(zero_a_block)
     calls += target.call(probes.take_calls)
 
@@ -107,7 +107,7 @@ def test_a_scatter_works_with_deterministic_algorithms(process):
     target.call(probes.start, spec(receives=True, transfer_path="staged", **PATIENT))
     hand_off(source, target)
     # CUDA's kernel for that mode does arithmetic, which only integers survive bit for bit.
-    assert {call.dtype for call in movers_calls(target) if call.name == "index_copy_"} == {torch.int64}
+    assert {call.dtype for call in agents_calls(target) if call.name == "index_copy_"} == {torch.int64}
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_slots_go_by_cuda_ipc_however_torch_allocates(process, cache, afterwards
 
 
 def slots_have_a_fabric_handle():
-    return probes.handle_types(here.engine.hub.card.ranks[0].staging.address) == 0x8
+    return probes.handle_types(here.engine.control_thread.info.ranks[0].staging.address) == 0x8

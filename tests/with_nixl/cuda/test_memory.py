@@ -12,7 +12,7 @@ from nixl_connector.errors import SetupError
 from nixl_connector.metrics import Metric
 from nixl_connector.transport.worker import agent
 from nixl_connector.transport.worker.device import Device
-from nixl_connector.transport.worker.nixl_agent import Agent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
 from nixl_connector.values import MIB
 from tests.with_nixl.cuda import driver, probes
 from tests.with_nixl.cuda.stand_in import Chunks
@@ -34,7 +34,7 @@ def count(engine, name):
 
 
 def slot_bytes():
-    return here.engine.hub.card.ranks[0].staging.nbytes
+    return here.engine.control_thread.info.ranks[0].staging.nbytes
 
 
 def sleep():
@@ -53,7 +53,7 @@ def test_a_target_maps_nothing_of_its_source(process):
 
 
 def break_connections():
-    nixl = here.engine.movers[0]._agent
+    nixl = here.engine.agents[0]._nixl
     nixl._broken.update(nixl._users)
 
 
@@ -85,13 +85,13 @@ def test_a_source_unmaps_a_dead_target_only_without_ucxs_cache_of_mappings(proce
 
 def age_peers():
     """As if they had been silent for long."""
-    for target in here.engine.hub.node.sender.targets:
+    for target in here.engine.control_thread.controller.as_source.targets:
         target.heard_at = float("-inf")
 
 
 def has_peers():
-    (worker,) = here.engine.movers
-    return bool(worker._targets or worker._agent._users)
+    (worker,) = here.engine.agents
+    return bool(worker._targets or worker._nixl._users)
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["on the sleeper", "on its peer"])
@@ -126,7 +126,7 @@ def fail_to_start(step):
     """Returns the error, and what is left while the error is still referred to."""
     (geometry,), settings = spec(receives=True).ranks, read_settings({"staging_bytes": "16MiB"})
     regions = [torch.zeros(CACHE_BYTES, dtype=torch.uint8, device=torch.device("cuda", 0))]
-    agent.Mover(geometry, regions, settings, receives=True).stop()  # What a first start keeps for good.
+    agent.WorkerAgent(geometry, regions, settings, receives=True).stop()  # What a first start keeps for good.
     before = probes.counts()["device_bytes"], len(os.listdir("/proc/self/task"))
     gc.disable()
     match step:
@@ -134,11 +134,11 @@ def fail_to_start(step):
             mock.patch.object(Device, "free_bytes", return_value=2**30).start()
             driver.capacity_bytes().value = 2 * CACHE_BYTES
         case "register":
-            mock.patch.object(Agent, "register", side_effect=[[mock.ANY], TransportError("no")]).start()
+            mock.patch.object(NixlAgent, "register", side_effect=[[mock.ANY], TransportError("no")]).start()
         case "listen":
             mock.patch.object(agent.endpoints, "listen", side_effect=OSError("no port")).start()
     with pytest.raises((SetupError, OSError)) as failure:
-        agent.Mover(geometry, regions, settings, receives=True)
+        agent.WorkerAgent(geometry, regions, settings, receives=True)
     wait_for(lambda: len(os.listdir("/proc/self/task")) <= before[1], timeout_s=20)
     return str(failure.value), probes.counts()["device_bytes"] - before[0]
 

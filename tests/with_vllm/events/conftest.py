@@ -21,7 +21,7 @@ def start(publishing):
     started = []
 
     def start(role, **options):
-        started.append(publishing.publishing_rig(role, **options))
+        started.append(publishing.publishing_harness(role, **options))
         return started[-1]
 
     yield start

@@ -1,4 +1,4 @@
-"""Rigs that publish KV events over ZeroMQ. Entries inside a block need a recurrent layer, so one is added."""
+"""Harnesses that publish KV events over ZeroMQ. Entries inside a block need a recurrent layer, so one is added."""
 
 import uuid
 from contextlib import ExitStack
@@ -10,14 +10,14 @@ from vllm.distributed.kv_events import KVEventBatch
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-from nixl_connector.testing.harness import engine as rig_engine
-from nixl_connector.testing.harness import worker as rig_worker
+from nixl_connector.testing.harness import engine as harness_engine
+from nixl_connector.testing.harness import worker as harness_worker
 from nixl_connector.testing.harness.config import build_config, layer_spec
 from tests.support.subscriber import Subscriber
-from tests.with_vllm.media.seeing import seeing_rig
+from tests.with_vllm.media.seeing import seeing_harness
 
 
-def publishing_rig(role, unit=None, hash_lookahead=0, **options):
+def publishing_harness(role, unit=None, hash_lookahead=0, **options):
     """With a `unit`, every second layer is recurrent, and the forward pass neither writes nor checks KV."""
     endpoint = f"inproc://{uuid.uuid4().hex}"
 
@@ -37,11 +37,11 @@ def publishing_rig(role, unit=None, hash_lookahead=0, **options):
         return config
 
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(rig_engine, "build_config", configure))
+        patches.enter_context(mock.patch.object(harness_engine, "build_config", configure))
         if unit:
-            patches.enter_context(mock.patch.object(rig_worker, "layer_spec", _hybrid_spec))
-            patches.enter_context(mock.patch.object(rig_worker.Worker, "_describe_layers", lambda *_: []))
-        engine = seeing_rig(role, **options)
+            patches.enter_context(mock.patch.object(harness_worker, "layer_spec", _hybrid_spec))
+            patches.enter_context(mock.patch.object(harness_worker.Worker, "_describe_layers", lambda *_: []))
+        engine = seeing_harness(role, **options)
     engine.subscriber = Subscriber(endpoint)
     for _ in range(100):  # A publisher drops what it sends before it has learnt of a subscriber.
         _publish_end_mark(engine)

@@ -7,7 +7,7 @@ import pytest
 
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
-from tests.with_vllm.harnesses import assert_clean, finish, hand_off, outcome, rig, run_until
+from tests.with_vllm.harnesses import assert_clean, finish, hand_off, harness, outcome, run_until
 
 pytestmark = pytest.mark.slow
 
@@ -183,7 +183,7 @@ def test_under_churn_the_events_mirror_the_cache_and_nothing_else_changes(hybrid
 def test_without_kv_events_the_setting_says_that_it_is_idle(monkeypatch):
     warnings = []
     monkeypatch.setattr(log, "warning", lambda message, *_: warnings.append(message))
-    with rig("kv_both", REPORT):
+    with harness("kv_both", REPORT):
         assert any("--kv-events-config" in message for message in warnings)
 
 

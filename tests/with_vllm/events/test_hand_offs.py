@@ -22,7 +22,7 @@ def decoder(start, request):
 
 
 def held_news(engine):
-    """Fault injection: the scheduler learns nothing from its hub until the block ends."""
+    """Fault injection: the scheduler learns nothing from its control thread until the block ends."""
     return mock.patch.object(engine.connector.scheduler, "_take_events")
 
 

@@ -174,7 +174,7 @@ def _wishes(config, respec):
     if hasattr(attn_utils, "get_kv_cache_spec"):
         return {name: respec(name, spec) for name, spec in attn_utils.get_kv_cache_spec(config).items()}
     wishes = attn_utils.get_kv_cache_layer_configs(config)
-    return {name: replace(wish, spec=respec(name, wish.spec)) for name, wish in wishes.items()}
+    return {name: replace(spec, spec=respec(name, spec.spec)) for name, spec in wishes.items()}
 
 
 def _plan(config, wishes):

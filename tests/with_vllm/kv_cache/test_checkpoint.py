@@ -14,30 +14,30 @@ def weights():
     return {name: random.random(shape, np.float32) for name, shape in shapes.items()}
 
 
-def fingerprint(folder, *shards, consolidated=False):
+def weights_digest(folder, *shards, consolidated=False):
     folder.mkdir(exist_ok=True)
     for index, shard in enumerate(shards):
         save_file(shard, folder / f"model-{index}.safetensors", metadata={"saved_in": str(folder)})
-    return checkpoint.fingerprint(checkpoint.weight_files(folder, prefer_consolidated=consolidated))
+    return checkpoint.weights_digest(checkpoint.weight_files(folder, prefer_consolidated=consolidated))
 
 
 def test_path_and_division_into_files_do_not_matter(tmp_path, weights):
     shards = [{name: weights[name]} for name in reversed(weights)]
-    assert fingerprint(tmp_path / "a", weights) == fingerprint(tmp_path / "b", *shards)
+    assert weights_digest(tmp_path / "a", weights) == weights_digest(tmp_path / "b", *shards)
 
 
 @pytest.mark.parametrize(
     ("name", "changed"), [("norm", np.s_[100]), ("projection", np.s_[:]), ("embedding", np.s_[-1])]
 )
 def test_one_retrained_tensor_matters(tmp_path, weights, name, changed):
-    before = fingerprint(tmp_path / "a", weights)
+    before = weights_digest(tmp_path / "a", weights)
     weights[name][changed] += 1e-3
-    assert fingerprint(tmp_path / "b", weights) != before
+    assert weights_digest(tmp_path / "b", weights) != before
 
 
 def test_swapped_tensors_matter(tmp_path):
     ones, zeros = np.ones(4), np.zeros(4)
-    assert fingerprint(tmp_path / "a", {"k": ones, "v": zeros}) != fingerprint(
+    assert weights_digest(tmp_path / "a", {"k": ones, "v": zeros}) != weights_digest(
         tmp_path / "b", {"k": zeros, "v": ones}
     )
 
@@ -54,17 +54,17 @@ def test_a_huge_checkpoint_is_only_sampled(tmp_path, monkeypatch):
         file.truncate(file.tell() + 100 * size)
     reads, pread = [], checkpoint.os.pread
     monkeypatch.setattr(checkpoint.os, "pread", lambda *args: reads.append(args[1:]) or pread(*args))
-    fingerprint(tmp_path)
+    weights_digest(tmp_path)
     assert {(offset - 8 - len(encoded)) // size for _, offset in reads} == set(range(100))
     assert sum(length for length, _ in reads) < 30_000_000
 
 
 def test_only_the_files_that_vllm_loads_count(tmp_path, weights):
-    alone = fingerprint(tmp_path, weights)
+    alone = weights_digest(tmp_path, weights)
     save_file({"other": np.ones(4)}, tmp_path / "consolidated.safetensors")
     index = {"weight_map": dict.fromkeys(weights, "model-0.safetensors")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert fingerprint(tmp_path) == alone != fingerprint(tmp_path, consolidated=True)
+    assert weights_digest(tmp_path) == alone != weights_digest(tmp_path, consolidated=True)
 
 
 @pytest.mark.slow
@@ -73,15 +73,15 @@ def test_one_value_in_a_pytorch_archive_matters(tmp_path):
 
     tensors = {"first": torch.zeros(1 << 23), "second": torch.zeros(1 << 23)}
     torch.save(tensors, tmp_path / "pytorch_model.bin")
-    before = fingerprint(tmp_path)
+    before = weights_digest(tmp_path)
     (tmp_path / "training_args.bin").write_bytes(b"ignored")
-    assert fingerprint(tmp_path) == before
+    assert weights_digest(tmp_path) == before
     tensors["first"][1_234_567] = 1
     torch.save(tensors, tmp_path / "pytorch_model.bin")
-    assert fingerprint(tmp_path) != before
+    assert weights_digest(tmp_path) != before
 
 
 def test_a_file_that_is_not_what_it_claims_is_an_error(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ValueError, match="not a safetensors file"):
-        fingerprint(tmp_path)
+        weights_digest(tmp_path)

@@ -8,10 +8,10 @@ import pytest
 
 from nixl_connector.engine.kv_cache.fingerprint import (
     MAX_VALUE_CHARS,
-    configured_facts,
+    config_fingerprint,
     lookahead_tokens,
-    model_facts,
-    resolved_facts,
+    model_fingerprint,
+    resolved_fingerprint,
 )
 from nixl_connector.errors import SetupError
 from tests.support import models
@@ -33,8 +33,8 @@ def llama(tmp_path_factory):
     return lambda seed=0: models.build("llama", tmp_path_factory.getbasetemp() / "models", seed)
 
 
-def facts(model, model_id=None, **arguments):
-    return model_facts(engine_config(model, **arguments), model_id)
+def fingerprint(model, model_id=None, **arguments):
+    return model_fingerprint(engine_config(model, **arguments), model_id)
 
 
 def differing(ours, theirs):
@@ -54,7 +54,7 @@ def test_what_leaves_the_kv_alone_does_not_matter(llama, tmp_path):
         served_model_name="other",
         speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3},
     )
-    assert model_facts(other, None) == facts(llama())
+    assert model_fingerprint(other, None) == fingerprint(llama())
     assert lookahead_tokens(other) == 0
 
 
@@ -68,7 +68,7 @@ def test_what_leaves_the_kv_alone_does_not_matter(llama, tmp_path):
     ],
 )
 def test_what_changes_the_kv_is_named(llama, arguments, keys):
-    assert differing(facts(llama()), facts(llama(), **arguments)) == keys
+    assert differing(fingerprint(llama()), fingerprint(llama(), **arguments)) == keys
 
 
 def test_an_edited_configuration_is_named(llama, tmp_path):
@@ -76,17 +76,17 @@ def test_an_edited_configuration_is_named(llama, tmp_path):
     config = json.loads((copy / "config.json").read_text())
     config["rope_parameters"]["rope_theta"] *= 2
     (copy / "config.json").write_text(json.dumps(config))
-    assert differing(facts(llama()), facts(copy)) == {"config.rope_parameters"}
+    assert differing(fingerprint(llama()), fingerprint(copy)) == {"config.rope_parameters"}
 
 
 def test_fine_tunes_differ_unless_the_operator_names_them_alike(llama):
-    assert differing(facts(llama(0)), facts(llama(1))) == {"model"}
-    assert facts(llama(0), "same") == facts(llama(1), "same") != facts(llama(0), "other")
+    assert differing(fingerprint(llama(0)), fingerprint(llama(1))) == {"model"}
+    assert fingerprint(llama(0), "same") == fingerprint(llama(1), "same") != fingerprint(llama(0), "other")
 
 
 def test_max_model_len_matters_only_where_it_selects_the_rope(llama):
     short, shorter, long = (
-        facts(llama(), hf_overrides={"rope_parameters": LONG_ROPE}, max_model_len=length)
+        fingerprint(llama(), hf_overrides={"rope_parameters": LONG_ROPE}, max_model_len=length)
         for length in (512, 256, 513)
     )
     assert short == shorter
@@ -94,7 +94,7 @@ def test_max_model_len_matters_only_where_it_selects_the_rope(llama):
 
 
 def test_long_values_are_shortened_but_still_differ(llama):
-    first, second = (facts(llama(), hf_overrides={"notes": "x" * 1000 + end}) for end in "ab")
+    first, second = (fingerprint(llama(), hf_overrides={"notes": "x" * 1000 + end}) for end in "ab")
     assert differing(first, second) == {"config.overrides.notes"}
     assert max(map(len, first.values())) == MAX_VALUE_CHARS
 
@@ -107,16 +107,19 @@ def test_a_drafter_is_part_of_the_model(llama):
         )
         for seed in (0, 1)
     )
-    assert differing(model_facts(first, None), model_facts(second, None)) == {"draft_model"}
-    assert differing(model_facts(first, None), facts(llama())) == {"draft_method", "draft_lookahead_tokens"}
+    assert differing(model_fingerprint(first, None), model_fingerprint(second, None)) == {"draft_model"}
+    assert differing(model_fingerprint(first, None), fingerprint(llama())) == {
+        "draft_method",
+        "draft_lookahead_tokens",
+    }
     assert lookahead_tokens(first) == 1
 
 
 def test_a_worker_that_lacks_the_configurations_file_changes_only_the_settings(llama):
     scheduler, worker = engine_config(llama()), engine_config(llama())
     worker.model_config.model, worker.cache_config.cache_dtype = "on/another-host", "fp8"
-    ours = model_facts(scheduler, None)
-    assert resolved_facts(scheduler, ours, [configured_facts(worker)]) == ours | {
+    ours = model_fingerprint(scheduler, None)
+    assert resolved_fingerprint(scheduler, ours, [config_fingerprint(worker)]) == ours | {
         "kv_cache_dtype": "fp8_e4m3"
     }
 
@@ -127,21 +130,21 @@ def test_media_settings_are_named(llama):
     def with_media(**settings):
         config = engine_config(llama())
         config.model_config.multimodal_config = MultiModalConfig(**settings)
-        return model_facts(config, None)
+        return model_fingerprint(config, None)
 
     assert differing(with_media(), with_media(mm_processor_kwargs={"size": 64})) == {"mm_processor_kwargs"}
     assert differing(with_media(), with_media(video_pruning_rate=0.5)) == {"video_pruning"}
     assert with_media() == with_media(mm_processor_cache_gb=1)
 
 
-def test_a_hub_id_matches_a_copy_of_its_files():
+def test_a_control_thread_id_matches_a_copy_of_its_files():
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(models.TOKENIZER, allow_patterns=["config.json", "model.safetensors"])
     config = engine_config(folder)
-    by_path = model_facts(config, None)
+    by_path = model_fingerprint(config, None)
     config.model_config.model = models.TOKENIZER
-    assert model_facts(config, None) == by_path
+    assert model_fingerprint(config, None) == by_path
 
 
 @pytest.fixture
@@ -190,7 +193,9 @@ def test_the_snapshots_that_vllm_loads_from_a_download_dir_are_read(
     models = config.model_config, config.speculative_config.draft_model_config
     loaded = [download_weights_from_hf(m.model, downloads, ["*.safetensors"], m.revision) for m in models]
     assert [folder[-40:] for folder in loaded] == ["a" * 40, "b" * 40]
-    assert model_facts(config, None) == facts(llama(0), speculative_config=eagle | {"model": str(llama(1))})
+    assert model_fingerprint(config, None) == fingerprint(
+        llama(0), speculative_config=eagle | {"model": str(llama(1))}
+    )
 
 
 def test_a_hubs_snapshot_does_not_stand_for_one_from_modelscope(llama, publish, monkeypatch):
@@ -199,13 +204,13 @@ def test_a_hubs_snapshot_does_not_stand_for_one_from_modelscope(llama, publish, 
     config.model_config.model = "acme/target"
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
     with pytest.raises(SetupError, match=r"ModelScope.*model_id"):
-        model_facts(config, None)
-    assert model_facts(config, "llama-v2")["model"] == "llama-v2"
+        model_fingerprint(config, None)
+    assert model_fingerprint(config, "llama-v2")["model"] == "llama-v2"
 
 
 def test_weights_out_of_reach_need_a_model_id(llama):
     config = engine_config(llama())
     config.model_config.model_weights = "s3://bucket/llama"
     with pytest.raises(SetupError, match=r"s3://bucket/llama.*model_id"):
-        model_facts(config, None)
-    assert model_facts(config, "llama-v2")["model"] == "llama-v2"
+        model_fingerprint(config, None)
+    assert model_fingerprint(config, "llama-v2")["model"] == "llama-v2"

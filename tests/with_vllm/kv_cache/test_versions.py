@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nixl_connector.engine.kv_cache.fingerprint import model_facts
+from nixl_connector.engine.kv_cache.fingerprint import model_fingerprint
 from nixl_connector.layout.planner import pair
 from tests.support import models, vllms
 from tests.with_vllm.kv_cache.caches import Engine
@@ -19,7 +19,9 @@ def introductions(directory, tp):
     import vllm
 
     engines = [Engine(models.build(kind, directory), backend="FLASH_ATTN", tp=tp) for kind in models.KINDS]
-    return vllm.__version__, [(model_facts(engine.config, None), engine.describe()[0]) for engine in engines]
+    return vllm.__version__, [
+        (model_fingerprint(engine.config, None), engine.describe()[0]) for engine in engines
+    ]
 
 
 def test_the_oldest_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_path):
@@ -28,8 +30,8 @@ def test_the_oldest_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_pa
     vllms.run_on(vllms.NEWEST, "-m", "tests.with_vllm.kv_cache.test_versions", directory, file)
     new_version, new = pickle.loads(file.read_bytes())
     assert (old_version[:4], new_version[:4]) == ("0.32", "0.35")
-    for (old_facts, old_ranks), (new_facts, new_ranks) in zip(old, new, strict=True):
-        assert old_facts == new_facts
+    for (old_fingerprint, old_ranks), (new_fingerprint, new_ranks) in zip(old, new, strict=True):
+        assert old_fingerprint == new_fingerprint
         assert pair(old_ranks, new_ranks)
         assert pair(new_ranks, old_ranks)
 

@@ -13,11 +13,11 @@ def seeing():
 
 @pytest.fixture
 def start(seeing):
-    """Starts rigs. Afterwards those with their guards must hold nothing."""
+    """Starts harnesses. Afterwards those with their guards must hold nothing."""
     started = {}
 
     def start(role, guarded=True, **options):
-        engine = seeing.seeing_rig(role, guarded=guarded, **options)
+        engine = seeing.seeing_harness(role, guarded=guarded, **options)
         started[engine] = guarded
         return engine
 

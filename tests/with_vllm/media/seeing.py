@@ -1,4 +1,4 @@
-"""A rig that takes images and has a drafter. vLLM's own `EncoderRunner` gathers, and raises on a miss."""
+"""A harness that takes images and has a drafter. vLLM's own `EncoderRunner` gathers, and raises on a miss."""
 
 import random
 import zlib
@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 from nixl_connector.engine import patches
 from nixl_connector.testing.harness.forward import Forward
 from nixl_connector.testing.harness.values import next_token, prefix_marks
-from tests.with_vllm.harnesses import rig
+from tests.with_vllm.harnesses import harness
 
 PLACEHOLDER = 7
 IMAGE_TOKENS = 12
@@ -48,7 +48,7 @@ def compose(*parts):
 
 
 def as_seen(tokens, images):
-    """With each image in place of its placeholders, so that the rig's KV depends on it."""
+    """With each image in place of its placeholders, so that the harness's KV depends on it."""
     tokens = list(tokens)
     for item in images:
         at = item.mm_position.offset
@@ -63,7 +63,7 @@ def right_answer(job):
     return tokens[job.request.num_prompt_tokens :]
 
 
-def seeing_rig(role, *, room=4, policy="fcfs", drafts=0, older_runner=False, guarded=True, **options):
+def seeing_harness(role, *, room=4, policy="fcfs", drafts=0, older_runner=False, guarded=True, **options):
     """`room` is how many images the encoder cache holds."""
     slots = room * IMAGE_TOKENS
     budget = SimpleNamespace(encoder_compute_budget=slots, encoder_cache_size=slots, mm_max_toks_per_item={})
@@ -89,7 +89,7 @@ def seeing_rig(role, *, room=4, policy="fcfs", drafts=0, older_runner=False, gua
             build(scheduler, vllm_config, *arguments, **keywords)
 
     with mock.patch.object(scheduling.Scheduler, "__init__", build_seeing):
-        engine = rig(role, **options)
+        engine = harness(role, **options)
     engine.config.model_config.multimodal_config = SimpleNamespace(allow_missing_mm_embeddings=True)
     (worker,) = engine.workers
     engine.model = worker.forward = SeeingForward(worker, lookahead=min(drafts, 1))

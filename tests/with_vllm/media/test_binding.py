@@ -120,7 +120,7 @@ def test_identical_prompts_share_blocks_until_the_last_hold_goes(p, d, cat):
 def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_ends_by):
     queueing = start("kv_consumer")
     ticket = prefill(p, **cat)
-    holds = p.connector.scheduler.hub.node.sender.holds
+    holds = p.connector.scheduler.control_thread.controller.as_source.holds
     run_until(lambda: list(holds), p)
     (hold,) = holds
     last = queueing.add(params=ticket, **cat)  # Announced, but not stepped.
