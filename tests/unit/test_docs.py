@@ -9,7 +9,7 @@ import pytest
 from nixl_connector.config import RETIRED_KEYS, Settings, read_settings
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_reference_has_every_key_with_its_default():
@@ -36,5 +36,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
-    assert listed == {page.name for page in PAGES[1:]}
+    listed = set(re.findall(r"\(docs/([\w/-]+\.md)", PAGES[0].read_text()))
+    assert listed == {str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]}

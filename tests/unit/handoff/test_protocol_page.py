@@ -1,4 +1,4 @@
-"""docs/protocol.md, held to the code."""
+"""docs/internals/protocol.md, held to the code."""
 
 import re
 from importlib import import_module
@@ -13,7 +13,7 @@ from tests.unit.handoff.controllers import ADDRESS
 
 ROOT = Path(__file__).parents[3]
 HANDOFF = ROOT / "nixl_connector" / "handoff"
-PAGE = (ROOT / "docs" / "protocol.md").read_text()
+PAGE = (ROOT / "docs" / "internals" / "protocol.md").read_text()
 
 
 def rows(heading):

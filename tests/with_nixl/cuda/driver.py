@@ -41,7 +41,7 @@ def environment(folder):
 
     return {
         "LD_LIBRARY_PATH": first_in("LD_LIBRARY_PATH", folder),
-        "PYTHONPATH": first_in("PYTHONPATH", HERE / "site", HERE.parents[1]),
+        "PYTHONPATH": first_in("PYTHONPATH", HERE / "site", HERE.parents[2]),
         "OMP_NUM_THREADS": "1",
         "UCX_NET_DEVICES": "lo",
         # UCX would patch the driver's code to follow its allocations.
