@@ -1,8 +1,8 @@
 """The order of a lane's bytes, and their addresses on each side.
 
 Fields of one shape form a *bundle*, handled as one array with the axes (field, grain, head, cell, row).
-A *grain* is the most tokens that lie evenly strided on both sides: usually a kernel block. The stream runs
-through the axes in the target's memory order. Peers rely on that order: it is part of the wire protocol.
+A *grain* is the longest stretch of tokens with one stride on both sides: usually a kernel block. A lane's
+bytes follow these axes in the target's memory order. Peers rely on that order, so it must not change.
 """
 
 from collections import defaultdict
@@ -41,7 +41,7 @@ class _Axis(Enum):
 
 
 def page_tokens(field: Field, group: Group) -> int:
-    """One rank's tokens in a kernel block. A state counts as the one token at which it was taken."""
+    """How many tokens one rank keeps in a kernel block. A recurrent state counts as one token."""
     return 1 if group.kind is Kind.STATE else group.block_tokens // group.shards // field.pages
 
 
@@ -50,7 +50,7 @@ def cell_tokens(field: Field, group: Group) -> int:
 
 
 class Bundle:
-    """Matches that differ only in where they start."""
+    """Matches of the same shape and strides, which one array operation can address together."""
 
     def __init__(self, matches: list[Match], groups: tuple[Group, Group], overlap: Overlap) -> None:
         self.matches = sorted(matches, key=lambda match: (match.fields[TARGET].region, match.offset(TARGET)))
@@ -73,7 +73,7 @@ class Bundle:
         }
 
     def order(self) -> list[_Axis]:
-        """The axes that matter, outermost first."""
+        """The axes by falling stride on the target. A head, cell or row axis of length 1 is left out."""
         first, last = self.matches[0], self.matches[-1]
         strides: dict[_Axis, float] = {_Axis.FIELD: inf, _Axis.GRAIN: first.fields[TARGET].block_stride}
         # Fields in several regions stay outermost, so that a copy visits each region once.
@@ -84,7 +84,7 @@ class Bundle:
 
 
 class Placement:
-    """One bundle on one side."""
+    """Where one bundle lies in the source's or in the target's memory."""
 
     def __init__(self, bundle: Bundle, side: int, gapless: bool) -> None:
         """`gapless` says that the lane carries all of this side's tokens."""
@@ -94,8 +94,8 @@ class Placement:
         listed = max(order.index(_Axis.FIELD), order.index(_Axis.GRAIN)) + 1
         self._box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)
 
-        # Axes that have no one stride, and those around them, are listed out: as (before, 1, after),
-        # where the middle is left for the grains.
+        # The field and grain axes have no fixed stride, so they and all axes outside them become a table of
+        # offsets. Its shape is (axes before the grains, 1, axes after), and `tile` fills in the middle.
         region = offset = np.zeros((), np.int64)
         for axis in order[:listed]:
             if axis is _Axis.FIELD:
@@ -110,7 +110,7 @@ class Placement:
         self._run_bytes, self._run_grains, self._chains = self._contiguity(bundle, gapless)
 
     def _contiguity(self, bundle: Bundle, gapless: bool) -> tuple[int, int, bool]:
-        """The mean run within a grain, how many grains it goes on for, and if it enters the next block."""
+        """(A grain's mean run in bytes, the grains that a run spans, whether it joins the next block's)."""
         axes, run_bytes = self._box
         if axes:
             return run_bytes, 1, False
@@ -129,20 +129,20 @@ class Placement:
         return run_bytes, grains, field.block_stride == run_bytes * grains
 
     def run_bytes(self, grains: int, chain_blocks: float) -> float:
-        """The mean run over `grains` grains, if consecutive block ids come `chain_blocks` in a row."""
+        """The mean run length over `grains` grains, if `chain_blocks` block ids in a row are consecutive."""
         return self._run_bytes * min(grains, self._run_grains * (chain_blocks if self._chains else 1))
 
-    def tile(self, slots: Ints, block_ids: Ints) -> Tile:
-        """The grains that start at `slots`: this rank's tokens, counted from the first of `block_ids`."""
+    def tile(self, positions: Ints, block_ids: Ints) -> Tile:
+        """Locate the grains that start at `positions`, which count this rank's tokens in `block_ids`."""
         field = self._field
-        pages, tokens = np.divmod(slots, self._page_tokens)
+        pages, tokens = np.divmod(positions, self._page_tokens)
         blocks, pages = np.divmod(pages, field.pages)
         cells = tokens // (self._page_tokens // field.cells)
         starts = (
             block_ids[blocks] * field.block_stride + pages * field.page_stride + cells * field.cell_stride
         )
         offset = self._offset + starts[:, None]
-        return Tile(self._region.repeat(len(slots), axis=1).ravel(), offset.ravel(), *self._box)
+        return Tile(self._region.repeat(len(positions), axis=1).ravel(), offset.ravel(), *self._box)
 
 
 def bundle(matches: Sequence[Match], groups: tuple[Group, Group], overlap: Overlap) -> list[Bundle]:

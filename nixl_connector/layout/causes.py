@@ -1,4 +1,4 @@
-"""The settings behind each way in which two caches can differ, for refusals to name."""
+"""Which vLLM setting causes each difference between two caches, so that a refusal can name it."""
 
 import re
 
@@ -13,7 +13,7 @@ SHARE = "--tensor-parallel-size or --hf-overrides"
 SIZE = "--kv-cache-dtype, --tensor-parallel-size or --hf-overrides"
 WINDOW = "--hf-overrides or --speculative-config"
 
-# Formats are part of the wire protocol, so their wording is fixed. The first pattern that differs decides.
+# (pattern, setting). A `Field.format` is part of the wire protocol, so the wording matched here is fixed.
 _OF_ATTENTION = (
     (r"^\w+|\b(?:float8|fp8|nvfp4|int\d|\w+quant|octave)_\w+|\bnvfp4\b", "--kv-cache-dtype or --dtype"),
     (r"\d+\+\d+|one state per \S+", MODEL),
@@ -35,7 +35,7 @@ _OF_STATE = (
 
 
 def of_format(source: str, target: str) -> str:
-    """The setting behind two formats that differ."""
+    """The setting that makes two formats differ: that of the first pattern whose matches differ."""
     is_attention = re.match(r"\w+ \d+\+\d+", target) is not None
     table = _OF_ATTENTION if is_attention else _OF_STATE
     differing = (cause for part, cause in table if re.findall(part, source) != re.findall(part, target))

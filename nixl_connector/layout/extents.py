@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from nixl_connector.layout.geometry import Field, RankGeometry
 
 Ints = NDArray[np.int64]
-Axes = tuple[tuple[int, int], ...]
-"""(stride in bytes, length) of each axis, outermost first."""
+Axes = tuple[tuple[int, int], ...]  # (stride in bytes, length) of each axis, outermost first.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,7 +44,7 @@ class Runs:
 
 
 def align(a: Runs, b: Runs) -> tuple[Runs, Runs]:
-    """Cut two placements of one stream so that their runs pair up, length for length."""
+    """Split the runs of one stream's source and target until they pair up with equal lengths."""
     if a.nbytes != b.nbytes:
         raise ValueError(f"cannot align {a.nbytes} bytes with {b.nbytes}")
     if np.array_equal(a.length, b.length):
@@ -65,7 +64,7 @@ def align(a: Runs, b: Runs) -> tuple[Runs, Runs]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tile:
-    """One strided box of equal runs, repeated at each (region, offset) in turn."""
+    """A *box*, which is a strided array of runs of one length, repeated at each (region, offset) in turn."""
 
     region: Ints
     offset: Ints
@@ -87,7 +86,7 @@ class Tile:
         return Tile(self.region.repeat(length), offset.ravel(), self.axes[1:], self.run_bytes)
 
     def slice(self, start_byte: int, end_byte: int) -> Iterator["Tile"]:
-        """The tail of a box, some whole boxes and the head of a box, each only if it has bytes."""
+        """Yield tiles for a byte range: the tail of a box, whole boxes, and the head of a box, as needed."""
         size = self.box_bytes
         while start_byte < end_byte:
             index, skip = divmod(start_byte, size)
@@ -124,7 +123,7 @@ class Extents:
         return Extents(tuple(tiles))
 
     def runs(self) -> Runs:
-        """Every run, with siblings merged. It costs memory per run, so ask only when runs are long."""
+        """List every run, merging adjacent ones. Each run costs memory, so use it only if they are long."""
         columns = []
         for tile in self.tiles:
             while tile.axes:
@@ -140,7 +139,7 @@ class Extents:
 
 
 def simplified(axes: Iterable[tuple[int, int]], run_bytes: int) -> tuple[Axes, int]:
-    """The same box in the same order, with as few axes and as long a run as can be."""
+    """Merge a box's contiguous axes, for the fewest axes and the longest run. The bytes keep their order."""
     merged = [(1, run_bytes)]
     for stride, length in reversed(list(axes)):
         inner_stride, inner_length = merged[-1]

@@ -1,23 +1,23 @@
 """Where one worker keeps its KV: all that a peer needs to know to address the cache.
 
-Geometries cross the wire, so each is checked as it is built. One that exists addresses no byte outside
-its regions, and its size does not depend on the number of blocks.
+Peers send geometries, so each is validated as it is built, and can address no byte outside its regions.
+The size of the description does not depend on the number of blocks.
 """
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-MAX_RANKS = 1024
+MAX_PLANNED_RANKS = 1024  # The planner's own bound. An engine's info has a lower one: `wire.MAX_RANKS`.
 MAX_GROUPS = 256
 MAX_FIELDS = 4096
 MAX_REGIONS = 4096
-MAX_TEXT_CHARS = 512
+MAX_FIELD_TEXT_CHARS = 512  # Of a field's name or format.
 MAX_TOKENS = 1 << 31
 MAX_BYTES = 1 << 44
 
 
 class Incompatible(Exception):
-    """Two caches differ in a way that no copy can bridge. `setting` is what decides a derived field."""
+    """Two caches differ in `field`, and no copy can convert them. `setting` is the option that causes it."""
 
     def __init__(self, field: str, source: object, target: object, setting: str = "") -> None:
         super().__init__(field, source, target, setting)
@@ -42,26 +42,19 @@ class Group:
     """Layers that share a block table."""
 
     kind: Kind
-    block_tokens: int
-    """Tokens per entry of the scheduler's block table, over all shards."""
-    window_tokens: int = 0
-    """Tokens that one token attends to, itself included; 0 unless the kind is WINDOW."""
-    chunked: bool = False
-    """The window does not slide: it starts afresh at each multiple of `window_tokens`."""
-    shards: int = 1
-    """Decode context parallelism deals the tokens out to this many ranks..."""
-    interleave_tokens: int = 1
-    """...this many at a time."""
-    replayed: bool = False
-    """The window is computed anew after a prefix hit, and its blocks may be unwritten behind it."""
-    prefix_cached: bool = False
-    """Its blocks enter the prefix cache, where another prompt may come to read any of their tokens."""
+    block_tokens: int  # Tokens per entry of the scheduler's block table, over all shards.
+    window_tokens: int = 0  # Tokens that one token attends to, itself included; 0 unless the kind is WINDOW.
+    chunked: bool = False  # The window does not slide, but starts afresh at each multiple of `window_tokens`.
+    shards: int = 1  # The ranks over which decode context parallelism spreads the tokens.
+    interleave_tokens: int = 1  # How many consecutive tokens each of those ranks gets in its turn.
+    replayed: bool = False  # vLLM recomputes the window after a prefix hit, so older tokens may be unwritten.
+    prefix_cached: bool = False  # Its blocks enter the prefix cache, where other prompts may read any token.
 
     def __post_init__(self) -> None:
         windowed = self.kind is Kind.WINDOW
         _check("block_tokens", self.block_tokens, 1, MAX_TOKENS)
         _check("window_tokens", self.window_tokens, int(windowed), MAX_TOKENS if windowed else 0)
-        _check("shards", self.shards, 1, 1 if self.kind is Kind.STATE else MAX_RANKS)
+        _check("shards", self.shards, 1, 1 if self.kind is Kind.STATE else MAX_PLANNED_RANKS)
         _check("interleave_tokens", self.interleave_tokens, 1, MAX_TOKENS if self.shards > 1 else 1)
         if self.block_tokens % (self.shards * self.interleave_tokens):
             raise ValueError(
@@ -89,14 +82,11 @@ class Field:
     Strides are in bytes, and that of an axis of length 1 is ignored.
     """
 
-    name: str
-    """The same on every rank of every engine of the model, such as "model.layers.3.self_attn.attn"."""
-    format: str
-    """All that gives the bytes their meaning (dtype, quantisation, packing). Peers must agree on it."""
+    name: str  # The same on every rank of every engine of the model, such as "model.layers.3.self_attn.attn".
+    format: str  # The dtype, quantisation and packing, as text. Peers must agree on it.
     group: int
     region: int
-    offset: int
-    """Where in the region block 0 starts."""
+    offset: int  # Where in the region block 0 starts.
     block_stride: int
     row_bytes: int
     pages: int = 1
@@ -105,18 +95,15 @@ class Field:
     cell_stride: int = 0
     rows: int = 1
     row_stride: int = 0
-    total_heads: int = 1
-    """The model's count of whatever tensor parallelism divides here: heads, channels, groups."""
-    first_head: int = 0
-    heads: int = 1
-    """This rank holds [first_head, first_head + heads). Ranks that name the same head hold the same bytes."""
+    total_heads: int = 1  # The model's count of what tensor parallelism divides here: heads or channels, say.
+    first_head: int = 0  # This rank has the heads [first_head, first_head + heads).
+    heads: int = 1  # Ranks that have the same head have the same bytes for it.
     head_stride: int = 0
-    head_scales: tuple[tuple[float, ...], ...] = ()
-    """For each of `heads`, the scales by which it was quantised, if the checkpoint has them by head."""
+    head_scales: tuple[tuple[float, ...], ...] = ()  # Quantisation scales, if the checkpoint's are by head.
 
     def __post_init__(self) -> None:
-        _check("the length of a field's name", len(self.name), 1, MAX_TEXT_CHARS)
-        _check("the length of a field's format", len(self.format), 1, MAX_TEXT_CHARS)
+        _check("the length of a field's name", len(self.name), 1, MAX_FIELD_TEXT_CHARS)
+        _check("the length of a field's format", len(self.format), 1, MAX_FIELD_TEXT_CHARS)
         for size in ("row_bytes", "pages", "cells", "rows", "total_heads", "heads"):
             _check(size, getattr(self, size), 1, MAX_BYTES)
         for place in ("offset", "block_stride", "page_stride", "cell_stride", "row_stride", "head_stride"):
@@ -149,35 +136,25 @@ class Field:
 class RankGeometry:
     """One worker's cache."""
 
-    groups: tuple[Group, ...]
-    """Indexed like vLLM's cache groups, and equal on all ranks of an engine."""
+    groups: tuple[Group, ...]  # Indexed like vLLM's cache groups, and equal on all ranks of an engine.
     num_blocks: int
+    # The size of each flat allocation. Groups may overlap in one, since only one group at a time has a block.
     region_bytes: tuple[int, ...]
-    """The size of each flat allocation. Groups may overlay each other in one, as a block has one owner."""
-    fields: tuple[Field, ...]
-    """Of this rank's layers only. A layer that shares another's KV has none."""
+    fields: tuple[Field, ...]  # Of this rank's layers only. A layer that shares another's KV has none.
+    # The same bytes in smaller runs, tried if `fields` do not match the peer's. They are slower to copy.
     fine_fields: tuple[Field, ...] = ()
-    """The same bytes cut finer, for peers that `fields` do not suit: slower to copy, but more convertible."""
-    shard: int = 0
-    """The decode-context-parallel rank, which matters to groups with several shards."""
+    shard: int = 0  # The decode-context-parallel rank, which matters to groups with several shards.
+    # Replacements for the fields of the same name, tried last. A better description goes here, and not in
+    # `fields` or `fine_fields`, because earlier releases compare those two.
     revised_fields: tuple[Field, ...] = ()
-    """More convertible accounts of the fields of the same name, for peers that nothing else suits.
-
-    `fields` and `fine_fields` are compared by earlier releases too, so a cache must keep those that it had.
-    """
-    causal: bool = True
-    """A token's KV does not depend on the rest of the prompt, so a prefix of it serves another prompt."""
+    causal: bool = True  # A token's KV does not depend on later tokens, so prompts can share a prefix's KV.
 
     def __post_init__(self) -> None:
         _check("the number of groups", len(self.groups), 1, MAX_GROUPS)
         _check("the number of regions", len(self.region_bytes), 0, MAX_REGIONS)
         _check("num_blocks", self.num_blocks, 1, MAX_BYTES)
-        _check(
-            "shard",
-            self.shard,
-            0,
-            min((g.shards for g in self.groups if g.shards > 1), default=MAX_RANKS) - 1,
-        )
+        shards = min((g.shards for g in self.groups if g.shards > 1), default=MAX_PLANNED_RANKS)
+        _check("shard", self.shard, 0, shards - 1)
         for size in self.region_bytes:
             _check("region_bytes", size, 1, MAX_BYTES)
         for fields in (self.fields, self.fine_fields, self.revised_fields):
@@ -188,11 +165,11 @@ class RankGeometry:
                 self._check_field(field)
 
     def refined(self) -> "RankGeometry":
-        """This cache, described as finely as it can be."""
+        """This cache, described by its `fine_fields` if it has any."""
         return replace(self, fields=self.fine_fields, fine_fields=()) if self.fine_fields else self
 
     def revised(self) -> "RankGeometry":
-        """This cache, with each revised field in the place of its namesakes."""
+        """This cache, with each of `revised_fields` replacing the fields of the same name."""
         if not self.revised_fields:
             return self
         revisions = {field.name: field for field in self.revised_fields}

@@ -1,8 +1,8 @@
 """Which bytes of one engine's cache belong where in another's.
 
 `pair` finds, for every byte of the target, the one source rank that sends it. What one rank sends another
-for one pair of cache groups is a `Lane`. A load is cut into `Part`s of lanes, and a part is one stream of
-bytes whose place each side can work out from block ids alone. Both engines compute the same plan.
+for one pair of cache groups is a `Lane`. A load is cut into `Part`s, each a byte range of one lane. Both
+engines compute the same lanes, so each can work out a part's addresses from its own block ids alone.
 """
 
 from bisect import bisect_right
@@ -54,10 +54,10 @@ class Lane:
         )
 
     def span(self, start: int, end: int) -> tuple[int, int]:
-        """The tokens that must cross for a load of [start, end). `start` is on a boundary of target blocks.
+        """The tokens to send for a load of [start, end). `start` must be the first token of a target block.
 
-        The target's needs alone decide, and a window's first block is filled from its beginning: each block
-        that the target has enters its prefix cache, where a shorter prompt may come to rely on any of it.
+        Only the target's cache group decides. A window's first block is filled from its first token, because
+        the block enters the target's prefix cache, where a shorter prompt may later read any token of it.
         The caller must see that the source still has the blocks for these tokens.
         """
         target = self._groups[TARGET]
@@ -78,7 +78,7 @@ class Lane:
     def split(self, first: int, end: int, limit_bytes: int) -> list[Part]:
         """Cut a span, or a stretch of it between boundaries, into parts of at most `limit_bytes`.
 
-        There are none where context parallelism leaves this lane no token of the stretch.
+        The list is empty if decode context parallelism gives this lane none of those tokens.
         """
         if first == end:
             return []
@@ -127,7 +127,7 @@ class Lane:
 
     @cached_property
     def _step_tokens(self) -> int:
-        """Boundaries are this far apart. It divides both sides' blocks, and no grain straddles one."""
+        """The distance between boundaries. It divides both block sizes, and no boundary splits a grain."""
         source, target = self._shards
         pages = (
             gcd(b.page_tokens[SOURCE] * source.ways, b.page_tokens[TARGET] * target.ways)
@@ -169,11 +169,11 @@ class Lane:
         self._check_blocks(side, part, block_ids)
         first, end, shard = part.first_token, part.end_token, self._shards[side]
         block_tokens = 1 if self._is_state else self._groups[side].block_tokens
-        slots_before = (first - first % block_tokens) // shard.ways
+        skipped = (first - first % block_tokens) // shard.ways
         ids = np.asarray(block_ids, np.int64)
         whole = Extents(
             tuple(
-                b.sides[side].tile(self._overlap.slots(shard, first, end, b.grain_tokens) - slots_before, ids)
+                b.sides[side].tile(self._overlap.positions(shard, first, end, b.grain_tokens) - skipped, ids)
                 for b in self._bundles
             )
         )
@@ -205,7 +205,7 @@ def pair(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tupl
     except Incompatible:
         if not any(rank.revised_fields for rank in (*source, *target)):
             raise
-    # Only now, so that a peer which knows no revisions plans the same lanes wherever it plans any.
+    # Revisions are tried last, so that an older peer, which ignores them, never plans different lanes.
     return _plain_or_fine_lanes([rank.revised() for rank in source], [rank.revised() for rank in target])
 
 
@@ -213,7 +213,7 @@ def _plain_or_fine_lanes(source: Sequence[RankGeometry], target: Sequence[RankGe
     try:
         return _lanes(source, target)
     except Incompatible:
-        # If this fails too, the first refusal is the one to report: it speaks of what the operator set.
+        # If the fine fields fail too, report the first error, which is closer to the operator's settings.
         with suppress(Incompatible):
             return _lanes([rank.refined() for rank in source], [rank.refined() for rank in target])
         raise

@@ -1,4 +1,4 @@
-"""Which source rank sends which heads of which field to each target rank, and the proof that all are sent."""
+"""Which source rank sends which heads of each field to each target rank. A pair with a gap is refused."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nixl_connector.layout import causes
 from nixl_connector.layout.bundles import Match, cell_tokens
-from nixl_connector.layout.geometry import MAX_RANKS, Field, Incompatible, Kind, RankGeometry
+from nixl_connector.layout.geometry import MAX_PLANNED_RANKS, Field, Incompatible, Kind, RankGeometry
 from nixl_connector.layout.sharding import Overlap, Shard
 
 
@@ -20,24 +20,24 @@ class Route(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    """So much of a field as one rank keeps."""
+    """The tokens and heads of a field that one rank keeps."""
 
     shard: Shard
     first_head: int
     end_head: int
 
 
-class _Keeper(NamedTuple):
+class _Owner(NamedTuple):
     rank: int
     group: int
     slice: _Slice
 
 
-class _Meaning(NamedTuple):
+class _Encoding(NamedTuple):
     """What two copies of a field must agree on for the bytes of one to be valid in the other."""
 
     recurrence: bool
-    format: str  # Before what follows from it, as a refusal names the first that differs.
+    format: str  # A refusal names the first that differs, so this precedes the sizes that follow from it.
     tokens_packed_together: int
     total_heads: int
     rows: int
@@ -57,16 +57,16 @@ class _Engine:
     """An engine's fields, by name."""
 
     def __init__(self, ranks: Sequence[RankGeometry]) -> None:
-        self.fields: dict[str, dict[_Keeper, Field]] = defaultdict(dict)
+        self.fields: dict[str, dict[_Owner, Field]] = defaultdict(dict)
         # Dictionaries serve as sets with an order, so that a refusal always names the same values.
-        self.meanings: dict[str, dict[_Meaning, None]] = defaultdict(dict)
+        self.encodings: dict[str, dict[_Encoding, None]] = defaultdict(dict)
         for rank, geometry in enumerate(ranks):
             shards = [Shard.of(geometry, group) for group in range(len(geometry.groups))]
             for f in geometry.fields:
                 group = geometry.groups[f.group]
                 kept = _Slice(shards[f.group], f.first_head, f.first_head + f.heads)
-                self.fields[f.name][_Keeper(rank, f.group, kept)] = f
-                meaning = _Meaning(
+                self.fields[f.name][_Owner(rank, f.group, kept)] = f
+                encoding = _Encoding(
                     group.kind is Kind.STATE,
                     f.format,
                     cell_tokens(f, group),
@@ -74,49 +74,49 @@ class _Engine:
                     f.rows,
                     f.row_bytes,
                 )
-                self.meanings[f.name][meaning] = None
+                self.encodings[f.name][encoding] = None
 
 
 def match_fields(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> dict[Route, list[Match]]:
-    if not (0 < len(source) <= MAX_RANKS and 0 < len(target) <= MAX_RANKS):
+    if not (0 < len(source) <= MAX_PLANNED_RANKS and 0 < len(target) <= MAX_PLANNED_RANKS):
         raise Incompatible(
-            f"the number of ranks, which must be 1 to {MAX_RANKS},",
+            f"the number of ranks, which must be 1 to {MAX_PLANNED_RANKS},",
             len(source),
             len(target),
             causes.PARALLELISM,
         )
     offered, wanted = _Engine(source), _Engine(target)
-    # Most fields are spread over the ranks just like many others, and those are routed together.
-    alike: dict[tuple[tuple[_Keeper, ...], tuple[_Keeper, ...], int], list[str]] = defaultdict(list)
-    for name, needers in wanted.fields.items():
-        meaning = _agreed(name, offered, wanted)
-        _check_scales(name, offered.fields[name].values(), needers.values())
-        alike[tuple(offered.fields[name]), tuple(needers), meaning.tokens_packed_together].append(name)
+    # Fields that are spread over the ranks in the same way are routed together. Most layers' are.
+    alike: dict[tuple[tuple[_Owner, ...], tuple[_Owner, ...], int], list[str]] = defaultdict(list)
+    for name, wanting in wanted.fields.items():
+        encoding = _common_encoding(name, offered, wanted)
+        _check_scales(name, offered.fields[name].values(), wanting.values())
+        alike[tuple(offered.fields[name]), tuple(wanting), encoding.tokens_packed_together].append(name)
 
     overlap_of = cache(Overlap.of)
     routes: dict[Route, list[Match]] = defaultdict(list)
-    for (senders, receivers, packed_tokens), names in alike.items():
-        for sender, receiver, heads, share in _assign(senders, receivers, names, overlap_of):
-            overlap = overlap_of(sender.slice.shard, receiver.slice.shard)
-            route = Route(sender.rank, receiver.rank, sender.group, receiver.group, overlap)
+    for (sources, targets, packed_tokens), names in alike.items():
+        for src, dst, heads, share in _assign(sources, targets, names, overlap_of):
+            overlap = overlap_of(src.slice.shard, dst.slice.shard)
+            route = Route(src.rank, dst.rank, src.group, dst.group, overlap)
             _check_route(names[0], route, source, target, packed_tokens)
             routes[route] += (
-                Match((offered.fields[name][sender], wanted.fields[name][receiver]), heads.start, len(heads))
+                Match((offered.fields[name][src], wanted.fields[name][dst]), heads.start, len(heads))
                 for name in share
             )
     return routes
 
 
-def _agreed(name: str, offered: _Engine, wanted: _Engine) -> _Meaning:
-    if name not in offered.meanings:
+def _common_encoding(name: str, offered: _Engine, wanted: _Engine) -> _Encoding:
+    if name not in offered.encodings:
         raise Incompatible(f"the layer {name!r}", "absent", "present", causes.LAYERS)
-    for theirs in offered.meanings[name]:
-        for ours in wanted.meanings[name]:
-            for what, source, target in zip(_Meaning._fields, theirs, ours, strict=True):
+    for theirs in offered.encodings[name]:
+        for ours in wanted.encodings[name]:
+            for what, source, target in zip(_Encoding._fields, theirs, ours, strict=True):
                 if source != target:
                     cause = _CAUSES.get(what) or causes.of_format(theirs.format, ours.format)
                     raise Incompatible(f"{what} of {name!r}", source, target, cause)
-    return next(iter(wanted.meanings[name]))
+    return next(iter(wanted.encodings[name]))
 
 
 def _check_scales(name: str, offered: Iterable[Field], wanted: Iterable[Field]) -> None:
@@ -137,7 +137,7 @@ def _check_route(
 ) -> None:
     theirs = source[route.source_rank].groups[route.source_group]
     ours = target[route.target_rank].groups[route.target_group]
-    # A side without the hybrid cache manager keeps windowed layers in full, and then names no window.
+    # Without the hybrid cache manager a windowed layer is of kind FULL, and has no window to compare.
     if theirs.kind is ours.kind:
         for what in ("window_tokens", "chunked"):
             if getattr(theirs, what) != getattr(ours, what):
@@ -156,15 +156,15 @@ def _check_route(
 
 
 def _assign(
-    senders: Sequence[_Keeper],
-    receivers: Sequence[_Keeper],
+    sources: Sequence[_Owner],
+    targets: Sequence[_Owner],
     names: list[str],
     overlap_of: Callable[[Shard, Shard], Overlap],
-) -> Iterator[tuple[_Keeper, _Keeper, range, list[str]]]:
-    """Cover each receiver's slice once, for every one of `names`: (sender, receiver, heads, names)."""
-    offers = _replicas(senders)
-    dealt = senders[0].slice.shard
-    for need, needers in _replicas(receivers).items():
+) -> Iterator[tuple[_Owner, _Owner, range, list[str]]]:
+    """Yield (source, target, heads, names) so that each target gets its slice of each field exactly once."""
+    offers = _replicas(sources)
+    dealt = sources[0].slice.shard
+    for need, wanting in _replicas(targets).items():
         for position in range(dealt.ways):
             shard = dealt._replace(position=position)
             head = need.first_head
@@ -180,27 +180,27 @@ def _assign(
                         causes.PARALLELISM,
                     )
                 heads = range(head, min(offer.end_head, need.end_head))
-                for sender, receiver, share in _spread(offers[offer], needers, names):
-                    yield sender, receiver, heads, share
+                for source, target, share in _spread(offers[offer], wanting, names):
+                    yield source, target, heads, share
                 head = heads.stop
 
 
-def _replicas(keepers: Sequence[_Keeper]) -> dict[_Slice, list[_Keeper]]:
+def _replicas(owners: Sequence[_Owner]) -> dict[_Slice, list[_Owner]]:
     replicas = defaultdict(list)
-    for keeper in keepers:
-        replicas[keeper.slice].append(keeper)
+    for owner in owners:
+        replicas[owner.slice].append(owner)
     return replicas
 
 
 def _spread(
-    senders: list[_Keeper], receivers: list[_Keeper], names: list[str]
-) -> Iterator[tuple[_Keeper, _Keeper, list[str]]]:
-    """Give replicas even shares of the (receiver, field) jobs. Shares are unbroken, to keep lanes few."""
-    jobs = len(receivers) * len(names)
-    for nth, sender in enumerate(senders):
-        job, end = (-(-jobs * n // len(senders)) for n in (nth, nth + 1))
+    sources: list[_Owner], targets: list[_Owner], names: list[str]
+) -> Iterator[tuple[_Owner, _Owner, list[str]]]:
+    """Share the (target, field) jobs evenly among identical sources, consecutively to keep lanes few."""
+    jobs = len(targets) * len(names)
+    for nth, source in enumerate(sources):
+        job, end = (-(-jobs * n // len(sources)) for n in (nth, nth + 1))
         while job < end:
-            receiver, first = divmod(job, len(names))
+            target, first = divmod(job, len(names))
             share = names[first : first + end - job]
-            yield sender, receivers[receiver], share
+            yield source, targets[target], share
             job += len(share)

@@ -1,4 +1,4 @@
-"""Which tokens two ranks have in common when decode context parallelism deals tokens out."""
+"""Which tokens two ranks have in common when decode context parallelism spreads tokens over ranks."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -33,8 +33,8 @@ class Shard(NamedTuple):
     def keeps(self, tokens: Ints) -> Ints:
         return tokens.compress(tokens // self.interleave_tokens % self.ways == self.position)
 
-    def slots(self, tokens: Ints) -> Ints:
-        """Where tokens that this rank keeps come in its own sequence."""
+    def positions(self, tokens: Ints) -> Ints:
+        """The index of each of `tokens` among those that this rank keeps."""
         return tokens // self.period_tokens * self.interleave_tokens + tokens % self.interleave_tokens
 
 
@@ -61,11 +61,11 @@ class Overlap:
 
     @property
     def unbroken_tokens(self) -> int:
-        """Common tokens are siblings on both ranks in runs of this many; 0 if they always are."""
+        """How many common tokens in a row are adjacent on both ranks; 0 if all of them are."""
         return 0 if self.source == self.target else self.run_tokens
 
     def fills(self, shard: Shard) -> bool:
-        """Whether these are all of the shard's tokens."""
+        """Whether the common tokens are all of the shard's tokens."""
         return len(self.starts) * self.run_tokens * shard.ways == self.period_tokens
 
     def count(self, end: int) -> int:
@@ -75,11 +75,11 @@ class Overlap:
         partial = max(rest - self.starts[whole], 0) if whole < len(self.starts) else 0
         return (periods * len(self.starts) + whole) * self.run_tokens + partial
 
-    def slots(self, shard: Shard, first: int, end: int, every: int) -> Ints:
-        """Where every `every`-th common token of [first, end) comes in one shard's own sequence."""
+    def positions(self, shard: Shard, first: int, end: int, every: int) -> Ints:
+        """The index, among the shard's own tokens, of every `every`-th common token of [first, end)."""
         nth = np.arange(self.count(first), self.count(end), every)
         if self.fills(shard):
             return nth
         runs, within = np.divmod(nth, self.run_tokens)
         periods, run = np.divmod(runs, len(self.starts))
-        return shard.slots(periods * self.period_tokens + np.array(self.starts)[run] + within)
+        return shard.positions(periods * self.period_tokens + np.array(self.starts)[run] + within)
