@@ -1,10 +1,10 @@
-"""What the connector counts. `engine/metrics.py` turns a tally into Prometheus series."""
+"""What the connector counts. `engine/prometheus.py` turns `Stats` into Prometheus series."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-MAX_SAMPLES = 4096  # Of one series between two engine steps.
+MAX_SAMPLES = 4096  # The most that one histogram keeps between two engine steps.
 
 
 class MetricType(Enum):
@@ -14,7 +14,7 @@ class MetricType(Enum):
 
 
 class Series(NamedTuple):
-    name: str  # After "vllm:nixl_".
+    name: str  # Without the prefix "vllm:nixl_".
     type: MetricType
     help: str
     label: str = ""
@@ -56,7 +56,7 @@ class Metric(Enum):
     PEERS = Series("peers", _GAUGE, "Engines that this one is paired with.", "role")
 
 
-Samples = dict[str, dict[str, list[float]]]  # By metric, then by label. Plain, because vLLM serialises it.
+Samples = dict[str, dict[str, list[float]]]  # By metric, then label. Plain types, as vLLM serialises it.
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Stats:
     samples: Samples = field(default_factory=dict)
 
     def add(self, metric: Metric, value: float = 1, label: str = "") -> None:
-        """Counters sum, gauges keep the last value, and histograms keep each."""
+        """Record a value. Counters sum their values, gauges keep the last, and histograms keep each."""
         found = self.samples.setdefault(metric.name, {}).setdefault(label, [])
         if metric.value.type is MetricType.HISTOGRAM:
             if len(found) < MAX_SAMPLES:

@@ -1,4 +1,4 @@
-"""Which addresses an engine may dial. A client writes the ticket, so its word alone is never enough."""
+"""Which addresses an engine may dial. A client can forge a ticket, so the address in one is checked first."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ class Address(NamedTuple):
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-        """None for a name, which could resolve to anything."""
+        """The host as an IP address. None for a host name, which could resolve to anything."""
         try:
             return ipaddress.ip_address(self.host)
         except ValueError:
@@ -33,7 +33,7 @@ class Address(NamedTuple):
 
 
 def parse_host(text: str) -> str:
-    """The one spelling of a host, free of the characters that ZeroMQ would read as syntax."""
+    """Normalise a host's spelling. Raises ValueError for characters that ZeroMQ would read as syntax."""
     host = text.strip().removeprefix("[").removesuffix("]").lower()
     if host == "localhost":
         return "127.0.0.1"
@@ -66,7 +66,7 @@ class AllowedPeers:
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    # The first secret signs and serves. The rest are accepted too, so that a fleet can change over.
+    # The first signs tickets and keys the listener. The rest are accepted, so that a fleet can rotate them.
     secrets: tuple[bytes, ...] = field(default=(), repr=False)
     allowed: tuple[AllowedPeers, ...] = ()
     insecure: bool = False
@@ -85,7 +85,7 @@ class Trust:
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
-    """32 bytes that reveal neither the secret nor the key for another purpose."""
+    """Derive a 32-byte key, which reveals neither the secret nor the key for another purpose."""
     return hmac.digest(secret, f"nixl-connector {purpose}".encode(), hashlib.sha256)
 
 

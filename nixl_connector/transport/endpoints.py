@@ -1,6 +1,6 @@
 """The private connection between an engine's control thread and each of its workers.
 
-Workers start first, so each listens, and its `WorkerEndpoint` reaches the control thread through vLLM's own RPC.
+Workers start first, so each listens. vLLM's own RPC carries its `WorkerEndpoint` to the control thread.
 """
 
 import os
@@ -20,19 +20,19 @@ class WorkerEndpoint:
     info: RankInfo
     address: Address
     process: str
-    # A CURVE server answers only those who know its public key, and this one is told to the control thread alone.
+    # CURVE's public key. It acts as a password: a client needs it, and only the control thread is told it.
     key: bytes = field(repr=False)
 
 
 @cache
 def _context_of(pid: int) -> tuple["zmq.Context[Socket]", str]:
-    """By process id, because a context does not survive a fork."""
+    """This process's ZeroMQ context and a random id. Cached by pid, as a context does not survive a fork."""
     return zmq.Context(), secrets.token_hex(8)
 
 
 def _socket(address: Address) -> Socket:
     socket = _context_of(os.getpid())[0].socket(zmq.DEALER)
-    # What is unanswered is bounded by the limits on claims and asks, and nothing here may be dropped.
+    # No high-water mark: no message may be dropped, and the limits on claims and asks bound the queue.
     socket.sndhwm = socket.rcvhwm = socket.linger = 0
     socket.ipv6 = ":" in address.host
     return socket

@@ -1,4 +1,4 @@
-"""One thread's wait for many ZeroMQ sockets, at a cost that does not grow with their number."""
+"""An event loop that lets one thread wait on many ZeroMQ sockets, at a cost independent of their number."""
 
 import os
 import select
@@ -14,16 +14,16 @@ _EPOLL_RESOLUTION_S = 0.001
 
 
 class Reactor:
-    """Only `wake` may be called from another thread."""
+    """Passes each socket's messages to its reader. Only `wake` may be called from another thread."""
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        # A file object, which stays open for as long as another thread can still reach `wake`.
-        self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
-        self._epoll.register(self._bell, select.EPOLLIN)
+        # Closed only when it is garbage, since another thread may still call `wake` after `close`.
+        self._wakeup = os.fdopen(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)
+        self._epoll.register(self._wakeup, select.EPOLLIN)
         self._sockets: dict[int, Socket] = {}
         self._readers: dict[Socket, Callable[[list[bytes]], None]] = {}
-        # ZeroMQ's descriptor signals only a change, and any use of the socket can swallow that signal.
+        # Sockets that may have input. ZeroMQ's descriptor is edge-triggered, and any use can clear the edge.
         self._unchecked: dict[Socket, None] = {}
 
     def watch(self, socket: Socket, read: Callable[[list[bytes]], None]) -> None:
@@ -37,7 +37,7 @@ class Reactor:
         socket.close(linger_ms)
 
     def send(self, socket: Socket, *frames: bytes) -> bool:
-        """Never blocks. False if there was no room, or no such peer."""
+        """Send a message without blocking. Returns False if there was no room, or no such peer."""
         self._unchecked[socket] = None
         try:
             for frame in frames[:-1]:
@@ -48,7 +48,7 @@ class Reactor:
         return True
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell.fileno(), 1)
+        os.eventfd_write(self._wakeup.fileno(), 1)
 
     def run_once(self, timeout_s: float | None) -> bool:
         """Wait until something arrives, and pass it to its reader. Returns whether anything did."""

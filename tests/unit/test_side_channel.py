@@ -1,4 +1,4 @@
-"""The control channel over real sockets on loopback."""
+"""The side channel over real sockets on loopback."""
 
 import socket
 import time

@@ -1,4 +1,4 @@
-"""The control channel between engines: ZeroMQ, with CURVE keys derived from the shared secret."""
+"""The side channel between engines: ZeroMQ, with CURVE keys derived from the shared secret."""
 
 import errno
 import hmac
@@ -23,7 +23,7 @@ MAX_UNREAD_MESSAGES = 64  # From one peer. Beyond that, TCP holds it back.
 MAX_UNSENT_MESSAGES = 2 * (MAX_ASKS + MAX_CLAIMS)  # To one peer. Beyond that, they are dropped.
 MAX_EARLY_MESSAGES = 64
 HANDSHAKE_MS = 5000
-FAREWELL_MS = 200
+LINGER_MS = 200
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -56,7 +56,7 @@ class _Dial:
     socket: Socket
     monitor: Socket
     secret_index: int
-    greeted: bool = False
+    connected: bool = False
     # What was sent before a handshake succeeded, to be sent again if the next secret must be tried.
     early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_EARLY_MESSAGES))
 
@@ -68,17 +68,17 @@ class SideChannel:
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self._dials: dict[Address, _Dial] = {}
-        self._greeting_since: deque[float] = deque()  # One for each caller whose handshake is still open.
+        self._handshakes_since: deque[float] = deque()  # When each caller's unfinished handshake began.
         self._server = self._socket(zmq.ROUTER, where.bind)
-        self._server.router_mandatory = True  # So that what cannot be sent is counted.
+        self._server.router_mandatory = True  # A send to a lost peer then fails, and can be counted.
         reactor.watch(self._server, self._read_target)
         events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED
         reactor.watch(self._server.get_monitor_socket(events), self._read_caller)
         if self._keys:
             self._server.curve_server, self._server.curve_secretkey = True, self._keys[0][0].secret
-            gate = self._context.socket(zmq.REP)
-            gate.bind("inproc://zeromq.zap.01")
-            reactor.watch(gate, partial(self._admit, gate))
+            zap = self._context.socket(zmq.REP)
+            zap.bind("inproc://zeromq.zap.01")
+            reactor.watch(zap, partial(self._authenticate, zap))
         try:
             self.address = self._bind(where)
         except SetupError:
@@ -93,7 +93,7 @@ class SideChannel:
             dial = self._dials.get(address) or self._dial(address, secret_index=0)
         except zmq.ZMQError:  # Out of descriptors, or a name that ZeroMQ will not take.
             return False
-        if not dial.greeted:
+        if not dial.connected:
             dial.early.append(frame)
         return self._reactor.send(dial.socket, frame)
 
@@ -101,16 +101,16 @@ class SideChannel:
         if (dial := self._dials.pop(address, None)) is not None:
             dial.socket.disable_monitor()
             self._reactor.drop(dial.monitor)
-            self._reactor.drop(dial.socket, FAREWELL_MS if dial.greeted else 0)
+            self._reactor.drop(dial.socket, LINGER_MS if dial.connected else 0)
 
     def tick(self, now: float) -> None:
-        """ZeroMQ hangs up on a caller that speaks another protocol, but reports no failed handshake."""
-        while self._greeting_since and now > self._greeting_since[0] + HANDSHAKE_MS / 1000 + 1:
-            self._greeting_since.popleft()
+        """Count overdue handshakes as dropped. ZeroMQ reports nothing for a caller of another protocol."""
+        while self._handshakes_since and now > self._handshakes_since[0] + HANDSHAKE_MS / 1000 + 1:
+            self._handshakes_since.popleft()
             self._listener.dropped("handshake")
 
     def close(self) -> None:
-        """Closes the reactor too, since the context cannot end while a socket of it is open."""
+        """Close the channel and the reactor, since ZeroMQ's context cannot end while it has open sockets."""
         self._reactor.close()
         self._context.destroy(linger=0)
 
@@ -118,14 +118,14 @@ class SideChannel:
         socket = self._context.socket(kind)
         socket.linger, socket.handshake_ivl = 0, HANDSHAKE_MS
         socket.rcvhwm, socket.sndhwm = MAX_UNREAD_MESSAGES, MAX_UNSENT_MESSAGES
-        socket.maxmsgsize = 2 * MAX_FRAME_BYTES  # ZeroMQ hangs up on these without telling us why.
+        socket.maxmsgsize = 2 * MAX_FRAME_BYTES  # Above this ZeroMQ hangs up, and we cannot count it.
         socket.ipv6 = ":" in address.host
         return socket
 
     def _bind(self, where: SideChannelConfig) -> Address:
         bind = where.bind
         try:
-            if bind.ip is None:  # ZeroMQ would take a name for that of an interface.
+            if bind.ip is None:  # ZeroMQ would read a host name as an interface's name.
                 bind = Address(os_socket.gethostbyname(bind.host), bind.port)
             if not bind.port:
                 return Address(where.advertised.host, self._bind_any_port(bind))
@@ -145,11 +145,11 @@ class SideChannel:
         self._server.bind(f"tcp://{bind._replace(port=0)}")
         return int(self._server.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def _admit(self, gate: Socket, request: list[bytes]) -> None:
-        """Answers ZeroMQ's authentication protocol, in which the client's public key is the last frame."""
+    def _authenticate(self, zap: Socket, request: list[bytes]) -> None:
+        """Answer a ZAP request, ZeroMQ's authentication call. Its last frame is the client's public key."""
         expected = z85.decode(self._keys[0][1].public)
         verdict = b"200" if hmac.compare_digest(request[-1], expected) else b"400"
-        self._reactor.send(gate, b"1.0", request[1], verdict, b"", b"", b"")
+        self._reactor.send(zap, b"1.0", request[1], verdict, b"", b"", b"")
 
     def _dial(self, address: Address, secret_index: int) -> _Dial:
         socket = self._socket(zmq.DEALER, address)
@@ -167,12 +167,12 @@ class SideChannel:
     def _read_event(self, address: Address, dial: _Dial, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            dial.greeted = True
+            dial.connected = True
             dial.early.clear()
             return
-        # Each attempt gets a new socket. What is queued in this one was meant for an engine that is gone.
+        # Do not let ZeroMQ reconnect: it would deliver the queued messages to whichever engine comes next.
         self.hang_up(address)
-        if dial.greeted:
+        if dial.connected:
             self._listener.lost(address, "it closed the connection")
         elif event == zmq.EVENT_CONNECT_RETRIED:
             self._listener.lost(address, "nothing accepts connections there")
@@ -186,9 +186,9 @@ class SideChannel:
     def _read_caller(self, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]
         if event == zmq.EVENT_ACCEPTED:
-            self._greeting_since.append(time.monotonic())
-        elif self._greeting_since:  # These events do not say whose handshake ended. Only the count matters.
-            self._greeting_since.pop()
+            self._handshakes_since.append(time.monotonic())
+        elif self._handshakes_since:  # The event does not name the caller, so only the count is right.
+            self._handshakes_since.pop()
             if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._listener.dropped("handshake")
 

@@ -30,8 +30,8 @@ from nixl_connector.transport.worker.probe import Probe
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.transport.worker.writer import Link, Writer
 
-# Neither NIXL nor CUDA signals a completion, so they are polled: less often the longer nothing has happened.
-POLL_SHARE = 1 / 16
+# Neither NIXL nor CUDA signals a completion, so both are polled.
+POLL_SHARE = 1 / 16  # The interval, as a share of the time since anything last happened.
 MIN_POLL_S = 50e-6
 MAX_POLL_S = 0.001
 STALLED_POLL_S = 0.02  # Once nothing has happened for IDLE_S.
@@ -47,7 +47,7 @@ class _Source:
 
 
 class WorkerAgent:
-    """`fence`, `zero` and `stop` are for the model's thread. The rest runs on the worker agent's own."""
+    """Moves one worker's KV on a thread of its own. The model's thread calls `fence`, `zero` and `stop`."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class WorkerAgent:
         host: str = "127.0.0.1",
         reserved_bytes: int = 0,
     ) -> None:
-        self._joined = orders.AssignRank(0, ())
+        self._assigned = orders.AssignRank(0, ())
         self._targets: dict[str, Link] = {}
         self._sources: dict[str, _Source] = {}
         self._tasks: list[Task] = []
@@ -67,7 +67,7 @@ class WorkerAgent:
         self._running = True
         device = Device(regions[0].device)
         device.select()
-        # Undone from the last to the first: the memory and the beacon must outlast the agent.
+        # These are closed in reverse order: the memory and the beacon must outlive the NIXL agent.
         with ExitStack() as started:
             started.callback(device.free_all)
             beacon = started.enter_context(new_beacon())
@@ -76,7 +76,7 @@ class WorkerAgent:
             started.callback(device.synchronize)
             self._staging = Staging(self._nixl, device, geometry, regions, settings, receives, reserved_bytes)
             started.callback(self._staging.close)
-            started.callback(self._tasks.clear)  # They hold views of the slots.
+            started.callback(self._tasks.clear)  # Tasks keep views of the slots alive.
             light_beacon(beacon, self._staging.info.agent)
             self._liveness = LivenessMonitor(self._nixl, settings, receives=receives)
             started.callback(self._liveness.close)
@@ -84,13 +84,13 @@ class WorkerAgent:
             self._reactor = Reactor()
             started.callback(self._reactor.close)
             self._socket, self.endpoint = endpoints.listen(self._staging.info, host)
-            self._reactor.watch(self._socket, lambda frames: self._obey(_decode_order(frames[0])))
+            self._reactor.watch(self._socket, lambda frames: self._take_order(_decode_order(frames[0])))
             self._close = started.pop_all().close
         self._thread = threading.Thread(target=self._run, name="nixl-worker-agent", daemon=True)
         self._thread.start()
 
     def fence(self, fences: Sequence[int], *, waits: bool = True) -> None:
-        """Tell the control thread when the device has done all that the calling thread has queued, or else at once."""
+        """Report `fences` once the device has done the caller's queued work, or at once if not `waits`."""
 
         def report_when_passed() -> Task:
             yield from until(is_passed)
@@ -104,7 +104,7 @@ class WorkerAgent:
         copying.zero(self._staging.regions, page_extents(self.endpoint.info.geometry, group, block))
 
     def stop(self) -> None:
-        """Unregisters the cache, and gives the slots back."""
+        """End the thread, which unregisters the cache and frees the slots."""
         self._running = False
         self._reactor.wake()
         self._thread.join(STOP_S)
@@ -129,12 +129,12 @@ class WorkerAgent:
                     self._nixl.tidy()
                     self._liveness.tidy()
             except Exception:
-                # A bug must not end the thread. Whatever it leaves half done has a deadline.
+                # A bug in one order must not end the thread, which serves every peer.
                 log.exception("The worker agent failed to carry out an order. %s", Reason.INTERNAL.advice)
         self._close()
 
     def _step(self) -> bool:
-        """Take every task as far as it can go. Returns whether any began or ended."""
+        """Run each task until it has to wait. Returns whether any began or ended."""
         while self._new_tasks:
             self._tasks.append(self._new_tasks.popleft())
         progressed = False
@@ -151,31 +151,31 @@ class WorkerAgent:
     def _report(self, report: orders.Report) -> None:
         self._reactor.send(self._socket, wire.encode(report))
 
-    def _obey(self, order: orders.Order) -> None:
+    def _take_order(self, order: orders.Order) -> None:
         match order:
             case orders.WritePart():
                 self._writer.add(self._targets[order.claim.session], order)
             case orders.CommitPart():
-                self._new_tasks.append(self._land(order))
+                self._new_tasks.append(self._commit(order))
             case orders.CancelWrites():
                 self._writer.abandon(self._targets[order.session], order.lease)
             case orders.AssignRank():
-                self._joined = order
+                self._assigned = order
             case orders.ConnectTarget():
-                lanes = pair(self._joined.geometries, [rank.geometry for rank in order.info.ranks])
+                lanes = pair(self._assigned.geometries, [rank.geometry for rank in order.info.ranks])
                 link = self._targets[order.session] = Link(order.info, lanes, order.verify)
-                self._new_tasks.append(self._meet_target(order.session, link))
+                self._new_tasks.append(self._connect_target(order.session, link))
             case orders.ConnectSource():
-                self._meet_source(order)
+                self._connect_source(order)
             case orders.CheckSource():
-                self._watch(order.session)
+                self._check_source(order.session)
             case orders.Disconnect():
-                self._forget(order.session)
+                self._disconnect(order.session)
 
-    def _meet_target(self, session: str, link: Link) -> Task:
+    def _connect_target(self, session: str, link: Link) -> Task:
         try:
             for rank in sorted(
-                {lane.target_rank for lane in link.lanes if lane.source_rank == self._joined.rank}
+                {lane.target_rank for lane in link.lanes if lane.source_rank == self._assigned.rank}
             ):
                 if self._targets.get(session) is not link:
                     return
@@ -185,31 +185,33 @@ class WorkerAgent:
                 link.cost = link.cost or (yield from probe.measure())
         except Exception as error:
             self._report(
-                orders.TargetConnected(session, error=f"rank {self._joined.rank} cannot write to it: {error}")
+                orders.TargetConnected(
+                    session, error=f"rank {self._assigned.rank} cannot write to it: {error}"
+                )
             )
         else:
             self._report(orders.TargetConnected(session, link.cost))
 
-    def _meet_source(self, order: orders.ConnectSource) -> None:
-        lanes = pair([rank.geometry for rank in order.info.ranks], self._joined.geometries)
-        writers = {lane.source_rank for lane in lanes if lane.target_rank == self._joined.rank}
+    def _connect_source(self, order: orders.ConnectSource) -> None:
+        lanes = pair([rank.geometry for rank in order.info.ranks], self._assigned.geometries)
+        writers = {lane.source_rank for lane in lanes if lane.target_rank == self._assigned.rank}
         watched = [self._liveness.watch(order.info.ranks[rank].agent) for rank in writers]
         self._sources[order.session] = _Source(lanes, watched)
 
-    def _watch(self, session: str) -> None:
-        # Every writer is tried, since the first try is what shows up a failure.
+    def _check_source(self, session: str) -> None:
+        # Check every writer, without stopping early: a failure may only show at the check after the first.
         gone = [self._liveness.is_gone(writer) for writer in self._sources[session].writers]
         if all(gone):
             self._report(orders.SourceGone(session))
 
-    def _forget(self, session: str) -> None:
+    def _disconnect(self, session: str) -> None:
         link, source = self._targets.pop(session, None), self._sources.pop(session, None)
         for peer in link.peers.values() if link else ():
             self._nixl.disconnect(peer)
         for writer in source.writers if source else ():
             self._liveness.forget(writer)
 
-    def _land(self, order: orders.CommitPart) -> Task:
+    def _commit(self, order: orders.CommitPart) -> Task:
         intact, problem = True, ""
         try:
             extents = self._sources[order.session].lanes[order.lane].target(order.part, order.blocks)

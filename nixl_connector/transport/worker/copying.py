@@ -26,7 +26,7 @@ _set_openmp_threads = getattr(ctypes.PyDLL(None), "omp_set_num_threads", lambda 
 
 @contextmanager
 def _on_this_thread() -> Iterator[None]:
-    """Keep torch from starting a second OpenMP team, which would spin on the model's cores."""
+    """Run torch's CPU kernels on the calling thread. A second OpenMP team would spin on the model's cores."""
     threads = torch.get_num_threads()
     _set_openmp_threads(1)
     try:
@@ -45,7 +45,7 @@ def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor)
 @_on_this_thread()
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
-    # In this mode CUDA's index_copy_ first makes its target dense, and boxes that overlap would not fit.
+    # Deterministic index_copy_ on CUDA makes a dense copy of its target, which is huge if the boxes overlap.
     in_rows = torch.are_deterministic_algorithms_enabled()
     for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
         boxes.index_copy_(0, index, packed)
@@ -60,7 +60,7 @@ def zero(regions: Sequence[torch.Tensor], extents: Extents) -> None:
 
 @_on_this_thread()
 def checksum(data: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """An int64 scalar on the data's device. It catches accidents, such as misplaced bytes, but not forgery.
+    """Checksum bytes, as an int64 on their device. It catches damaged or misplaced bytes, but not forgery.
 
     Each 32-bit word is multiplied by a 64-bit weight for its position. Sums that wrap are exact in any order,
     so all devices agree.
@@ -75,7 +75,7 @@ def checksum(data: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def checksum_weights(device: torch.device) -> torch.Tensor:
-    """Odd numbers from a fixed mixing function: a library's generator might differ between peers."""
+    """The odd weights for `checksum`. They are mixed here, as peers' random generators might differ."""
     weights = np.arange(1, _CHECKSUM_CHUNK_BYTES // 4 + 1, dtype=np.int64)
     for _ in range(3):
         weights *= _ODD_MULTIPLIER
@@ -86,11 +86,11 @@ def checksum_weights(device: torch.device) -> torch.Tensor:
 def _pieces(
     regions: Sequence[torch.Tensor], extents: Extents, buffer: torch.Tensor, *, in_rows: bool = False
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """(boxes, index, packed), where `packed` is the place in the buffer for `boxes[index]`."""
+    """Yield (boxes, index, packed) for each kernel call. `packed` is the buffer's view for `boxes[index]`."""
     if len(buffer) < extents.nbytes:
         raise ValueError(f"a buffer of {len(buffer)} bytes cannot hold a stream of {extents.nbytes}")
     start = 0
-    # In deterministic mode CUDA multiplies each word by one, which spoils a complex one that looks like NaN.
+    # Deterministic CUDA multiplies each word by one, which would alter a complex128 whose bits read as NaN.
     widest = 8 if in_rows else max(_WORDS)
     for tile in map(_as_rows, extents.tiles) if in_rows else extents.tiles:
         for boxes, index in _boxes(regions, tile, gcd(widest, _alignment(buffer, start)), in_rows=in_rows):
@@ -100,7 +100,7 @@ def _pieces(
 
 
 def _as_rows(tile: Tile) -> Tile:
-    """The same bytes, as single runs that each start at a multiple of their length."""
+    """Rewrite a tile as equal rows that start at multiples of their length, so that none overlap."""
     while tile.axes:
         tile = tile.unrolled()
     row_bytes = gcd(tile.run_bytes, int(np.gcd.reduce(tile.offset)))
@@ -110,10 +110,10 @@ def _as_rows(tile: Tile) -> Tile:
 def _boxes(
     regions: Sequence[torch.Tensor], tile: Tile, alignment: int, *, in_rows: bool = False
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """(boxes, index) for each stretch of a tile within one region, such that `boxes[index]` is that stretch.
+    """Yield (boxes, index) for each stretch of a tile within one region. `boxes[index]` is that stretch.
 
     `boxes` is a view with a box starting at every word of the region, so one kernel reaches any set of them.
-    With `in_rows`, for a tile from `_as_rows`, one starts where the last ends.
+    With `in_rows`, which needs a tile from `_as_rows`, the boxes lie end to end instead of overlapping.
     """
     cuts = [0, *(np.flatnonzero(tile.region[1:] != tile.region[:-1]) + 1).tolist(), len(tile.region)]
     visited = [regions[region] for region in tile.region[cuts[:-1]].tolist()]

@@ -41,9 +41,9 @@ class _Access(Structure):
 
 
 def allocate(nbytes: int, cache_region: torch.Tensor, owner: ExitStack) -> torch.Tensor:
-    """Bytes beside the cache, valid until `owner` closes. Raises MemoryError.
+    """Allocate bytes on the cache's GPU, which are freed when `owner` closes. Raises MemoryError.
 
-    Both this and the closing need the device's context on their thread.
+    The device's CUDA context must be current on the thread that calls this, and on the one that closes.
     """
     device = cache_region.device
     # Only a fabric handle reaches other hosts of an NVLink domain, so the slots have one if the cache does.
@@ -78,13 +78,8 @@ def _allocate_for_fabric(nbytes: int, gpu: int, owner: ExitStack) -> c_uint64:
     owner.callback(_driver().cuMemAddressFree, address, size)
     _call("cuMemMap", address, size, zero, handle, zero)
     owner.callback(_driver().cuMemUnmap, address, size)
-    _call(
-        "cuMemSetAccess",
-        address,
-        size,
-        byref(_Access(_LOCATION_DEVICE, gpu, _ACCESS_READ_WRITE)),
-        c_size_t(1),
-    )
+    access = _Access(_LOCATION_DEVICE, gpu, _ACCESS_READ_WRITE)
+    _call("cuMemSetAccess", address, size, byref(access), c_size_t(1))
     return address
 
 

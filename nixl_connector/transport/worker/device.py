@@ -1,6 +1,6 @@
-"""The cache's device: memory on it, and ordering against the model's work by a stream and events.
+"""The cache's device: allocation on it, and the CUDA stream and events that order copies against the model.
 
-On CPU, work is done when it returns.
+On CPU every operation is synchronous, so a fence passes at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,22 +23,23 @@ class Device:
         self.torch = device
         self.is_gpu = device.type == "cuda"
         # High priority: a copy is short, and a request or the wire is waiting for it.
-        self._stream = torch.cuda.Stream(device, priority=-1) if self.is_gpu else None  # type: ignore[no-untyped-call]
+        new_stream: Callable[..., torch.cuda.Stream] = torch.cuda.Stream
+        self._stream = new_stream(device, priority=-1) if self.is_gpu else None
         self._allocations = ExitStack()
 
     def select(self) -> None:
-        """Needed on each thread that touches NIXL, or UCX finds no CUDA context and gives up cuda_ipc."""
+        """Make this the thread's device. On a thread without a CUDA context, UCX gives up cuda_ipc."""
         if self.is_gpu:
             torch.cuda.set_device(self.torch)
 
     def adopt_thread(self) -> None:
-        """From now on this thread's work runs beside the model's."""
+        """Put the calling thread's work on the side stream, where it runs beside the model's."""
         self.select()
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)
 
     def fence(self) -> IsPassed:
-        """Tells when all that this thread has queued so far is done."""
+        """Return a function that says whether the work that this thread has queued so far is done."""
         if not self.is_gpu:
             return lambda: True
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
@@ -53,18 +54,18 @@ class Device:
             torch.cuda.synchronize(self.torch)
 
     def allocate(self, nbytes: int, cache_region: torch.Tensor, *, pinned: bool = False) -> torch.Tensor:
-        """Zeroed bytes, so that the first hand-off does not pay for page faults. Valid until `free_all`."""
+        """Allocate bytes, valid until `free_all`. They are zeroed to spare the first hand-off page faults."""
         if not self.is_gpu:  # NumPy asks for huge pages, which are quicker to register, pin and copy.
             return torch.from_numpy(np.empty(nbytes, np.uint8)).zero_()
         if pinned or torch.version.hip:  # ROCm calls its devices "cuda" too, but has no CUDA driver.
             return torch.zeros(
                 nbytes, dtype=torch.uint8, device="cpu" if pinned else self.torch, pin_memory=pinned
             )
-        self.synchronize()  # Which also makes the device's context current.
+        self.synchronize()  # This makes the device's context current, as the driver needs.
         return cuda_memory.allocate(nbytes, cache_region, self._allocations).zero_()
 
     def free_all(self) -> None:
-        """Gives GPU memory back to the driver now, whoever still refers to it."""
+        """Give GPU memory back to the driver now, even if tensors still refer to it."""
         self._allocations.close()
 
     def free_bytes(self) -> int | None:

@@ -1,10 +1,11 @@
-"""Tells when a peer's worker can write no more, whatever UCX has been set to.
+"""Detects that a source's worker has died, so that the memory that it was writing can leave quarantine.
 
-Usually a NIXL connection to it fails. Two set-ups hide that. Neither can be overridden, since UCX breaks a
-pair whose error modes differ, and some fleets have no transport but shared memory.
+Usually the NIXL connection to it fails. Two UCX set-ups hide that, and we cannot override either: UCX breaks
+a pair whose error modes differ, and some fleets have no transport but shared memory.
 
-- With `ucx_error_handling_mode` "none", UCX may choose a transport that cannot fail. A second agent watches.
-- Shared memory notices a death only by keepalive, if at all. Its peers are on this host, and have a beacon.
+- With `ucx_error_handling_mode` "none", UCX may never report a failure. A second agent, in "peer" mode, does.
+- Shared memory notices a death only by keepalive, if at all. So each worker binds an abstract Unix socket,
+  its *beacon*, which peers on the same host can connect to for as long as it lives.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ _ERROR_MODE = "ucx_error_handling_mode"
 @dataclass(frozen=True, slots=True)
 class Watched:
     peer: str | None  # NIXL's name, if there is a connection that can fail.
-    beacon: bytes | None  # If one was lit at first contact.
+    beacon: bytes | None  # The socket's name, if it could be reached at first contact.
 
 
 class LivenessMonitor:
@@ -37,7 +38,7 @@ class LivenessMonitor:
             self._nixl = self._own_agent
 
     def watch(self, metadata: bytes) -> Watched:
-        """Each call needs its own `forget`."""
+        """Start watching the worker that has this NIXL metadata. Each call needs its own `forget`."""
         peer, beacon = None, _beacon_name(metadata)
         if self._nixl is not None:
             with suppress(TransportError):
@@ -51,7 +52,7 @@ class LivenessMonitor:
         return watched
 
     def is_gone(self, watched: Watched) -> bool:
-        """That can take two calls to show; a freeze never does."""
+        """Whether the worker has died. A death can take two calls to show. A frozen worker is not gone."""
         is_lost = self._nixl is not None and watched.peer is not None and self._nixl.has_lost(watched.peer)
         # On one host a worker can still write with its connection broken, so there the beacon decides.
         is_lit = None if watched.beacon is None else _is_lit(watched.beacon)
@@ -71,7 +72,7 @@ class LivenessMonitor:
 
 
 def light_beacon(beacon: socket.socket, metadata: bytes) -> None:
-    """Takes a name that the kernel keeps until the socket closes or the process ends. It is never read."""
+    """Bind the beacon. The kernel keeps its name until the socket closes or the process ends."""
     beacon.bind(_beacon_name(metadata))
 
 
@@ -84,7 +85,7 @@ def _beacon_name(metadata: bytes) -> bytes:
 
 
 def _is_lit(name: bytes) -> bool | None:
-    """None if that cannot be found out now."""
+    """Whether a beacon of this name is bound. None if an error prevents finding out."""
     try:
         with new_beacon() as caller:
             caller.connect(name)

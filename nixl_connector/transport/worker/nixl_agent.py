@@ -1,4 +1,4 @@
-"""One NIXL agent. Apart from its creation, one thread at a time may use it."""
+"""Wraps one NIXL agent: its registered memory, peers and writes. Only one thread at a time may use it."""
 
 import logging
 import os
@@ -27,16 +27,16 @@ _ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # Or UCX takes over SIGHUP.
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # Or its registration cache grows without bound.
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
-    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock for as long as the worker agent is sending.
+    "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock while the worker agent sends.
 }
 
 
 class TransportError(Exception):
-    """NIXL refused or failed. Its own exceptions share no base class."""
+    """A call to NIXL failed. This replaces NIXL's own exceptions, which share no base class."""
 
 
 class Memory(NamedTuple):
-    """Areas of one device, as the table that turns runs into descriptors."""
+    """The base addresses of registered areas on one device, for turning runs into NIXL descriptors."""
 
     addresses: np.ndarray[Any, np.dtype[np.int64]]
     gpu: int | None
@@ -48,7 +48,7 @@ class Memory(NamedTuple):
 
 @cache
 def load_nixl() -> Any:
-    """NIXL's native module. Its Python wrapper would fix the progress thread to spin on a whole core."""
+    """Import NIXL's private native module. Its public wrapper makes the progress thread spin on a core."""
     for variable, value in _ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     raise_exceptions = logging.raiseExceptions
@@ -71,8 +71,8 @@ class NixlAgent:
         self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
         self._users: Counter[str] = Counter()
         self._broken: set[str] = set()
-        self._former: dict[str, None] = {}  # Disconnected once already.
-        self._parked: set[str] = set()  # Connected, with no user.
+        self._former: dict[str, None] = {}  # Peers that were disconnected before, oldest first.
+        self._parked: set[str] = set()  # Peers that stay connected with no user: see `disconnect`.
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
@@ -80,7 +80,7 @@ class NixlAgent:
             self._create_backend(backend, settings)
 
     def register(self, tensors: Sequence[torch.Tensor]) -> tuple[Area, ...]:
-        """The tensors are flat, of bytes, and on one device."""
+        """Register memory with NIXL. The tensors must be flat, of bytes, and on one device."""
         gpu = None if tensors[0].device.type == "cpu" else tensors[0].device.index
         areas = tuple(Area(tensor.data_ptr(), len(tensor), gpu) for tensor in tensors)
         entries = [(area.address, area.nbytes, gpu or 0, "") for area in areas]
@@ -93,12 +93,12 @@ class NixlAgent:
         return bytes(self._agent.getLocalMD())
 
     def connect(self, metadata: bytes, *, to_write: bool = True) -> str:
-        """Returns the peer's name. Each call needs its own `disconnect`."""
+        """Load a peer's metadata, and return NIXL's name for it. Each call needs its own `disconnect`."""
         loaded = metadata if to_write else self._without_keys(metadata)
         try:
             peer = str(self._call(self._agent.loadRemoteMD, loaded).decode(errors="replace"))
         except TransportError:
-            # NIXL forgets the connection of a peer whose keys fail to load, which would pass for its death.
+            # NIXL drops the connection of a peer whose keys fail to load. That must not count as its death.
             self._unwatchable.update(user for user in self._users if user.encode() in metadata)
             raise
         if to_write:
@@ -111,9 +111,10 @@ class NixlAgent:
         return peer
 
     def disconnect(self, peer: str) -> None:
-        """UCX keeps a connection's socket for as long as both agents live, and never uses it again.
+        """Undo one `connect`. The last one removes the peer from NIXL, unless it was removed once before.
 
-        So a peer that has come back once stays connected until it is lost, or each return would leak one.
+        UCX keeps a removed peer's socket for as long as both agents live, and never reuses it. So a peer that
+        has come back stays connected until it is lost, or each return would leak a socket.
         """
         self._users[peer] -= 1
         if self._users[peer]:
@@ -130,7 +131,7 @@ class NixlAgent:
             del self._former[next(iter(self._former))]
 
     def write(self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs) -> tuple[int, int]:
-        """Returns the transfer and its number of descriptors. On one host, the copy happens in this call."""
+        """Post a write, and return its handle and descriptor count. On one host this call does the copy."""
         source, target = align(source, target)
         lists = self._descriptors(local, source), self._descriptors(remote, target)
         transfer = int(self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, b"", []))
@@ -139,20 +140,20 @@ class NixlAgent:
         return transfer, len(source)
 
     def is_done(self, transfer: int) -> bool:
-        """Once this has returned True or raised, the transfer is forgotten."""
+        """Whether a write has finished. Once this returns True or raises, the handle has been released."""
         done = self._progress(self._agent.getXferStatus, transfer)
         if done:
             self.release(transfer)
         return done
 
     def release(self, transfer: int) -> None:
-        """This cancels nothing: the bytes of an unfinished transfer may still land."""
+        """Release a write's handle. That does not cancel it: an unfinished write may still land."""
         del self._transfers[transfer]
         with suppress(TransportError):
             self._call(self._agent.releaseXferReq, transfer)
 
     def has_lost(self, peer: str) -> bool:
-        """Whether the connection has failed. That can take two calls to show; a freeze never does."""
+        """Whether the connection has failed. That can take two calls to show. A freeze is no failure."""
         try:
             self._call(self._agent.genNotif, peer, b"?")
         except TransportError:
@@ -160,7 +161,7 @@ class NixlAgent:
         return peer in self._broken and peer not in self._unwatchable
 
     def tidy(self) -> None:
-        self._agent.getNotifs({}, [])  # From peers that check on this one. NIXL queues them without bound.
+        self._agent.getNotifs({}, [])  # Discard what peers' `has_lost` sent, which NIXL queues without bound.
         for peer in [peer for peer in self._parked if self.has_lost(peer)]:
             self._parked.remove(peer)
             self._remove(peer)
@@ -194,7 +195,7 @@ class NixlAgent:
             ) from None
 
     def _without_keys(self, metadata: bytes) -> bytes:
-        """A peer's metadata, with no memory in it.
+        """Strip the memory keys from a peer's metadata, for a connection that only watches the peer.
 
         UCX maps a GPU's memory as it loads the key, and keeps it mapped, and so allocated, after the peer has
         died. NIXL can leave the keys out only on the peer's side, which an older release does not ask of it.

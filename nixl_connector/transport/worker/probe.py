@@ -1,7 +1,7 @@
 """First contact with a peer's worker: connect, and measure what a byte and a descriptor cost on this link.
 
-The writes go to slot 0, which nobody reads. They grow only while they are quick, so that a fast link is
-measured well and a slow one is not held up.
+The test writes go to slot 0, which nobody reads. Each is four times the last until one takes long enough to
+time, so that a fast link is measured well and a slow one is not kept busy.
 """
 
 import time
@@ -17,14 +17,14 @@ from nixl_connector.values import MIB
 
 TIMEOUT_S = 10.0
 LONG_ENOUGH_S = 0.001
-# The worker agent polls up to a millisecond apart, which would drown a short write's time. So those are waited for.
-UNBROKEN_WAIT_S = 0.003
-MIN_BULK_BYTES = 4 * MIB  # Unless the link is slow. With fewer, one hiccup would pass for its rate.
+# A write is awaited this long without yielding, as the worker agent's polls are too far apart to time it.
+BUSY_WAIT_S = 0.003
+MIN_BULK_BYTES = 4 * MIB  # With less, one delay would distort the rate. A slow link may stop sooner.
 SLOW_S = 0.01
 FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
 DESCRIPTORS = 128
-DESCRIPTOR_BYTES = 4096  # Short, or the noise in the bytes' time would drown that of the descriptors.
+DESCRIPTOR_BYTES = 4096  # Short, so that the descriptors' cost is not lost in the noise of the bytes' time.
 
 
 class Probe:
@@ -61,7 +61,7 @@ class Probe:
     def _time(self, count: int, run_bytes: int) -> Generator[None, None, float]:
         offsets = np.arange(count) % (self._slot_bytes // run_bytes) * run_bytes
         runs = Runs(np.zeros(count, np.int64), offsets, np.full(count, run_bytes))
-        yield  # Other peers' turn.
+        yield  # Let other peers' tasks run before the clock starts.
         started_at = time.perf_counter()
         transfer, _ = self._nixl.write(self._peer, self._memories[0], runs, self._memories[1], runs)
         while not self._nixl.is_done(transfer):
@@ -69,6 +69,6 @@ class Probe:
             if waited_s > TIMEOUT_S:
                 self._nixl.release(transfer)
                 raise TransportError(f"a test write did not arrive within {TIMEOUT_S:g} s")
-            if waited_s > UNBROKEN_WAIT_S:
+            if waited_s > BUSY_WAIT_S:
                 yield
         return time.perf_counter() - started_at

@@ -22,19 +22,20 @@ from nixl_connector.values import MIB
 MAX_SLOT_BYTES = 8 * MIB
 MIN_SLOTS = 16
 MAX_SEND_SLOTS = 16
-_SENDERS_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
+_SEND_ONLY_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
 _PAGE_BYTES = 4096
 
 
 def most_slot_bytes(settings: Settings, receives: bool) -> int:
-    """The most that the slots take. A worker that only sends has a use for few."""
-    return min(settings.staging_bytes, settings.staging_bytes if receives else _SENDERS_BYTES)
+    """The most memory that the slots may take. A worker that only sends needs fewer slots."""
+    return min(settings.staging_bytes, settings.staging_bytes if receives else _SEND_ONLY_BYTES)
 
 
 class Staging:
-    """Slot 0 is for probes. The control thread grants the next ones to peers, and the writer takes the rest.
+    """Registers the cache and the slots with NIXL, and copies between the two.
 
-    `reserved_bytes` of the device's free memory have been kept for the slots alone.
+    Slot 0 is for probes. The control thread grants the next ones to sources, and the writer sends from the
+    rest. `reserved_bytes` of the device's free memory were kept out of the KV cache for the slots.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Staging:
 
         count = 1 + receive_slots + send_slots
         self._slots = self._allocate(count * self.slot_bytes, pinned=through_host).view(count, -1)
-        # Kernels gather and scatter on the device. One buffer serves all, as they run in stream order.
+        # With host slots, kernels still copy on the device. One buffer is enough, as they share one stream.
         self._bounce = self._allocate(self.slot_bytes) if through_host else None
         self._checksum_weights: torch.Tensor | None = None
         try:
@@ -72,15 +73,15 @@ class Staging:
                 "Raise the memlock limit (`ulimit -l unlimited`), or lower staging_bytes."
             ) from None
         self.cache_memory, self.slot_memory = Memory.of(cache), Memory.of([staging])
-        # On a thread of its own, so that what torch allocates is for the side stream and not in vLLM's pools.
+        # Warm up on another thread, so that torch allocates for the side stream and not in vLLM's pools.
         with ThreadPoolExecutor(1) as beside:
-            copy_bytes_per_s = beside.submit(self._rehearse, geometry, settings.verify).result()
+            copy_bytes_per_s = beside.submit(self._warm_up, geometry, settings.verify).result()
         self.info = RankInfo(
             geometry, nixl.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
         )
 
     def gather(self, extents: Extents, slot: int) -> torch.Tensor:
-        """Returns the bytes as they lie on the cache's device, valid until the next copy is queued."""
+        """Copy from the cache into a slot. Returns those bytes on the device, valid until the next copy."""
         packed = self._slots[slot, : extents.nbytes]
         if self._bounce is None:
             copying.gather(self.regions, extents, packed)
@@ -101,7 +102,7 @@ class Staging:
         return copying.checksum(data, self._checksum_weights)
 
     def close(self) -> None:
-        """Drops every tensor. The collector would not: vLLM freezes the heap, and with it our cycles."""
+        """Drop every tensor. vLLM calls `gc.freeze`, so the collector would never free them from a cycle."""
         del self._slots, self._bounce, self._checksum_weights
         self.regions = ()
 
@@ -129,7 +130,7 @@ class Staging:
             return ()
 
     def _within_headroom(self, wanted_bytes: int, reserved_bytes: int) -> int:
-        """What is free now is also for vLLM's activations, and for any graphs that it captures later."""
+        """Shrink the slots to a quarter of free GPU memory. vLLM's activations and graphs need the rest."""
         free_bytes = self.device.free_bytes()
         if free_bytes is None or wanted_bytes <= max(free_bytes // 4, reserved_bytes):
             return wanted_bytes
@@ -141,8 +142,8 @@ class Staging:
         return free_bytes // 4
 
     @torch.inference_mode()  # vLLM may have made the cache in this mode, outside which it cannot be written.
-    def _rehearse(self, geometry: RankGeometry, verify: bool) -> float:
-        """Runs each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
+    def _warm_up(self, geometry: RankGeometry, verify: bool) -> float:
+        """Run each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
         self.device.adopt_thread()
         self.device.synchronize()
         for group in range(len(geometry.groups)) if self.device.is_gpu else ():
@@ -152,16 +153,16 @@ class Staging:
             if verify:
                 self.checksum(packed)
             copying.zero(self.regions, page)
-            self.scatter(page, 0)  # Which leaves the page as it was.
+            self.scatter(page, 0)  # This restores the page.
         return self._copy_rate()
 
     def _copy_rate(self) -> float:
-        """Bytes a second, measured by gathering from the cache."""
+        """Measure how many bytes a second can be gathered from the cache."""
         nbytes = min(self.slot_bytes, len(self.regions[0]))
         run_bytes = min(_PAGE_BYTES, nbytes)
         runs, best_s = nbytes // run_bytes, float("inf")
         for attempt in range(3):
-            # From another place each time: a hand-off's blocks are not in the CPU's cache either.
+            # Read another place each time, since a real hand-off's blocks are not in the CPU's cache.
             first = min(attempt * nbytes, len(self.regions[0]) - nbytes) // run_bytes
             extents = Extents(
                 (Tile(np.zeros(runs, np.int64), (first + np.arange(runs)) * run_bytes, (), run_bytes),)

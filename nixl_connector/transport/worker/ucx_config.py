@@ -5,7 +5,7 @@ from collections.abc import Mapping, MutableMapping
 
 from nixl_connector.log import log
 
-# How long UCX takes to notice a dead peer. InfiniBand reads a few hours as for ever.
+# The settings that decide how soon UCX notices a dead peer. InfiniBand treats a few hours as no timeout.
 _PEER_TIMEOUT = re.compile(r"((RC|DC|UD)(_MLX5|_VERBS)?|TCP_USER)_TIMEOUT|KEEPALIVE_INTERVAL")
 MAX_PEER_TIMEOUT_S = 3600
 _DURATION = re.compile(r"(?P<number>\d+\.?\d*(e[-+]?\d+)?) *(?P<unit>[mun]?s|m|)")
@@ -13,7 +13,7 @@ _UNIT_S = {"": 1, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 def checked_params(params: Mapping[str, str], environ: MutableMapping[str, str]) -> dict[str, str]:
-    """The backend's parameters. Timeouts that would hide a peer's death are taken from them and `environ`."""
+    """Return `params` without timeouts that would hide a peer's death. Also delete those from `environ`."""
     for variable, value in list(environ.items()):
         if variable.startswith("UCX_") and _ignore_if_endless(variable.removeprefix("UCX_"), value):
             del environ[variable]

@@ -1,4 +1,4 @@
-"""A source worker's writes: each claim becomes pieces, which are gathered if that pays, and sent."""
+"""A source worker's writes. Each claimed part is sent in pieces, gathered into a slot if that is faster."""
 
 import time
 from collections import deque
@@ -42,9 +42,8 @@ class Link:
     peers: dict[int, str] = field(default_factory=dict)  # NIXL's names, by target rank.
     cost: wire.LinkCost | None = None
     jobs: set[Job] = field(default_factory=set)
-    queue: deque[tuple[Job, tuple[Extents, Runs] | None]] = field(
-        default_factory=deque
-    )  # None: not planned yet.
+    # (job, piece), where the piece is None until the job has been cut into pieces.
+    queue: deque[tuple[Job, tuple[Extents, Runs] | None]] = field(default_factory=deque)
     pieces: int = 0
 
 
@@ -79,7 +78,7 @@ class Writer:
         for job in link.jobs:
             if job.order.claim.lease == lease:
                 job.abandoned = True
-        # Nobody will use what these carry, and a frozen peer would keep them for ever.
+        # Take their slots back now: the bytes will not be used, and a write to a frozen peer never ends.
         for loan in [loan for loan in self._loans if loan.job.abandoned]:
             self._recall(loan)
         queue, link.queue = link.queue, deque(entry for entry in link.queue if not entry[0].abandoned)
@@ -88,7 +87,7 @@ class Writer:
                 self._finish_piece(link, job)
 
     def start(self) -> Iterator[Task]:
-        """At most one new piece for each peer, so that peers take turns."""
+        """Yield a sending task for the next piece of each peer: one at most, so that peers take turns."""
         for link in list(self._busy):
             if not link.queue:
                 del self._busy[link]
@@ -124,7 +123,7 @@ class Writer:
         if not staging.info.cache or self._path is TransferPath.STAGED:
             job.gathered = True
         elif self._path is TransferPath.AUTO and link.cost is not None and staging.free_send_slots:
-            # Gathering saves no descriptor where the target's side is as scattered.
+            # Gathering saves descriptors only if the source's runs are shorter than the target's.
             run_bytes = lane.source_run_bytes(claim.part, job.order.blocks)
             saves = 2 * run_bytes <= nbytes / len(target)
             job.gathered = saves and link.cost.copy_pays(run_bytes, staging.info.copy_bytes_per_s)
@@ -140,7 +139,7 @@ class Writer:
         if job.gathered or link.verify:
             if not free and not link.pieces:
                 self._recall_a_stalled_slot()
-            if link.pieces >= len(free):  # No peer takes more slots than it leaves.
+            if link.pieces >= len(free):  # Leave slots for other peers, in case this one freezes.
                 return None
             slot = free.pop()
         link.queue.popleft()
@@ -154,7 +153,7 @@ class Writer:
                 try:
                     yield from self._gather(link, job, source, slot)
                 finally:
-                    # Ever more patience, so that slow peers cannot undo each other's work for good.
+                    # The wait doubles at each resend, or slow peers could take each other's slots for ever.
                     loan = _Loan(job, slot, time.monotonic() + STALLED_S * 2**job.resends)
                     self._loans[loan] = None
             if not job.abandoned and job.error is None:
@@ -162,7 +161,7 @@ class Writer:
                 while not self._nixl.is_done(transfer):
                     yield
         except Exception as error:
-            if isinstance(error, TransportError):  # Its frames would keep NIXL's agent alive after a stop.
+            if isinstance(error, TransportError):  # Drop the traceback, which keeps the NIXL agent alive.
                 error = TransportError(*error.args)
             job.error = job.error if isinstance(job.error, TransportError) else error
         link.pieces -= 1
@@ -175,7 +174,7 @@ class Writer:
             self._finish_piece(link, job)
 
     def _recall(self, loan: _Loan) -> bool:
-        """False if the slot had been recalled already, so that other bytes may have been sent from it."""
+        """Free a loan's slot. False if it was freed before: then its write may have sent the wrong bytes."""
         if loan not in self._loans:
             return False
         del self._loans[loan]
