@@ -11,7 +11,7 @@ from weakref import WeakSet
 from nixl_connector.engine import patches
 from nixl_connector.engine.weight_versions import WeightVersions
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.control.controller import Controller
+from nixl_connector.handoff.commands import Writes
 from nixl_connector.handoff.scheduler.recv_set import RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.metrics import Metric
@@ -26,11 +26,11 @@ class EngineLifecycle:
         engine: patches.Engine,
         saves: SaveSet,
         recvs: RecvSet,
-        controller: Callable[[], Controller],
+        writes: Callable[[], Writes],
         *,
         allow_stale: bool,
     ) -> None:
-        self._engine, self._saves, self._recvs, self._controller = engine, saves, recvs, controller
+        self._engine, self._saves, self._recvs, self._writes = engine, saves, recvs, writes
         self._allow_stale = allow_stale
         self._blocks = patches.Blocks(engine)
         self.weight_versions = WeightVersions(engine, self._blocks, allow_stale=allow_stale)
@@ -91,10 +91,10 @@ class EngineLifecycle:
 
     def prepare_to_sleep(self) -> None:
         """vLLM has reset the cache, so all that is left of any hand-off is the writes on the wire."""
-        controller, deadline = self._controller(), time.monotonic() + DRAIN_BEFORE_SLEEP_S
-        while (controller.writers() or controller.is_writing()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + DRAIN_BEFORE_SLEEP_S
+        while any(writes := self._writes()) and time.monotonic() < deadline:
             time.sleep(POLL_S)
-        if writers := controller.writers():
+        if writers := writes.incoming:
             raise RuntimeError(
                 f"The KV cache cannot be released while {writers[0]} may still write to it. "
                 f"{Reason.PEER_STALLED.advice}"

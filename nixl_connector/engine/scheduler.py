@@ -51,7 +51,7 @@ class NixlConnectorScheduler:
             engine,
             self.saves,
             self.recvs,
-            lambda: self.control_thread.controller,
+            lambda: self.control_thread.writes(),
             allow_stale=setup.settings.allow_stale_kv,
         )
         self._saver = Saver(

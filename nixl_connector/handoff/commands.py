@@ -1,4 +1,4 @@
-"""What the scheduler's thread and the control thread tell each other. Neither ever waits for the other."""
+"""What passes between the scheduler's thread and the control thread: commands one way, events the other."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -7,12 +7,13 @@ from typing import NamedTuple
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.ticket import Ticket
+from nixl_connector.trust import Address
 
 NULL_BLOCK = 0  # As in vLLM, it stands in a block table where there is no block, and never holds KV.
 
 
 def blocks_at(table: list[int], positions: range) -> tuple[int, ...] | None:
-    """None unless the table has a block at each of the positions."""
+    """The blocks at these positions of a block table, or None if any is missing."""
     found = table[positions.start : positions.stop]
     return tuple(found) if len(found) == len(positions) and NULL_BLOCK not in found else None
 
@@ -25,7 +26,7 @@ class TableSlice(NamedTuple):
     ids: list[int]
 
 
-# Commands for the sender.
+# Commands for the engine as a source.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class KeepHold:
 
     hold: str
     lease_s: float
-    is_optional: bool = False  # Its taker can do without, so it gives way even while it is renewed.
+    is_optional: bool = False  # A kept conversation, which can be evicted even while it is renewed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +68,12 @@ class RevokeHold:
 
 @dataclass(frozen=True, slots=True)
 class EvictHolds:
-    """The cache is short of room. A level, not an amount, so that repeating it evicts nothing more."""
+    """Evict holds until they pin no more than this. As it is a level, a repeat evicts nothing further."""
 
     down_to_blocks: int
 
 
-# Commands for the receiver.
+# Commands for the engine as a target.
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +149,7 @@ class AskOutcome(Enum):
 
 @dataclass(frozen=True, slots=True)
 class AskEnded:
-    """Exactly one for each ask. The `exposed` blocks may still be written, until `QuarantineEnded` follows."""
+    """Exactly one for each ask. The source may write the `quarantined` blocks until `QuarantineEnded`."""
 
     ask: int
     outcome: AskOutcome
@@ -163,3 +164,10 @@ class QuarantineEnded:
 
 
 Event = HoldReleased | KVAvailable | AskEnded | QuarantineEnded
+
+
+class Writes(NamedTuple):
+    """The writes under way, which the scheduler's thread asks for before the cache's memory is given up."""
+
+    incoming: list[Address]  # The sources that may still write to this engine.
+    outgoing: int

@@ -5,6 +5,7 @@ stride, so that two names prove how long a prefix their prompts share, and at th
 """
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -45,12 +46,12 @@ class Name(msgspec.Struct, frozen=True):
         """The length of the longest prefix that both names prove."""
         at_tails = max((n for n, digest in self.tails.items() if other.tails.get(n) == digest), default=0)
         # Each link covers all before it, so the links agree up to some point and never after it.
-        low, high = 0, min(len(self.chain), len(other.chain)) // DIGEST_BYTES
-        while low < high:
-            middle = (low + high + 1) // 2
-            link = slice((middle - 1) * DIGEST_BYTES, middle * DIGEST_BYTES)
-            low, high = (middle, high) if self.chain[link] == other.chain[link] else (low, middle - 1)
-        return max(at_tails, low * STRIDE_TOKENS)
+        links = range(min(len(self.chain), len(other.chain)) // DIGEST_BYTES)
+        equal_links = bisect_left(links, True, key=lambda link: self._link(link) != other._link(link))
+        return max(at_tails, equal_links * STRIDE_TOKENS)
+
+    def _link(self, index: int) -> bytes:
+        return self.chain[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
 
 
 def name_of(prompt: Prompt, also_at: Iterable[int] = ()) -> Name:

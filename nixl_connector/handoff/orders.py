@@ -1,4 +1,7 @@
-"""The messages inside an engine, between its control thread and each worker agent. They arrive once and in order."""
+"""What passes between the control thread and each worker agent: orders one way, reports the other.
+
+Unlike the messages between engines, each arrives exactly once and in order.
+"""
 
 from msgspec import Struct
 
@@ -39,7 +42,7 @@ class Disconnect(_Message, frozen=True):
 
 
 class WritePart(_Message, frozen=True):
-    """Answered with exactly one `WriteFinished`, when no more of it can be sent."""
+    """Write a claimed part from these blocks. Answered with one `WriteFinished` when nothing more is sent."""
 
     claim: Claim
     blocks: tuple[int, ...]
@@ -53,7 +56,7 @@ class CancelWrites(_Message, frozen=True):
 
 
 class CommitPart(_Message, frozen=True):
-    """Scatter a slot into the cache, check the cache against a checksum, or both. Answered with `CommitFinished`."""
+    """Scatter a slot into the cache, verify a checksum, or both. Answered with `CommitFinished`."""
 
     session: str
     ask: int
@@ -67,7 +70,7 @@ class CommitPart(_Message, frozen=True):
 
 
 class CheckSource(_Message, frozen=True):
-    """Answered with `SourceGone` if every worker of the peer that writes to this one has ended."""
+    """Look whether the source's workers that write to this one are all dead. If so, report `SourceGone`."""
 
     session: str
 

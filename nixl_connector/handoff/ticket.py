@@ -52,12 +52,12 @@ def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: i
 
 
 def is_set(params: object, flag: str) -> bool:
-    """By truth value, as vLLM itself reads these flags."""
+    """Whether a flag such as `do_remote_decode` is set. Any true value counts, as in vLLM."""
     return isinstance(params, Mapping) and bool(params.get(flag))
 
 
 def read_ticket(params: Mapping[str, Any]) -> Ticket:
-    """Raises BadInput, with a message that repeats nothing the client wrote."""
+    """Parse `kv_transfer_params`. Raises BadInput, with a message that repeats nothing the client wrote."""
     try:
         host = parse_host(_text(params, "remote_host"))
     except ValueError:

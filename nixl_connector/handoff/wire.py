@@ -59,7 +59,7 @@ class EngineInfo(Struct, frozen=True, rename=_WIRE_NAMES):
     fingerprint: Fingerprint  # What, beyond geometry, determines the KV.
     ranks: Annotated[tuple[RankInfo, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     verify: bool = False
-    # As the workers resolved them. Earlier releases send none and compare `fingerprint`, which are the scheduler's.
+    # As the workers resolved it. Earlier releases send none, and compare the scheduler's `fingerprint`.
     resolved_fingerprint: Fingerprint | None = None
 
 
@@ -72,8 +72,8 @@ class LinkCost(Struct, frozen=True):
     def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
         """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
 
-        A fabric sends while descriptors are posted. Where that hides them with room to spare, no copy
-        pays, however quick: it would only take the device from the model.
+        The link sends one run while the next is posted. So if a run takes twice as long to send as to post,
+        posting costs nothing, and a copy would only take the device from the model.
         """
         return run_bytes < self.descriptor_s * min(copy_bytes_per_s, 2 * self.bytes_per_s)
 
@@ -155,7 +155,7 @@ class Refusal(Message, frozen=True, tag="refusal"):
 
 
 class UnknownSession(Message, frozen=True, tag="stranger"):
-    """The session is not known here. Of what `engine` leased to it before `lease`, no write is left."""
+    """The session is not known here, so `engine` has no write left under any lease before `lease`."""
 
     engine: Token
     lease: Count  # A late greeting can open the session again while this message is on its way.
@@ -239,5 +239,5 @@ def decode_from_source(frame: bytes) -> FromSource:
 
 
 def clip(text: str) -> str:
-    """Fit for a `Text` field."""
+    """Shorten a text to fit a `Text` field."""
     return text[:MAX_TEXT_CHARS]

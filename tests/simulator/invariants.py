@@ -50,13 +50,9 @@ def _check_source(as_source):
 
 def _check_target(as_target, info):
     most_bytes = max(sum(info.geometry.region_bytes) * MAX_CACHE_SHARE, info.slot_bytes)
-    claims = quarantined = direct_bytes = 0
+    claims = direct_bytes = 0
     slots = []
     for ask in as_target.asks.values():
-        quarantined += ask.quarantined_blocks
-        require(
-            ask.phase is AskPhase.ENDED or not ask.quarantined_blocks, "conserved", "an open ask is exposed"
-        )
         for transfer in ask.transfers.values():
             claims += 1
             direct_bytes += transfer.part.nbytes * transfer.direct
@@ -70,12 +66,11 @@ def _check_target(as_target, info):
                 nbytes <= most_bytes and source.slots[rank] <= MAX_SLOTS, "bounded", "a peer has too much"
             )
     grants = as_target.grants
+    for ask in map(as_target.asks.get, grants._quarantined):
+        require(ask and ask.phase is AskPhase.ENDED, "conserved", "a quarantine has no ended ask")
     require(len(set(slots)) == len(slots), "one writer", "a slot is granted twice")
     require(
-        not claims
-        and not direct_bytes
-        and quarantined == grants.quarantined_blocks
-        and len(slots) * info.slot_bytes == grants.granted_slot_bytes,
+        not claims and not direct_bytes and len(slots) * info.slot_bytes == grants.granted_slot_bytes,
         "conserved",
         "the grants do not add up",
     )

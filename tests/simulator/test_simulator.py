@@ -79,11 +79,11 @@ def repeated_claims_are_written(real):
 
 
 def blocks_are_offered_before_they_are_computed(real):
-    return lambda as_source, save, now: (real(as_source, save, now), as_source.saved(save, now))
+    return lambda as_source, save, now: (real(as_source, save, now), as_source.save_fence_passed(save, now))
 
 
 def blocks_are_loaded_while_still_in_use(real):
-    return lambda as_target, load, now: (real(as_target, load, now), as_target.cleared(load, now))
+    return lambda as_target, load, now: (real(as_target, load, now), as_target.load_fence_passed(load, now))
 
 
 def blocks_are_reused_without_telling_the_control_thread(_):
@@ -127,14 +127,14 @@ PLANTED = [
     (PartTransfer, "may_write_blocks", blocks_are_not_quarantined, "one writer"),
     (RemoteSource, "is_dead_to", silence_proves_death, "one writer"),
     (Source, "_claim", repeated_claims_are_written, "one writer"),
-    (Source, "save", blocks_are_offered_before_they_are_computed, "never wrong"),
-    (Target, "load", blocks_are_loaded_while_still_in_use, "never wrong"),
+    (Source, "save_blocks", blocks_are_offered_before_they_are_computed, "never wrong"),
+    (Target, "load_blocks", blocks_are_loaded_while_still_in_use, "never wrong"),
     (SaveSet, "_revoke", blocks_are_reused_without_telling_the_control_thread, "never wrong"),
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
-    (Target, "landed", checksums_are_ignored, "never wrong"),
+    (Target, "commit_finished", checksums_are_ignored, "never wrong"),
     (RecvSet, "load", a_hit_is_taken_to_cover_every_group, "never wrong"),
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
-    (Source, "keep", holds_never_expire, "never stranded"),
+    (Source, "keep_hold", holds_never_expire, "never stranded"),
     (Target, "_time_out", loads_never_time_out, "never stuck"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]

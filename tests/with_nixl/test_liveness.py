@@ -44,7 +44,7 @@ def stall_writes():
 
 
 def is_writing():
-    return here.engine.control_thread.controller.is_writing()
+    return here.engine.control_thread.writes().outgoing > 0
 
 
 def takes_source_for_gone():

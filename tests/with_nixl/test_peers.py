@@ -69,7 +69,7 @@ def about_to_move(center, peers, tokens):
         yield
     for call in fences.call_args_list:
         agent.fence(*call.args)
-    wait_for(lambda: len(controller.writers()) == len(peers))
+    wait_for(lambda: len(center.control_thread.writes().incoming) == len(peers))
 
 
 def test_256_peers_are_served_while_some_are_frozen(process, engine_here):
@@ -85,9 +85,7 @@ def test_256_peers_are_served_while_some_are_frozen(process, engine_here):
         sick.freeze()
     serve_all(center, *healthy)
     wait_for(lambda: center.state().metric(Metric.PEERS) == {"source": 6 + 125, "target": 6 + 125})
-    assert (
-        len(center.control_thread.controller.writers()) == 6 and center.control_thread.controller.is_writing()
-    )
+    assert len((writes := center.control_thread.writes()).incoming) == 6 and writes.outgoing
 
     sick.thaw()
     assert_loaded(center, 6, tokens=300)

@@ -1,4 +1,4 @@
-"""What the sender and the receiver of one engine share: who they are, and their way to the outside."""
+"""What an engine's source and target sides share: its description, its settings and its I/O."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -19,7 +19,7 @@ SILENCE_S = 30.0  # After which an idle peer is forgotten. Never taken as proof 
 
 
 class ControlIO(Protocol):
-    """None of these may block, raise or call back."""
+    """The protocol's outputs: to peers, workers and the scheduler. None may block, raise or call back."""
 
     def to_target(self, route: bytes, message: FromSource) -> None: ...
 
@@ -50,7 +50,7 @@ class Context:
 
 
 def lanes_between(source: EngineInfo, target: EngineInfo, settings: Settings) -> tuple[Lane, ...]:
-    """Raises Incompatible unless the target can use the source's KV."""
+    """Plan the lanes between two engines. Raises Incompatible unless the target can use the source's KV."""
     if settings.enforce_handshake_compat:
         sent, wanted = source.resolved_fingerprint, target.resolved_fingerprint
         if sent is None or wanted is None:

@@ -1,7 +1,6 @@
-"""One engine's whole protocol state, with a method for each kind of input."""
+"""The protocol of one engine, as source and as target. The control thread hands it every input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from nixl_connector.handoff import commands, orders
@@ -9,15 +8,8 @@ from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.metrics import Metric
-from nixl_connector.trust import Address
 
 TICK_S = 0.1  # Deadlines are checked this often.
-
-
-@dataclass(slots=True)
-class _Fence:
-    ranks_left: int
-    passed: Callable[[float], None]
 
 
 class Controller:
@@ -25,7 +17,8 @@ class Controller:
         self.context = context
         self.as_source = Source(context)
         self.as_target = Target(context)
-        self._fences: dict[int, _Fence] = {}
+        # By fence: how many workers have yet to pass it, and what to call then.
+        self._fences: dict[int, tuple[int, Callable[[float], None]]] = {}
         self._gauges: dict[tuple[Metric, str], int] = {}
         geometries = tuple(rank.geometry for rank in context.info.ranks)
         for rank in range(len(geometries)):
@@ -34,49 +27,47 @@ class Controller:
     def command(self, command: commands.Command, now: float) -> None:
         match command:
             case commands.AddHold():
-                self.as_source.offer(command, now)
+                self.as_source.add_hold(command, now)
             case commands.SaveBlocks():
-                self._await_fence(command.fence, partial(self.as_source.saved, command))
-                self.as_source.save(command, now)
+                self._await_fence(command.fence, partial(self.as_source.save_fence_passed, command))
+                self.as_source.save_blocks(command, now)
             case commands.KeepHold():
-                self.as_source.keep(command, now)
+                self.as_source.keep_hold(command, now)
             case commands.RevokeHold():
-                self.as_source.revoke(command)
+                self.as_source.revoke_hold(command)
             case commands.EvictHolds():
-                self.as_source.give_way(command.down_to_blocks, now)
+                self.as_source.evict_holds(command, now)
             case commands.OpenAsk():
-                self.as_target.ask(command, now)
+                self.as_target.open_ask(command, now)
             case commands.LoadBlocks():
-                self._await_fence(command.fence, partial(self.as_target.cleared, command))
-                self.as_target.load(command, now)
+                self._await_fence(command.fence, partial(self.as_target.load_fence_passed, command))
+                self.as_target.load_blocks(command, now)
             case commands.CancelAsk():
-                self.as_target.cancel(command, now)
+                self.as_target.cancel_ask(command, now)
             case commands.DeclineTicket():
-                self.as_target.reject(command, now)
+                self.as_target.decline_ticket(command, now)
 
     def report(self, rank: int, report: orders.Report, now: float) -> None:
-        """Every command given before the report was made must have been taken first: see `sender`."""
+        """Take a worker's report. The caller must first pass on all waiting commands: see `source.py`."""
         match report:
             case orders.FencesPassed():
                 for fence in report.fences:
-                    self._fences[fence].ranks_left -= 1
-                    if not self._fences[fence].ranks_left:
-                        self._fences.pop(fence).passed(now)
+                    self._pass_fence(fence, now)
             case orders.TargetConnected():
-                self.as_source.targets.met(rank, report)
+                self.as_source.targets.connected(rank, report)
             case orders.WriteFinished():
-                self.as_source.wrote(report, now)
+                self.as_source.write_finished(report, now)
             case orders.CommitFinished():
-                self.as_target.landed(report, now)
+                self.as_target.commit_finished(report, now)
             case orders.SourceGone():
-                self.as_target.gone(rank, report, now)
+                self.as_target.source_gone(rank, report, now)
 
     def tick(self, now: float) -> None:
         self.as_source.tick(now)
         self.as_target.tick(now)
-        self.note_gauges()
+        self._note_gauges()
 
-    def note_gauges(self) -> None:
+    def _note_gauges(self) -> None:
         gauges = {
             (Metric.STAGING, ""): self.as_target.grants.granted_slot_bytes,
             (Metric.PEERS, "source"): len(self.as_target.sources),
@@ -86,14 +77,18 @@ class Controller:
             self.context.stats.add(metric, value, label)
         self._gauges = gauges
 
-    # These two may be called from any thread: each copies what it reads in one step.
-
-    def writers(self) -> list[Address]:
-        """The peers that may still write to this engine's memory."""
-        return [ask.source.address for ask in list(self.as_target.asks.values()) if ask.transfers]
-
-    def is_writing(self) -> bool:
-        return any(lease.writes for lease in list(self.as_source.leases.values()))
+    def writes(self) -> commands.Writes:
+        return commands.Writes(
+            incoming=[ask.source.address for ask in self.as_target.asks.values() if ask.transfers],
+            outgoing=sum(target.writes for target in self.as_source.targets),
+        )
 
     def _await_fence(self, fence: int, passed: Callable[[float], None]) -> None:
-        self._fences[fence] = _Fence(len(self.context.info.ranks), passed)
+        self._fences[fence] = len(self.context.info.ranks), passed
+
+    def _pass_fence(self, fence: int, now: float) -> None:
+        ranks_left, passed = self._fences.pop(fence)
+        if ranks_left > 1:
+            self._fences[fence] = ranks_left - 1, passed
+        else:
+            passed(now)

@@ -4,7 +4,7 @@ NIXL cannot cancel a write, so a grant stands until the source has answered for 
 here are therefore also the most that a frozen peer can tie up.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,6 +14,7 @@ from nixl_connector.config import TransferPath
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.remote_sources import RemoteSource
+from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.layout.planner import Lane, Part
 from nixl_connector.values import MIB
@@ -22,7 +23,7 @@ from nixl_connector.values import MIB
 MAX_DIRECT_BYTES = 128 * MIB
 MAX_SLOTS = 8
 MAX_CACHE_SHARE = 1 / 8  # Of a small cache, one peer may be writing no more than this.
-MAX_QUARANTINED_SHARE = 1 / 4  # Of the blocks. Beyond it every load is staged, which exposes none.
+MAX_QUARANTINED_SHARE = 1 / 4  # Of the blocks. Beyond it every load is staged, so no more can follow.
 MAX_PART_S = 0.25  # On a slow link, finished parts must still come often enough to show progress.
 MIN_PART_BYTES = 64 * 1024
 _WHOLE_BYTES = 2**62
@@ -32,6 +33,13 @@ class TransferPhase(Enum):
     WAITING = auto()
     CLAIMED = auto()  # The source may be writing.
     COMMITTING = auto()  # Our own worker is scattering or checking it.
+
+
+TRANSFER_MOVES = {
+    TransferPhase.WAITING: {TransferPhase.CLAIMED},
+    TransferPhase.CLAIMED: {TransferPhase.COMMITTING},
+    TransferPhase.COMMITTING: set(),
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -50,24 +58,32 @@ class PartTransfer:
     def may_write_blocks(self) -> bool:
         return self.direct or self.phase is TransferPhase.COMMITTING
 
+    @property
+    def direct_bytes(self) -> int:
+        return self.part.nbytes if self.direct else 0
+
+    def claim(self, slot: int, *, direct: bool) -> None:
+        self.phase = move(TRANSFER_MOVES, self.phase, TransferPhase.CLAIMED)
+        self.slot, self.direct = slot, direct
+
+    def commit(self) -> None:
+        self.phase = move(TRANSFER_MOVES, self.phase, TransferPhase.COMMITTING)
+
 
 @dataclass(slots=True, eq=False)
 class Load:
-    order: commands.LoadBlocks
+    """The filling of one request's blocks, part by part."""
+
+    command: commands.LoadBlocks
     started_at: float
     progress_at: float
     queued_at: float = 0.0  # When its parts last joined the queue for the source.
-    cleared: bool = False  # The workers are done with the blocks' earlier use.
+    fence_passed: bool = False  # The workers are done with the blocks' earlier use.
     cut_tokens: int = 0  # Parts have been cut for what the source had ready up to here.
     waiting: dict[int, deque[PartTransfer]] = field(default_factory=dict)  # By target rank.
     transfers: dict[int, PartTransfer] = field(default_factory=dict)  # By claim number.
     claims: int = 0
-
-    # For the metrics.
     first_claim_at: float | None = None
-    bytes_by_path: Counter[TransferPath] = field(default_factory=Counter)
-    descriptors: int = 0
-    post_s: float = 0.0
 
     @property
     def is_moving(self) -> bool:
@@ -75,14 +91,43 @@ class Load:
 
     @property
     def is_complete(self) -> bool:
-        return self.cut_tokens >= self.order.end and not self.is_moving
+        return self.cut_tokens >= self.command.end and not self.is_moving
+
+    def pass_fence(self) -> None:
+        self.fence_passed = True
+
+    def note_progress(self, at: float) -> None:
+        self.progress_at = max(self.progress_at, at)
+
+    def enqueue(self, transfers: list[PartTransfer], up_to_tokens: int, now: float) -> None:
+        if not self.is_moving:
+            self.progress_at = self.queued_at = now
+        self.cut_tokens = up_to_tokens
+        for transfer in transfers:
+            self.waiting.setdefault(transfer.rank, deque()).append(transfer)
+
+    def claim_next(self, rank: int, now: float) -> int:
+        """The first part that waits for this rank has been granted its memory. Returns its claim's number."""
+        number = self.claims
+        self.claims += 1
+        self.transfers[number] = self.waiting[rank].popleft()
+        if not self.waiting[rank]:
+            del self.waiting[rank]
+        self.progress_at = now
+        if self.first_claim_at is None:
+            self.first_claim_at = now
+        return number
+
+    def finish(self, number: int) -> PartTransfer:
+        return self.transfers.pop(number)
 
 
 def share_progress(loads: Iterable[Load]) -> None:
     """One source's loads queue behind each other, so the progress of those ahead is that of the rest too."""
     progress_at = float("-inf")
     for load in sorted((load for load in loads if load.is_moving), key=lambda load: load.queued_at):
-        progress_at = load.progress_at = max(progress_at, load.progress_at)
+        load.note_progress(progress_at)
+        progress_at = load.progress_at
 
 
 class GrantTable:
@@ -95,44 +140,52 @@ class GrantTable:
             min(MAX_DIRECT_BYTES, int(sum(rank.geometry.region_bytes) * MAX_CACHE_SHARE))
             for rank in self._ranks
         ]
-        self.quarantined_blocks = 0
+        self._quarantined: dict[int, int] = {}  # Numbers of blocks, by ask. The recv set has them pinned.
+
+    @property
+    def quarantined_blocks(self) -> int:
+        return sum(self._quarantined.values())
 
     @property
     def granted_slot_bytes(self) -> int:
         pools = zip(self._ranks, self._free_slots, strict=True)
         return sum((rank.slots - len(free)) * rank.slot_bytes for rank, free in pools)
 
-    def cut(self, source: RemoteSource, load: Load, ready_tokens: int) -> None:
+    def cut(self, source: RemoteSource, load: Load, ready_tokens: int, now: float) -> None:
         """Queue the parts that have become final on the source. Raises ValueError if a table does not fit."""
-        order, before = load.order, load.cut_tokens
-        load.cut_tokens = ready_tokens
+        command = load.command
         by_lane = []
         for index, lane in enumerate(source.lanes):
-            first, end = lane.span(order.starts.get(lane.target_group, order.start), order.end)
-            first = max(first, self._boundary(lane, before))
-            if ready_tokens < order.end:
+            first, end = lane.span(command.starts.get(lane.target_group, command.start), command.end)
+            first = max(first, self._boundary(lane, load.cut_tokens))
+            if ready_tokens < command.end:
                 end = min(end, self._boundary(lane, ready_tokens))
             if first < end:
-                by_lane.append(self._transfers(source, index, order.tables[lane.target_group], first, end))
+                by_lane.append(self._transfers(source, index, command.tables[lane.target_group], first, end))
         # The lanes take turns, or the source's ranks would write one after the other.
-        for transfer in filter(None, chain.from_iterable(zip_longest(*by_lane))):
-            load.waiting.setdefault(transfer.rank, deque()).append(transfer)
+        load.enqueue(list(filter(None, chain.from_iterable(zip_longest(*by_lane)))), ready_tokens, now)
 
-    def grant(self, source: RemoteSource, load: Load) -> Iterator[PartTransfer]:
-        """The waiting parts that there is room for."""
+    def grant(self, source: RemoteSource, load: Load, now: float) -> Iterator[int]:
+        """Grant memory to the waiting parts that there is room for. Yields their claims' numbers."""
         for rank, queue in list(load.waiting.items()):
             while queue and source.claims < wire.MAX_CLAIMS and self._make_room(source, queue[0]):
-                yield queue.popleft()
-            if not queue:
-                del load.waiting[rank]
+                yield load.claim_next(rank, now)
 
     def take_back(self, source: RemoteSource, transfer: PartTransfer) -> None:
-        source.claims -= 1
-        if transfer.direct:
-            source.direct_bytes[transfer.rank] -= transfer.part.nbytes
+        source.count_grant(-1, transfer.rank, transfer.direct_bytes, has_slot=bool(transfer.slot))
         if transfer.slot:
-            source.slots[transfer.rank] -= 1
             self._free_slots[transfer.rank].append(transfer.slot)
+
+    def quarantine(self, ask: int, transfers: Iterable[PartTransfer]) -> tuple[int, ...]:
+        """An ask has ended with these parts under way. Returns the blocks that may still be written."""
+        blocks = {block for transfer in transfers if transfer.may_write_blocks for block in transfer.blocks}
+        if blocks:
+            self._quarantined[ask] = len(blocks)
+        return tuple(sorted(blocks))
+
+    def end_quarantine(self, ask: int) -> bool:
+        """Returns whether the ask had any blocks in it."""
+        return self._quarantined.pop(ask, None) is not None
 
     def verifies(self, source: RemoteSource) -> bool:
         return self._context.info.verify or (source.welcome is not None and source.welcome.info.verify)
@@ -184,19 +237,19 @@ class GrantTable:
         elif (
             not free and not source.slots[rank] and self._context.settings.transfer_path is TransferPath.AUTO
         ):
-            direct = bool(self._ranks[rank].cache)  # Other peers hold every slot. Slow beats stuck.
+            # Other peers hold every slot and may be frozen. A slow direct write is better than waiting.
+            direct = bool(self._ranks[rank].cache)
 
-        if direct and 0 < source.direct_bytes[rank] > self._max_direct_bytes[rank] - nbytes:
+        granted_bytes, slot = source.direct_bytes[rank], 0
+        if direct and granted_bytes and granted_bytes + nbytes > self._max_direct_bytes[rank]:
             return False
         if verify or not direct:
-            # No peer takes more than it leaves, so each further frozen one ties up less.
+            # A peer holds no more slots than remain free, so each further peer that freezes ties up fewer.
             if source.slots[rank] >= min(MAX_SLOTS, len(free)):
                 return False
-            transfer.slot = free.pop()
-            source.slots[rank] += 1
-        transfer.direct, transfer.phase = direct, TransferPhase.CLAIMED
-        source.direct_bytes[rank] += nbytes if direct else 0
-        source.claims += 1
+            slot = free.pop()
+        transfer.claim(slot, direct=direct)
+        source.count_grant(+1, rank, transfer.direct_bytes, has_slot=bool(slot))
         return True
 
     def _may_write_direct(self) -> bool:

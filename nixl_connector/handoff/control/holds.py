@@ -1,4 +1,4 @@
-"""The KV that a source keeps for its peers, found by name."""
+"""Holds: the KV of one prompt each, which a source keeps for its targets and finds by name."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,15 +7,26 @@ from enum import Enum, auto
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.commands import NULL_BLOCK, SaveBlocks
 from nixl_connector.handoff.names import Name
+from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Group, Kind
 
 MAX_ENDED_REASONS = 4096
+# How long a hold stays once its ticket has come back with another prompt. The requests of a prompt list all
+# carry the first one's ticket, and the first may not have asked yet.
+LINGER_S = 0.5
 
 
 class HoldPhase(Enum):
-    QUEUED = auto()
+    QUEUED = auto()  # Its request waits to be scheduled.
     SAVING = auto()
     KEPT = auto()  # Its request has finished.
+
+
+HOLD_MOVES = {
+    HoldPhase.QUEUED: {HoldPhase.SAVING},
+    HoldPhase.SAVING: {HoldPhase.SAVING, HoldPhase.KEPT},
+    HoldPhase.KEPT: set(),
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -25,11 +36,11 @@ class Hold:
     tokens: int
     phase: HoldPhase = HoldPhase.QUEUED
     tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
-    block_count: int = 0
-    ready_tokens: int = 0
+    block_count: int = 0  # Mirrors the save set's pins, so that this thread can choose what to evict.
+    ready_tokens: int = 0  # Those that every worker has finished computing.
     weights: str = ""
     leases: set[int] = field(default_factory=set)
-    is_optional: bool = False
+    is_optional: bool = False  # A kept conversation, which its target can do without.
     presented: bool = False  # Its ticket has come back, with another prompt.
     # Both count only while the hold is kept and has no lease.
     unclaimed_since: float = 0.0
@@ -39,13 +50,35 @@ class Hold:
     def is_unclaimed(self) -> bool:
         return self.phase is HoldPhase.KEPT and not self.leases
 
-    def add(self, save: SaveBlocks) -> None:
-        self.phase = HoldPhase.SAVING
+    def add_blocks(self, save: SaveBlocks) -> None:
+        self.phase = move(HOLD_MOVES, self.phase, HoldPhase.SAVING)
         self.weights = save.weights
         for group, first_position, ids in save.blocks:
             table = self.tables.setdefault(group, [])
             table += [NULL_BLOCK] * (first_position - len(table)) + ids
             self.block_count += len(ids) - ids.count(NULL_BLOCK)
+
+    def make_ready(self, tokens: int) -> None:
+        self.ready_tokens = max(self.ready_tokens, tokens)
+
+    def keep(self, lease_s: float, now: float, *, is_optional: bool) -> None:
+        self.phase = move(HOLD_MOVES, self.phase, HoldPhase.KEPT)
+        self.unclaimed_since, self.expires_at = now, now + lease_s
+        self.is_optional = is_optional
+
+    def add_lease(self, number: int) -> None:
+        self.leases.add(number)
+
+    def remove_lease(self, number: int) -> None:
+        self.leases.remove(number)
+
+    def await_next_ask(self, lease_s: float, now: float) -> None:
+        self.unclaimed_since = now
+        self.expires_at = max(self.expires_at, now + lease_s)
+
+    def linger(self, now: float) -> None:
+        self.presented = True
+        self.expires_at = min(self.expires_at, now + LINGER_S)
 
 
 class Holds:
@@ -55,8 +88,8 @@ class Holds:
         self._causal = causal
         self._by_id: dict[str, Hold] = {}
         self._by_digest: dict[bytes, list[Hold]] = {}
-        # Why recent holds ended, to tell those who ask too late. By id, and by name where the operator ended
-        # them: a prompt list has one ticket for all, and a concurrent leg has none.
+        # Why recent holds ended, by id, for targets that ask too late. A reset is also noted by name, since
+        # not every request knows its hold's id: a prompt list shares one ticket, a concurrent leg has none.
         self._ended_reasons: dict[str | bytes, Reason] = {}
 
     def __iter__(self) -> Iterator[Hold]:
@@ -112,6 +145,7 @@ def needed_positions(group: Group, tokens: int) -> range:
 
 
 def _reaches_back(group: Group, held_tokens: int, tokens: int) -> bool:
+    """Whether what a group keeps after `held_tokens` includes all that it needs after only `tokens`."""
     if group.kind is Kind.STATE:
         return tokens == held_tokens
     if group.replayed:

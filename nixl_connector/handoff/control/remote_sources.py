@@ -1,4 +1,4 @@
-"""The target's side of pairing: the peers that it asks for KV, and what it knows of their health."""
+"""What a target knows of the sources that it has paired with, their health included."""
 
 import itertools
 from collections import Counter
@@ -9,6 +9,7 @@ from enum import Enum, auto
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import orders, wire
 from nixl_connector.handoff.control.context import HEARTBEAT_S, RETRY_S, SETTLE_S, Context
+from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import Lane
 from nixl_connector.trust import Address
@@ -21,19 +22,26 @@ class SourcePhase(Enum):
     RETIRED = auto()  # Stays while it may still write. New asks pair afresh.
 
 
-@dataclass(slots=True, eq=False)
+SOURCE_MOVES = {
+    SourcePhase.PAIRING: {SourcePhase.OPEN, SourcePhase.REFUSED, SourcePhase.RETIRED},
+    SourcePhase.OPEN: {SourcePhase.RETIRED},
+    SourcePhase.REFUSED: {SourcePhase.RETIRED},
+    SourcePhase.RETIRED: {SourcePhase.RETIRED},
+}
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class RemoteSource:
     session: str
     address: Address
     heard_at: float
     used_at: float
-    call_at: float  # When to greet, renew or close next.
+    call_at: float  # When to send the next `Hello` or `Renew`.
     phase: SourcePhase = SourcePhase.PAIRING
     welcome: wire.Welcome | None = None
     refusal: tuple[Reason, str] = (Reason.PEER_LOST, "")
     lanes: tuple[Lane, ...] = ()
     writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
-    path_logged: bool = False
     stalled_at: float | None = None  # When a load last timed out, unless the peer has since recovered.
 
     # What it has been granted and not yet answered for, by target rank.
@@ -44,6 +52,47 @@ class RemoteSource:
     # Its death is proven when its control connection has closed and its workers are gone as well.
     hung_up: bool = False
     gone_at: dict[int, float] = field(default_factory=dict)  # By target rank.
+
+    def hear(self, now: float) -> None:
+        self.heard_at = now
+
+    def use(self, now: float) -> None:
+        self.used_at = now
+
+    def call_again_at(self, when: float) -> None:
+        self.call_at = when
+
+    def open(self, welcome: wire.Welcome, lanes: tuple[Lane, ...]) -> None:
+        self.phase = move(SOURCE_MOVES, self.phase, SourcePhase.OPEN)
+        self.welcome, self.lanes = welcome, lanes
+        routes = {(lane.source_rank, lane.target_rank) for lane in lanes}
+        self.writers = Counter(target_rank for _, target_rank in routes)
+
+    def refuse(self, reason: Reason, detail: str) -> None:
+        """Pairing has failed. Only an incompatibility is remembered, since other causes may pass."""
+        to = SourcePhase.REFUSED if reason is Reason.INCOMPATIBLE else SourcePhase.RETIRED
+        self.phase = move(SOURCE_MOVES, self.phase, to)
+        self.refusal = reason, detail
+
+    def retire(self, *, hung_up: bool = False) -> None:
+        self.phase = move(SOURCE_MOVES, self.phase, SourcePhase.RETIRED)
+        self.hung_up |= hung_up
+
+    def stall(self, now: float) -> None:
+        self.stalled_at = now
+
+    def recover_if_heard(self) -> None:
+        if self.stalled_at is not None and self.heard_at > self.stalled_at:
+            self.stalled_at = None
+
+    def count_grant(self, change: int, rank: int, direct_bytes: int, *, has_slot: bool) -> None:
+        """`change` is +1 for a grant that is made, and -1 for one that is taken back."""
+        self.claims += change
+        self.direct_bytes[rank] += change * direct_bytes
+        self.slots[rank] += change * has_slot
+
+    def note_gone(self, rank: int, now: float) -> None:
+        self.gone_at.setdefault(rank, now)
 
     def is_dead_to(self, rank: int, now: float) -> bool:
         return self.hung_up and now >= self.gone_at.get(rank, now) + SETTLE_S
@@ -75,7 +124,7 @@ class RemoteSources:
         """The peer now at `address`, greeted if it is new. None if there are too many peers."""
         known = self.at(address)
         if known and known[-1].phase is not SourcePhase.RETIRED:
-            known[-1].used_at = now
+            known[-1].use(now)
             return known[-1]
         if len(self) >= wire.MAX_PEERS:
             return None
@@ -86,23 +135,20 @@ class RemoteSources:
         return source
 
     def greet(self, source: RemoteSource, now: float) -> None:
-        source.call_at = now + RETRY_S
+        source.call_again_at(now + RETRY_S)
         self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info))
 
     def open(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
-        """Raises Incompatible. The source has checked too, but by its own settings."""
+        """Finish pairing, or raise Incompatible. The source has checked too, but by its own settings."""
         if welcome.version not in wire.VERSIONS:
             raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
-        source.lanes = self._context.lanes(welcome.info, self._context.info)
-        routes = {(lane.source_rank, lane.target_rank) for lane in source.lanes}
-        source.writers = Counter(target_rank for _, target_rank in routes)
-        source.phase, source.welcome = SourcePhase.OPEN, welcome
-        source.call_at = now + self._renewal_s(welcome)
+        source.open(welcome, self._context.lanes(welcome.info, self._context.info))
+        source.call_again_at(now + self._renewal_s(welcome))
         self._context.order_all(orders.ConnectSource(source.session, welcome.info))
 
     def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float) -> None:
         assert source.welcome is not None
-        source.call_at = now + self._renewal_s(source.welcome)
+        source.call_again_at(now + self._renewal_s(source.welcome))
         self.tell(source, wire.Renew(source.session, asks))
 
     def forget(self, source: RemoteSource) -> None:

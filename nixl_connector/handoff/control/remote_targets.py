@@ -1,4 +1,4 @@
-"""The source's side of pairing: the peers that may ask it for KV."""
+"""What a source knows of the targets that have paired with it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import orders, wire
 from nixl_connector.handoff.control.context import SETTLE_S, Context
+from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import Lane
 from nixl_connector.metrics import Metric
@@ -20,9 +21,16 @@ INQUIRIES_PER_S = 5
 
 
 class TargetPhase(Enum):
-    MEETING = auto()  # The workers are connecting and measuring.
+    PAIRING = auto()  # The workers are connecting and measuring.
     OPEN = auto()
     ENDING = auto()  # Takes no more asks, and is forgotten when its last write is over.
+
+
+TARGET_MOVES = {
+    TargetPhase.PAIRING: {TargetPhase.OPEN, TargetPhase.ENDING},
+    TargetPhase.OPEN: {TargetPhase.ENDING},
+    TargetPhase.ENDING: {TargetPhase.ENDING},
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -32,11 +40,32 @@ class RemoteTarget:
     version: int
     lanes: tuple[Lane, ...]
     heard_at: float
-    phase: TargetPhase = TargetPhase.MEETING
+    phase: TargetPhase = TargetPhase.PAIRING
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
     leases: dict[int, int] = field(default_factory=dict)  # By ask.
-    writes: int = 0
+    writes: int = 0  # The sum over its leases.
     quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
+
+    def hear(self, route: bytes, now: float) -> None:
+        self.route, self.heard_at = route, now
+
+    def connect(self, rank: int, cost: wire.LinkCost | None, *, of_ranks: int) -> None:
+        """One more of our workers has connected. With the last, the session is open."""
+        self.costs[rank] = cost
+        if len(self.costs) == of_ranks:
+            self.phase = move(TARGET_MOVES, self.phase, TargetPhase.OPEN)
+
+    def end(self) -> None:
+        self.phase = move(TARGET_MOVES, self.phase, TargetPhase.ENDING)
+
+    def add_lease(self, ask: int, number: int) -> None:
+        self.leases[ask] = number
+
+    def remove_lease(self, ask: int) -> None:
+        del self.leases[ask]
+
+    def count_writes(self, change: int) -> None:
+        self.writes += change
 
     def note_broken_write(self, now: float) -> None:
         self.quiet_at = now + SETTLE_S
@@ -62,7 +91,7 @@ class RemoteTargets:
 
     def greet(self, route: bytes, hello: wire.Hello, now: float) -> None:
         if (known := self.get(hello.session)) is not None:
-            known.route, known.heard_at = route, now
+            known.hear(route, now)
             if known.phase is TargetPhase.OPEN:
                 self._welcome(known)
         elif self._hellos_paid_until > now + HELLO_BURST / HELLOS_PER_S:
@@ -71,7 +100,7 @@ class RemoteTargets:
             self._refuse(route, hello.session, Reason.OVERLOADED, f"it has {wire.MAX_PEERS} peers")
         else:
             self._hellos_paid_until = max(self._hellos_paid_until, now) + 1 / HELLOS_PER_S
-            self._meet(route, hello, now)
+            self._pair(route, hello, now)
 
     def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
         if now < self._described_at + 1 / INQUIRIES_PER_S:
@@ -79,27 +108,26 @@ class RemoteTargets:
             return
         self._described_at, info = now, self._context.info
         ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in info.ranks)
-        profile = wire.InquiryReply(inquiry.session, wire.VERSIONS, replace(info, ranks=tuple(ranks)))
-        self._context.io.to_target(route, profile)
+        reply = wire.InquiryReply(inquiry.session, wire.VERSIONS, replace(info, ranks=tuple(ranks)))
+        self._context.io.to_target(route, reply)
 
-    def met(self, rank: int, report: orders.TargetConnected) -> None:
+    def connected(self, rank: int, report: orders.TargetConnected) -> None:
         target = self.get(report.session)
-        if target is None or target.phase is not TargetPhase.MEETING:
+        if target is None or target.phase is not TargetPhase.PAIRING:
             return
         if report.error:
             self._refuse(target.route, target.session, Reason.TRANSPORT, report.error)
             self.forget(target)
             return
-        target.costs[rank] = report.cost
-        if len(target.costs) == len(self._context.info.ranks):
-            target.phase = TargetPhase.OPEN
+        target.connect(rank, report.cost, of_ranks=len(self._context.info.ranks))
+        if target.phase is TargetPhase.OPEN:
             self._welcome(target)
 
     def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
         self._context.order_all(orders.Disconnect(target.session))
 
-    def _meet(self, route: bytes, hello: wire.Hello, now: float) -> None:
+    def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:
         context = self._context
         try:
             if not (versions := set(hello.versions) & set(wire.VERSIONS)):

@@ -1,45 +1,21 @@
-"""The source's side of a hand-off: it leases holds to asks, has claims written, and vouches for them.
+"""The source's side of a hand-off: it leases holds to asks, has claims written, and vouches for the writes.
 
-A write is vouched for only if its lease is still bound when the worker reports it done. The scheduler
-revokes a hold before it frees the blocks, and the control thread takes the scheduler's commands before any report.
-So a write that might have read reused blocks is never vouched for, and revoking need not wait for anyone.
+To vouch is to send `Written`, and the source does so only if the lease is still bound when the worker
+reports the write done. The scheduler revokes a hold before it frees the blocks, and the control thread
+takes the scheduler's commands before any report. So a write that might have read reused blocks is never
+vouched for, and revoking a hold need not wait for anyone.
 """
 
 import itertools
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import SILENCE_S, Context, travelling_groups
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
+from nixl_connector.handoff.control.leases import Lease, LeasePhase
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
 from nixl_connector.handoff.names import name_of
 from nixl_connector.metrics import Metric
-
-# A hold whose ticket came back with another prompt stays this long. In a prompt list every request
-# shows the first one's ticket, and the first may not be the first to ask.
-LINGER_S = 0.5
-
-
-class LeasePhase(Enum):
-    AWAITING = auto()  # The request's leg has not reached this engine.
-    BOUND = auto()
-    ENDED = auto()  # Stays until its last write is over.
-
-
-@dataclass(slots=True, eq=False)
-class Lease:
-    number: int
-    target: RemoteTarget
-    ask: wire.Announce
-    opened_at: float
-    renewed_at: float
-    phase: LeasePhase = LeasePhase.AWAITING
-    hold: Hold | None = None
-    tokens: int = 0
-    last_claim: int = -1
-    writes: int = 0
 
 
 class Source:
@@ -56,37 +32,38 @@ class Source:
 
     # The scheduler's commands.
 
-    def offer(self, offer: commands.AddHold, now: float) -> None:
-        hold = Hold(offer.hold, name_of(offer.prompt), offer.tokens)
+    def add_hold(self, command: commands.AddHold, now: float) -> None:
+        hold = Hold(command.hold, name_of(command.prompt), command.tokens)
         self.holds.add(hold)
         for lease in self._awaiting.values():
-            if lease.ask.name.digest == hold.name.digest:
+            if lease.announce.name.digest == hold.name.digest:
                 self._bind(lease, hold, now)
                 return
 
-    def save(self, save: commands.SaveBlocks, now: float) -> None:
-        if (hold := self.holds.get(save.hold)) is not None:
-            hold.add(save)
-            self._report(hold, now)
+    def save_blocks(self, command: commands.SaveBlocks, now: float) -> None:
+        if (hold := self.holds.get(command.hold)) is not None:
+            hold.add_blocks(command)
+            self._answer_all(hold, now)
 
-    def saved(self, save: commands.SaveBlocks, now: float) -> None:
-        if (hold := self.holds.get(save.hold)) is not None:
-            hold.ready_tokens = max(hold.ready_tokens, save.tokens)
-            self._report(hold, now)
+    def save_fence_passed(self, command: commands.SaveBlocks, now: float) -> None:
+        """Every worker has computed the blocks, so targets may claim them."""
+        if (hold := self.holds.get(command.hold)) is not None:
+            hold.make_ready(command.tokens)
+            self._answer_all(hold, now)
 
-    def keep(self, keep: commands.KeepHold, now: float) -> None:
-        if (hold := self.holds.get(keep.hold)) is not None:
-            hold.phase, hold.unclaimed_since, hold.expires_at = HoldPhase.KEPT, now, now + keep.lease_s
-            hold.is_optional = keep.is_optional
+    def keep_hold(self, command: commands.KeepHold, now: float) -> None:
+        if (hold := self.holds.get(command.hold)) is not None:
+            hold.keep(command.lease_s, now, is_optional=command.is_optional)
 
-    def revoke(self, revoke: commands.RevokeHold) -> None:
-        if (hold := self.holds.get(revoke.hold)) is not None:
-            self._release(hold, revoke.reason)
+    def revoke_hold(self, command: commands.RevokeHold) -> None:
+        if (hold := self.holds.get(command.hold)) is not None:
+            self._release(hold, command.reason)
 
-    def give_way(self, down_to_blocks: int, now: float) -> None:
-        excess_blocks = sum(hold.block_count for hold in self.holds) - down_to_blocks
+    def evict_holds(self, command: commands.EvictHolds, now: float) -> None:
+        """Release holds that nobody is waiting for, oldest first, once their grace period is over."""
+        excess_blocks = sum(hold.block_count for hold in self.holds) - command.down_to_blocks
         asked_by = now - self._context.settings.kv_grace_period
-        spare = [hold for hold in self.holds if self._may_yield(hold) and hold.unclaimed_since <= asked_by]
+        spare = [hold for hold in self.holds if self._may_evict(hold) and hold.unclaimed_since <= asked_by]
         for hold in sorted(spare, key=lambda hold: (bool(hold.leases), hold.unclaimed_since)):
             if excess_blocks <= 0:
                 break
@@ -94,8 +71,9 @@ class Source:
             self._context.stats.add(Metric.EVICTED)
             self._release(hold, Reason.EVICTED)
 
-    def _may_yield(self, hold: Hold) -> bool:
-        # KV that goes both ways could fill each of two engines with holds for the other's queue.
+    def _may_evict(self, hold: Hold) -> bool:
+        # A kept conversation goes even while it is leased, unless it is being read. Otherwise two engines
+        # could each be full of holds for requests that queue on the other, and neither would move.
         is_unread = all(self.leases[number].last_claim < 0 for number in hold.leases)
         return hold.is_unclaimed or (hold.is_optional and is_unread)
 
@@ -115,7 +93,7 @@ class Source:
             )
             self._context.io.to_target(route, unknown)
         elif target.phase is TargetPhase.OPEN:
-            target.route, target.heard_at = route, now
+            target.hear(route, now)
             match message:
                 case wire.Announce():
                     self._announce(target, message, now)
@@ -128,20 +106,21 @@ class Source:
                 case wire.Bye():
                     self._dismiss(target, Reason.PEER_LOST, now)
 
-    def _announce(self, target: RemoteTarget, ask: wire.Announce, now: float) -> None:
-        if (known := self._lease(target, ask.ask)) is not None:
+    def _announce(self, target: RemoteTarget, announce: wire.Announce, now: float) -> None:
+        if (known := self._lease(target, announce.ask)) is not None:
             self._answer(known, now)
             return
         if len(target.leases) >= wire.MAX_ASKS:
-            self.targets.tell(target, wire.Miss(target.session, ask.ask, Reason.OVERLOADED))
+            self.targets.tell(target, wire.Miss(target.session, announce.ask, Reason.OVERLOADED))
             return
-        lease = Lease(next(self._lease_numbers), target, ask, opened_at=now, renewed_at=now)
+        lease = Lease(next(self._lease_numbers), target, announce, opened_at=now, renewed_at=now)
         self.leases[lease.number] = lease
-        target.leases[ask.ask] = lease.number
-        self._find_hold(lease, now, may_wait=not ask.hold)
+        target.add_lease(announce.ask, lease.number)
+        self._find_hold(lease, now, may_wait=not announce.hold)
 
     def _find_hold(self, lease: Lease, now: float, *, may_wait: bool) -> None:
-        named, ticketed = self.holds.named(lease.ask.name), self.holds.get(lease.ask.hold)
+        """Bind the lease to a hold of its name, or else to the ticket's hold, which may share a prefix."""
+        named, ticketed = self.holds.named(lease.announce.name), self.holds.get(lease.announce.hold)
         # Identical prompts each take a hold of their own where there is one, so that none is left over.
         if unleased := [hold for hold in named if not hold.leases]:
             self._bind(lease, max(unleased, key=lambda hold: (hold is ticketed, hold.ready_tokens)), now)
@@ -150,21 +129,19 @@ class Source:
             self._answer(lease, now)
         elif named:
             self._bind(lease, named[0], now)
-        elif (withdrawn := self.holds.why_withdrawn(lease.ask.name)) is not None:
+        elif (withdrawn := self.holds.why_withdrawn(lease.announce.name)) is not None:
             self._fail(lease, withdrawn, now)
         elif ticketed is not None:
             self._bind(lease, ticketed, now)
         else:
-            reason = self.holds.why_absent(lease.ask.hold)
+            reason = self.holds.why_absent(lease.announce.hold)
             if reason is Reason.EXPIRED:
                 self._context.stats.add(Metric.LATE)
             self._fail(lease, reason, now)
 
     def _bind(self, lease: Lease, hold: Hold, now: float) -> None:
         self._awaiting.pop(lease.number, None)
-        lease.phase, lease.hold = LeasePhase.BOUND, hold
-        lease.tokens = self.holds.supply(hold, lease.ask.name, lease.ask.tokens)
-        hold.leases.add(lease.number)
+        lease.bind(hold, self.holds.supply(hold, lease.announce.name, lease.announce.tokens))
         if lease.tokens:
             self._answer(lease, now)
         else:
@@ -174,7 +151,7 @@ class Source:
         self.targets.tell(target, wire.Alive(target.session))
         for ask in renew.asks:
             if (lease := self._lease(target, ask)) is not None:
-                lease.renewed_at = now
+                lease.renew(now)
                 self._answer(lease, now)
             else:
                 self.targets.tell(target, wire.Miss(target.session, ask, Reason.UNKNOWN))
@@ -193,9 +170,7 @@ class Source:
             except ValueError as error:
                 self._fail(lease, Reason.INCOMPATIBLE, now, str(error))
                 return
-            lease.last_claim, lease.renewed_at = claim.number, now
-            lease.writes += 1
-            target.writes += 1
+            lease.begin_write(claim, now)
             self._context.io.order(target.lanes[claim.lane].source_rank, orders.WritePart(claim, blocks))
 
     def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
@@ -206,12 +181,11 @@ class Source:
 
     # The workers' reports, and time.
 
-    def wrote(self, report: orders.WriteFinished, now: float) -> None:
+    def write_finished(self, report: orders.WriteFinished, now: float) -> None:
         target = self.targets.get(report.session)
         assert target is not None, "a target is kept while it has writes"
         lease = self.leases[target.leases[report.ask]]
-        lease.writes -= 1
-        target.writes -= 1
+        lease.end_write()
         if report.broken:
             target.note_broken_write(now)
             self._dismiss(target, Reason.TRANSPORT, now, report.error)
@@ -244,28 +218,31 @@ class Source:
     def _lease(self, target: RemoteTarget, ask: int) -> Lease | None:
         return self.leases[target.leases[ask]] if ask in target.leases else None
 
-    def _report(self, hold: Hold, now: float) -> None:
+    def _answer_all(self, hold: Hold, now: float) -> None:
         for number in sorted(hold.leases):
             self._answer(self.leases[number], now)
 
     def _answer(self, lease: Lease, now: float) -> None:
-        session, ask, hold = lease.target.session, lease.ask, lease.hold
+        """Tell the target where its ask stands, or fail the lease if the KV is of other weights."""
+        session, hold = lease.target.session, lease.hold
+        ask, wanted = lease.announce.ask, lease.announce.weights
         answer: wire.Status | wire.Miss
         if lease.phase is LeasePhase.ENDED:
-            answer = wire.Miss(session, ask.ask, Reason.UNKNOWN)
+            answer = wire.Miss(session, ask, Reason.UNKNOWN)
         elif hold is None or hold.phase is HoldPhase.QUEUED:
             stage = wire.Stage.AWAITED if hold is None else wire.Stage.QUEUED
-            answer = wire.Status(session, ask.ask, lease.number, stage)
-        elif ask.weights not in (None, hold.weights):
-            self._fail(lease, Reason.WEIGHTS, now, f"the KV is of {hold.weights!r}, not {ask.weights!r}")
+            answer = wire.Status(session, ask, lease.number, stage)
+        elif wanted not in (None, hold.weights):
+            self._fail(lease, Reason.WEIGHTS, now, f"the KV is of {hold.weights!r}, not {wanted!r}")
             return
         else:
-            supply = (lease.tokens, hold.ready_tokens, hold.weights)
-            answer = wire.Status(session, ask.ask, lease.number, wire.Stage.ADMITTED, *supply)
+            answer = wire.Status(
+                session, ask, lease.number, wire.Stage.ADMITTED, lease.tokens, hold.ready_tokens, hold.weights
+            )
         self.targets.tell(lease.target, answer)
 
     def _dismiss(self, target: RemoteTarget, reason: Reason, now: float, detail: str = "") -> None:
-        target.phase = TargetPhase.ENDING
+        target.end()
         for number in list(target.leases.values()):
             self._fail(self.leases[number], reason, now, detail)
 
@@ -275,7 +252,7 @@ class Source:
 
     def _tell_miss(self, lease: Lease, reason: Reason, detail: str = "") -> None:
         if lease.phase is not LeasePhase.ENDED:
-            miss = wire.Miss(lease.target.session, lease.ask.ask, reason, wire.clip(detail))
+            miss = wire.Miss(lease.target.session, lease.announce.ask, reason, wire.clip(detail))
             self.targets.tell(lease.target, miss)
 
     def _end(
@@ -286,19 +263,16 @@ class Source:
         if hold is None or hold.leases:
             return
         if keep_hold:
-            hold.unclaimed_since = now
-            hold.expires_at = max(hold.expires_at, now + self._context.settings.kv_lease_duration)
-        elif hold.name.digest == lease.ask.name.digest:
+            hold.await_next_ask(self._context.settings.kv_lease_duration, now)
+        elif hold.name.digest == lease.announce.name.digest:
             self._release(hold, reason)
         else:
-            hold.presented, hold.expires_at = True, min(hold.expires_at, now + LINGER_S)
+            hold.linger(now)
 
     def _unbind(self, lease: Lease) -> None:
-        if lease.hold is not None:
-            lease.hold.leases.remove(lease.number)
         if lease.writes and lease.phase is LeasePhase.BOUND:
             self._context.order_all(orders.CancelWrites(lease.target.session, lease.number))
-        lease.phase, lease.hold = LeasePhase.ENDED, None
+        lease.end()
         self._awaiting.pop(lease.number, None)
         self._drop_if_quiet(lease)
 
@@ -306,10 +280,12 @@ class Source:
         if lease.writes:
             return
         target = lease.target
-        del self.leases[lease.number], target.leases[lease.ask.ask]
-        # Only one who has claimed can be waiting for this. An ending session has the last word as `UnknownSession`.
+        del self.leases[lease.number]
+        target.remove_lease(lease.announce.ask)
+        # Only a target that has claimed has memory waiting for this. One whose session is ending learns
+        # the same from `UnknownSession`.
         if lease.last_claim >= 0 and target.phase is TargetPhase.OPEN:
-            self.targets.tell(target, wire.Closed(target.session, lease.ask.ask, lease.number))
+            self.targets.tell(target, wire.Closed(target.session, lease.announce.ask, lease.number))
 
     def _expire(self, hold: Hold, now: float) -> None:
         if not hold.presented:
@@ -328,7 +304,7 @@ class Source:
 
 
 def _claimed_blocks(lease: Lease, hold: Hold, claim: wire.Claim) -> tuple[int, ...]:
-    """Raises ValueError unless the part is proven to be the asker's, and final."""
+    """The blocks to read for a claim. Raises ValueError unless its part is both on offer and computed."""
     if claim.lane >= len(lease.target.lanes):
         raise ValueError("the claim is for a lane that does not exist")
     part, lane = claim.part, lease.target.lanes[claim.lane]

@@ -3,15 +3,17 @@
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskOutcome
-from nixl_connector.handoff.control.asks import Ask, AskPhase, count_load, count_part
+from nixl_connector.handoff.control.asks import Ask, AskPhase
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
-from nixl_connector.handoff.control.grants import GrantTable, Load, TransferPhase, share_progress
+from nixl_connector.handoff.control.grants import GrantTable, TransferPhase, share_progress
+from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.names import name_of
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.trust import Address
 
-# Blocks are reserved on a ticket's word, before the source has answered. A silent source gets this long.
+# vLLM allocates a request's blocks before the source has answered. If it stays silent this long, the blocks
+# go back to vLLM while the request goes on asking.
 ANSWER_S = 1.0
 
 
@@ -21,21 +23,22 @@ class Target:
         self.sources = RemoteSources(context)
         self.grants = GrantTable(context)
         self.asks: dict[int, Ask] = {}
+        self._metrics = LoadMetrics(context)
         self._by_source: dict[RemoteSource, dict[int, Ask]] = {}
         self._waiting: dict[int, Ask] = {}  # Those with parts that wait for room, oldest first.
 
     # The scheduler's commands.
 
-    def ask(self, order: commands.OpenAsk, now: float) -> None:
-        name = name_of(order.prompt, also_at=[order.ticket.prompt_tokens])
-        source = self.sources.reach(order.ticket.address, now)
+    def open_ask(self, command: commands.OpenAsk, now: float) -> None:
+        name = name_of(command.prompt, also_at=[command.ticket.prompt_tokens])
+        source = self.sources.reach(command.ticket.address, now)
         if source is None or len(self._asks_of(source)) >= wire.MAX_ASKS:
-            self._context.io.emit(commands.AskEnded(order.ask, AskOutcome.MISSED, Reason.OVERLOADED))
+            self._context.io.emit(commands.AskEnded(command.ask, AskOutcome.MISSED, Reason.OVERLOADED))
             return
         announce = wire.Announce(
-            source.session, order.ask, name, order.tokens, order.ticket.hold, order.weights
+            source.session, command.ask, name, command.tokens, command.ticket.hold, command.weights
         )
-        ask = Ask(order.request_id, source, announce, asked_at=now, heard_at=now, sent_at=now)
+        ask = Ask(command.request_id, source, announce, asked_at=now, heard_at=now, sent_at=now)
         self.asks[ask.id] = self._by_source.setdefault(source, {})[ask.id] = ask
         if source.phase is SourcePhase.REFUSED:
             self._miss(ask, now, *source.refusal)
@@ -44,23 +47,24 @@ class Target:
         elif source.phase is SourcePhase.OPEN:
             self.sources.tell(source, announce)
 
-    def load(self, order: commands.LoadBlocks, now: float) -> None:
-        if (ask := self._open_ask(order.ask)) is not None:
-            ask.load = Load(order, started_at=now, progress_at=now)
+    def load_blocks(self, command: commands.LoadBlocks, now: float) -> None:
+        if (ask := self._unended(command.ask)) is not None:
+            ask.start_load(command, now)
             self._advance(ask, now)
 
-    def cleared(self, order: commands.LoadBlocks, now: float) -> None:
-        if (ask := self._open_ask(order.ask)) is not None and ask.load is not None:
-            ask.load.cleared = True
+    def load_fence_passed(self, command: commands.LoadBlocks, now: float) -> None:
+        """No worker uses the blocks for an earlier request any more, so they may be written."""
+        if (ask := self._unended(command.ask)) is not None and ask.load is not None:
+            ask.load.pass_fence()
             self._advance(ask, now)
 
-    def cancel(self, order: commands.CancelAsk, now: float) -> None:
-        if (ask := self._open_ask(order.ask)) is not None:
+    def cancel_ask(self, command: commands.CancelAsk, now: float) -> None:
+        if (ask := self._unended(command.ask)) is not None:
             self._end(ask, now, AskOutcome.CANCELLED)
 
-    def reject(self, order: commands.DeclineTicket, now: float) -> None:
-        if (source := self.sources.reach(order.ticket.address, now)) is not None:
-            self.sources.tell(source, wire.Decline(source.session, order.ticket.hold))
+    def decline_ticket(self, command: commands.DeclineTicket, now: float) -> None:
+        if (source := self.sources.reach(command.ticket.address, now)) is not None:
+            self.sources.tell(source, wire.Decline(source.session, command.ticket.hold))
 
     # A source's messages.
 
@@ -68,7 +72,7 @@ class Target:
         source = self.sources.get(message.session)
         if source is None or source.address != address:
             return
-        source.heard_at = now
+        source.hear(now)
         match message:
             case wire.Welcome() if source.phase is SourcePhase.PAIRING:
                 self._welcome(source, message, now)
@@ -85,8 +89,8 @@ class Target:
     def lost(self, address: Address, detail: str, now: float) -> None:
         """The connection has closed, or cannot be made."""
         for source in self.sources.at(address):
-            source.hung_up = True
-            self._retire(source, now, Reason.PEER_LOST if source.welcome else Reason.UNREACHABLE, detail)
+            source.retire(hung_up=True)
+            self._miss_all(source, now, Reason.PEER_LOST if source.welcome else Reason.UNREACHABLE, detail)
 
     def _welcome(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
         try:
@@ -95,25 +99,21 @@ class Target:
             self._refused(source, Reason.INCOMPATIBLE, str(difference), now)
             return
         for ask in self._asks_of(source):
-            ask.sent_at = now
-            self.sources.tell(source, ask.announce)
+            self._announce(ask, now)
         for ask in self._asks_of(source):
-            if ask.phase is AskPhase.ENDED:  # It was announced only so that the source can let go.
+            if ask.phase is AskPhase.ENDED:  # Cancelled meanwhile. Closing it frees the source's hold.
                 self._close(ask, now)
 
     def _refused(self, source: RemoteSource, reason: Reason, detail: str, now: float) -> None:
-        lasting = reason is Reason.INCOMPATIBLE
-        source.phase, source.refusal = (
-            SourcePhase.REFUSED if lasting else SourcePhase.RETIRED,
-            (reason, detail),
-        )
+        source.refuse(reason, detail)
         self._miss_all(source, now, reason, detail)
 
     def _unknown_session(self, source: RemoteSource, unknown: wire.UnknownSession, now: float) -> None:
+        """The source has forgotten us, or another engine has taken its address."""
         same_engine = source.welcome is not None and unknown.engine == source.welcome.info.engine
-        source.phase, source.hung_up = SourcePhase.RETIRED, source.hung_up or not same_engine
+        source.retire(hung_up=not same_engine)
         for ask in self._asks_of(source):
-            if ask.phase is AskPhase.ASKING:  # The engine there now may well have it.
+            if ask.phase is AskPhase.ASKING:  # A new session with that address may find the KV.
                 self._end(ask, now, AskOutcome.ASK_AGAIN)
         self._miss_all(source, now, Reason.PEER_LOST)
         for ask in self._asks_of(source):
@@ -123,7 +123,7 @@ class Target:
     def _answer(
         self, ask: Ask, answer: wire.Status | wire.Miss | wire.Written | wire.Closed, now: float
     ) -> None:
-        ask.heard_at = now
+        ask.hear(now)
         if isinstance(answer, wire.Written):
             self._written(ask, answer, now)
         elif ask.phase is AskPhase.ENDED:
@@ -136,14 +136,15 @@ class Target:
         elif isinstance(answer, wire.Status):
             self._status(ask, answer, now)
         elif isinstance(answer, wire.Miss):
-            # A client that hangs up and resends: with no ticket, the ask may have met the earlier request.
+            # With no ticket, the aborted request may be an earlier copy that the client has since resent.
             may_be_anothers = not ask.announce.hold and ask.admitted is None
             if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
                 self._end(ask, now, AskOutcome.ASK_AGAIN)
             else:
                 self._miss(ask, now, answer.reason, answer.detail)
             if answer.reason is Reason.TRANSPORT:
-                self._retire(ask.source, now, answer.reason, answer.detail)
+                ask.source.retire()
+                self._miss_all(ask.source, now, answer.reason, answer.detail)
 
     def _status(self, ask: Ask, status: wire.Status, now: float) -> None:
         known = ask.admitted
@@ -152,44 +153,48 @@ class Target:
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
-        is_first_answer = ask.status is None
-        ask.phase, ask.status = AskPhase.LEASED, status
-        if ask.admitted is not None:
-            if known is None or known.weights != status.weights:
-                self._context.io.emit(commands.KVAvailable(ask.id, status.tokens, status.weights))
-            if ask.complete_at is None and status.ready_tokens >= status.tokens:
-                ask.complete_at = ask.asked_at if is_first_answer else now
+        ask.take_status(status, now)
+        if ask.admitted is not None and (known is None or known.weights != status.weights):
+            self._context.io.emit(commands.KVAvailable(ask.id, status.tokens, status.weights))
         self._advance(ask, now)
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
-        load, transfer, checksum = ask.load, ask.transfers.get(written.number), written.receipt.checksum
-        if load is None or transfer is None or transfer.phase is not TransferPhase.CLAIMED:
+        """The source has vouched for a part. One that has a slot must still be scattered or checked."""
+        transfer, checksum = ask.transfers.get(written.number), written.receipt.checksum
+        if ask.load is None or transfer is None or transfer.phase is not TransferPhase.CLAIMED:
             return
-        load.progress_at = now
-        count_part(self._context, ask, load, transfer, written.receipt)
+        ask.load.note_progress(now)
+        ask.add_receipt(transfer, written.receipt)
         if checksum is None and self.grants.verifies(ask.source):
             self._miss(ask, now, Reason.CHECKSUM, "a part came without one")
         if ask.phase is AskPhase.ENDED or not transfer.slot:
             self._finish_transfer(ask, written.number, now)
             return
-        transfer.phase = TransferPhase.COMMITTING
-        where = (transfer.lane, transfer.part, transfer.blocks, transfer.slot)
-        land = orders.CommitPart(
-            ask.source.session, ask.id, written.number, *where, not transfer.direct, checksum
+        transfer.commit()
+        commit = orders.CommitPart(
+            session=ask.source.session,
+            ask=ask.id,
+            number=written.number,
+            lane=transfer.lane,
+            part=transfer.part,
+            blocks=transfer.blocks,
+            slot=transfer.slot,
+            scatter=not transfer.direct,
+            checksum=checksum,
         )
-        self._context.io.order(transfer.rank, land)
+        self._context.io.order(transfer.rank, commit)
 
     # The workers' reports, and time.
 
-    def landed(self, report: orders.CommitFinished, now: float) -> None:
+    def commit_finished(self, report: orders.CommitFinished, now: float) -> None:
         ask = self.asks[report.ask]
         if report.error or not report.intact:
             self._miss(ask, now, Reason.INTERNAL if report.error else Reason.CHECKSUM, report.error)
         self._finish_transfer(ask, report.number, now)
 
-    def gone(self, rank: int, report: orders.SourceGone, now: float) -> None:
+    def source_gone(self, rank: int, report: orders.SourceGone, now: float) -> None:
         if (source := self.sources.get(report.session)) is not None:
-            source.gone_at.setdefault(rank, now)
+            source.note_gone(rank, now)
 
     def tick(self, now: float) -> None:
         for source in self.sources:
@@ -206,7 +211,7 @@ class Target:
             stuck = ask.load is not None and ask.load.progress_at <= given_up_before
             if stuck or ask.heard_at <= given_up_before:
                 if ask.transfers or source.heard_at <= given_up_before:
-                    source.stalled_at = now
+                    source.stall(now)
                 self._miss(ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE)
             elif (
                 ask.phase is AskPhase.ASKING
@@ -216,12 +221,12 @@ class Target:
                 self._end(ask, now, AskOutcome.ASK_AGAIN)
 
     def _repeat(self, source: RemoteSource, now: float) -> None:
+        """Send again what has not been answered, and renew the leases."""
         for ask in self._asks_of(source):
             if source.welcome is None or now < ask.sent_at + RETRY_S:
                 continue
             if ask.phase is AskPhase.ASKING:
-                ask.sent_at = now
-                self.sources.tell(source, ask.announce)
+                self._announce(ask, now)
             elif ask.phase is AskPhase.ENDED:
                 self._close(ask, now)
                 self._reclaim_if_dead(ask, now)
@@ -232,10 +237,11 @@ class Target:
             self.sources.renew(source, leased, now)
 
     def _review(self, source: RemoteSource, now: float) -> None:
+        """Trust a stalled source again once it has recovered, and forget one that is of no more use."""
         settings, asks = self._context.settings, self._asks_of(source)
         unsettled = any(ask.phase is AskPhase.ENDED and ask.transfers for ask in asks)
-        if source.stalled_at is not None and source.heard_at > source.stalled_at and not unsettled:
-            source.stalled_at = None
+        if not unsettled:
+            source.recover_if_heard()
         if unsettled or any(ask.phase is not AskPhase.ENDED for ask in asks):
             return
         silent = now >= source.heard_at + SILENCE_S
@@ -247,44 +253,54 @@ class Target:
 
     # Moving a load on, and ending it.
 
+    def _announce(self, ask: Ask, now: float) -> None:
+        ask.note_sent(now)
+        self.sources.tell(ask.source, ask.announce)
+
     def _advance(self, ask: Ask, now: float) -> None:
+        """Claim whatever the source has ready, and end the ask if everything has landed."""
         load, status = ask.load, ask.admitted
         if load is None or ask.status is None:
             return
-        if status is None or status.tokens < load.order.end:  # The ticket promised more than there is.
+        if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
             self._end(ask, now, AskOutcome.ASK_AGAIN)
             return
-        if load.cleared and load.cut_tokens < min(status.ready_tokens, load.order.end):
-            if not load.is_moving:
-                load.progress_at = load.queued_at = now
+        if load.fence_passed and load.cut_tokens < min(status.ready_tokens, load.command.end):
             try:
-                self.grants.cut(ask.source, load, status.ready_tokens)
-            except ValueError as error:  # Or the parts cut so far would pass for the whole load.
+                self.grants.cut(ask.source, load, status.ready_tokens, now)
+            except ValueError as error:
                 self._miss(ask, now, Reason.INTERNAL, str(error))
                 return
             self._claim(ask, now)
         if load.is_complete:
-            count_load(self._context, ask, load, now)
+            self._metrics.record(ask, load, now)
             self._end(ask, now, AskOutcome.LOADED)
 
     def _claim(self, ask: Ask, now: float) -> None:
         load, status, source = ask.load, ask.status, ask.source
         assert load is not None and status is not None
-        for transfer in self.grants.grant(source, load):
-            load.transfers[load.claims] = transfer
-            where = (transfer.lane, transfer.part, transfer.blocks if transfer.direct else (), transfer.slot)
-            self.sources.tell(source, wire.Claim(source.session, ask.id, status.lease, load.claims, *where))
-            load.claims += 1
-            load.progress_at = now
-            if load.first_claim_at is None:
-                load.first_claim_at = now
+        for number in self.grants.grant(source, load, now):
+            transfer = load.transfers[number]
+            blocks = transfer.blocks if transfer.direct else ()
+            claim = wire.Claim(
+                source.session,
+                ask.id,
+                status.lease,
+                number,
+                transfer.lane,
+                transfer.part,
+                blocks,
+                transfer.slot,
+            )
+            self.sources.tell(source, claim)
         if load.waiting:
             self._waiting[ask.id] = ask
         else:
             self._waiting.pop(ask.id, None)
 
     def _finish_transfer(self, ask: Ask, number: int, now: float) -> None:
-        self.grants.take_back(ask.source, ask.transfers.pop(number))
+        assert ask.load is not None
+        self.grants.take_back(ask.source, ask.load.finish(number))
         if ask.phase is not AskPhase.ENDED:
             self._advance(ask, now)
         elif not ask.transfers:
@@ -297,10 +313,6 @@ class Target:
                 if waiting.id in self._waiting:
                     full.add(waiting.source)
 
-    def _retire(self, source: RemoteSource, now: float, reason: Reason, detail: str) -> None:
-        source.phase = SourcePhase.RETIRED
-        self._miss_all(source, now, reason, detail)
-
     def _miss_all(self, source: RemoteSource, now: float, reason: Reason, detail: str = "") -> None:
         for ask in self._asks_of(source):
             self._miss(ask, now, reason, detail)
@@ -312,25 +324,17 @@ class Target:
     def _end(
         self, ask: Ask, now: float, outcome: AskOutcome, reason: Reason | None = None, detail: str = ""
     ) -> None:
-        quarantined = {
-            block
-            for transfer in ask.transfers.values()
-            if transfer.may_write_blocks
-            for block in transfer.blocks
-        }
-        ask.phase, ask.keep_hold, ask.quarantined_blocks = (
-            AskPhase.ENDED,
-            outcome is AskOutcome.ASK_AGAIN,
-            len(quarantined),
-        )
-        self.grants.quarantined_blocks += len(quarantined)
+        ask.end(keep_hold=outcome is AskOutcome.ASK_AGAIN)
+        quarantined = self.grants.quarantine(ask.id, ask.transfers.values())
         self._waiting.pop(ask.id, None)
-        self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, tuple(sorted(quarantined))))
+        self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, quarantined))
+        # An ask that is cancelled during pairing is closed in `_welcome`, when the source can be told.
         if ask.source.phase is not SourcePhase.PAIRING or outcome is not AskOutcome.CANCELLED:
             self._close(ask, now)
 
     def _close(self, ask: Ask, now: float) -> None:
-        source, ask.sent_at = ask.source, now
+        source = ask.source
+        ask.note_sent(now)
         if source.welcome is not None:
             self.sources.tell(source, wire.Close(source.session, ask.id, ask.keep_hold))
         elif source.phase is SourcePhase.REFUSED:
@@ -356,11 +360,10 @@ class Target:
         del self.asks[ask.id], self._by_source[ask.source][ask.id]
         if not self._by_source[ask.source]:
             del self._by_source[ask.source]
-        if ask.quarantined_blocks:
-            self.grants.quarantined_blocks -= ask.quarantined_blocks
+        if self.grants.end_quarantine(ask.id):
             self._context.io.emit(commands.QuarantineEnded(ask.id))
 
-    def _open_ask(self, ask_id: int) -> Ask | None:
+    def _unended(self, ask_id: int) -> Ask | None:
         ask = self.asks.get(ask_id)
         return ask if ask is not None and ask.phase is not AskPhase.ENDED else None
 

@@ -177,9 +177,7 @@ class ModelLessEngine:
         results, self._results = self._results, []
         quarantined = sum(map(len, self._recvs.quarantine.values()))
         counts = (self._pool.used_blocks, quarantined, self._stray_bytes)
-        is_moving = self.control_thread.controller.is_writing() or bool(
-            self.control_thread.controller.writers()
-        )
+        is_moving = any(self.control_thread.writes())
         return State(self.control_thread.address.port, *counts, is_moving, results, totals.samples)
 
     def _finish_prefill(self, request_id: str, lease_s: float | None) -> tuple[str, int] | None:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 import msgspec
@@ -26,11 +27,12 @@ from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
 
 STOP_S = 5.0
+ANSWER_S = 60.0  # For `writes`. The thread answers at once unless the whole process is frozen.
 _decode_report = msgspec.msgpack.Decoder(orders.Report).decode
 
 
 class ControlThread:
-    """The scheduler's end. `on_news` is called, on the control thread, when there are events or samples."""
+    """The scheduler's handle on the thread. The thread calls `on_news` when it has events or samples."""
 
     def __init__(
         self,
@@ -48,13 +50,10 @@ class ControlThread:
         self.info = wire.EngineInfo(
             secrets.token_hex(12), dict(fingerprint), ranks, settings.verify, resolved_fingerprint
         )
-        self._loop = _Loop(workers, trust, where, on_news)
+        self._loop = _Loop(workers, self.info, settings, trust, where, lookahead_tokens, on_news)
         self.address = self._loop.channel.address
         self.events = self._loop.events  # The scheduler takes them from the left.
-        context = Context(self.info, settings, self._loop, lookahead_tokens, self._loop.stats)
-        self.controller = self._loop.controller = Controller(
-            context
-        )  # For inspection only: it belongs to the control thread.
+        self.controller = self._loop.controller  # For tests to look at. It belongs to the control thread.
         self._thread = threading.Thread(target=self._loop.run, name="nixl-control", daemon=True)
         self._thread.start()
 
@@ -63,33 +62,38 @@ class ControlThread:
         return bool(self._loop.published.samples)
 
     def post(self, command: commands.Command) -> None:
-        self._loop.inbox.append(command)
-        self._loop.reactor.wake()
+        self._loop.post(command)
+
+    def writes(self) -> commands.Writes:
+        """Ask for the writes under way, as they stand after every command posted so far."""
+        answer: Future[commands.Writes] = Future()
+        self._loop.post(answer)
+        return answer.result(ANSWER_S)
 
     def take_samples(self) -> Samples:
         with self._loop.publishing:
             return self._loop.published.take()
 
     def stop(self) -> None:
-        self._loop.running = False
-        self._loop.reactor.wake()
+        self._loop.stop()
         self._thread.join(STOP_S)
 
 
 class _Loop:
-    """Feeds the node, and is its outlet."""
-
-    controller: Controller
+    """The thread itself. It feeds the controller from sockets and commands, and is its `ControlIO`."""
 
     def __init__(
         self,
         workers: Sequence[endpoints.WorkerEndpoint],
+        info: wire.EngineInfo,
+        settings: Settings,
         trust: Trust,
         where: SideChannelConfig,
+        lookahead_tokens: int,
         on_news: Callable[[], None],
     ) -> None:
-        self.running = True
-        self.inbox: deque[commands.Command] = deque()
+        self._running = True
+        self._inbox: deque[commands.Command | Future[commands.Writes]] = deque()
         self.events: deque[commands.Event] = deque()
         self.stats, self.published, self.publishing = Stats(), Stats(), threading.Lock()
         self.reactor = Reactor()
@@ -99,10 +103,20 @@ class _Loop:
         self._workers = [endpoints.connect(endpoint) for endpoint in workers]
         for rank, socket in enumerate(self._workers):
             self.reactor.watch(socket, partial(self._from_worker, rank))
+        self.controller = Controller(Context(info, settings, self, lookahead_tokens, self.stats))
+
+    def post(self, item: commands.Command | Future[commands.Writes]) -> None:
+        """From any thread, like `stop`."""
+        self._inbox.append(item)
+        self.reactor.wake()
+
+    def stop(self) -> None:
+        self._running = False
+        self.reactor.wake()
 
     def run(self) -> None:
         tick_at = 0.0
-        while self.running:
+        while self._running:
             try:
                 self._take_commands()
                 if (now := time.monotonic()) >= tick_at:
@@ -112,13 +126,16 @@ class _Loop:
                     self._publish()
                 self.reactor.run_once(tick_at - now)
             except Exception:
-                # A bug must not end the thread. Whatever it leaves half done has a deadline.
+                # A bug in handling one input must not stop all other hand-offs.
                 log.exception("The control thread failed to handle an input. %s", Reason.INTERNAL.advice)
         self.channel.close()
 
     def _take_commands(self) -> None:
-        while self.inbox:
-            self.controller.command(self.inbox.popleft(), time.monotonic())
+        while self._inbox:
+            if isinstance(item := self._inbox.popleft(), Future):
+                item.set_result(self.controller.writes())
+            else:
+                self.controller.command(item, time.monotonic())
 
     def _publish(self) -> None:
         if self.stats.samples:
@@ -156,7 +173,7 @@ class _Loop:
         self.stats.add(Metric.DROPPED, label=why)
         self._warnings.warn(Reason.UNTRUSTED, time.monotonic(), "Dropped traffic on the side channel", why)
 
-    # The outlet.
+    # Outputs.
 
     def to_target(self, route: bytes, message: wire.FromSource) -> None:
         if not self.channel.to_target(route, wire.encode(message)):

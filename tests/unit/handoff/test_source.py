@@ -85,8 +85,10 @@ def test_a_kept_conversation_yields_even_if_renewed_but_last(is_being_read, rele
     status = source.lease(prompt=EDITED, hold="turn")
     if is_being_read:
         source.hear(claim(status, 0, 32))
+    source.hear(wire.Decline("s", "h"))
+    source.take(commands.HoldReleased)
     source.tick(1)
-    source.command(commands.KeepHold("h", 30))
+    source.hold("h", PROMPT)  # The younger of the two, and still the first to go.
     source.tick(5)
     source.command(commands.EvictHolds(down_to_blocks=0))
     assert [event.hold for event in source.take(commands.HoldReleased)] == released

@@ -1,0 +1,82 @@
+"""The metrics and log lines of a load that has succeeded."""
+
+import logging
+from collections import Counter
+from weakref import WeakSet
+
+from nixl_connector.config import TransferPath
+from nixl_connector.handoff import wire
+from nixl_connector.handoff.control.asks import Ask
+from nixl_connector.handoff.control.context import Context
+from nixl_connector.handoff.control.grants import Load
+from nixl_connector.handoff.control.remote_sources import RemoteSource
+from nixl_connector.log import log
+from nixl_connector.metrics import Metric
+from nixl_connector.values import MIB
+
+
+class LoadMetrics:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._logged: WeakSet[RemoteSource] = WeakSet()  # The sources whose link has been described.
+
+    def record(self, ask: Ask, load: Load, now: float) -> None:
+        source, welcome = ask.source, ask.source.welcome
+        if load.first_claim_at is None or welcome is None:
+            return
+        bytes_by_path = self._bytes_by_path(ask, welcome.info)
+        nbytes, path = bytes_by_path.total(), bytes_by_path.most_common(1)[0][0]
+        phases_s = {
+            "queue": load.first_claim_at - ask.asked_at,
+            "wire": now - load.first_claim_at,
+            "exposed": now - max(load.started_at, ask.complete_at or now),
+        }
+        add = self._context.stats.add
+        add(Metric.XFER_TIME, phases_s["wire"])
+        add(Metric.POST_TIME, sum(receipt.post_s for _, receipt in ask.receipts))
+        add(Metric.BYTES, nbytes)
+        add(Metric.DESCRIPTORS, sum(receipt.descriptors for _, receipt in ask.receipts))
+        add(Metric.BANDWIDTH, nbytes / max(phases_s["wire"], 1e-9), path.value)
+        for phase, seconds in phases_s.items():
+            add(Metric.PHASE, seconds, phase)
+        for part_path, part_bytes in bytes_by_path.items():
+            add(Metric.RECEIVED, part_bytes, part_path.value)
+
+        if source not in self._logged:
+            self._log_link(source, welcome.cost, path)
+        if log.isEnabledFor(logging.DEBUG):
+            times = ", ".join(f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in phases_s.items())
+            size = f"{load.command.end - load.command.start} tokens, {nbytes / MIB:.1f} MiB"
+            log.debug(
+                "Loaded %r from %s: %s, %s path, %s.", ask.request_id, source.address, size, path, times
+            )
+
+    def _bytes_by_path(self, ask: Ask, source_info: wire.EngineInfo) -> Counter[TransferPath]:
+        found: Counter[TransferPath] = Counter()
+        for transfer, receipt in ask.receipts:
+            source_rank = source_info.ranks[ask.source.lanes[transfer.lane].source_rank]
+            if not (source_rank.cache and self._context.info.ranks[transfer.rank].cache):
+                path = TransferPath.HOST
+            else:
+                path = (
+                    TransferPath.DIRECT if transfer.direct and not receipt.gathered else TransferPath.STAGED
+                )
+            found[path] += transfer.part.nbytes
+        return found
+
+    def _log_link(self, source: RemoteSource, cost: wire.LinkCost, path: TransferPath) -> None:
+        self._logged.add(source)
+        gbps, floor_gbps = cost.bytes_per_s * 8 / 1e9, self._context.settings.min_bandwidth_gbps
+        descriptor_us = cost.descriptor_s * 1e6
+        found = f"{path} path, {gbps:.3g} Gbit/s for each worker, {descriptor_us:.1f} us a descriptor"
+        if gbps >= floor_gbps:
+            log.info("Paired with %s: %s.", source.address, found)
+        else:
+            remedy = f"UCX may have fallen back to TCP: run `nixl-connector doctor --peer {source.address}`"
+            log.warning(
+                "Slow link to %s: %s, below min_bandwidth_gbps %g. %s.",
+                source.address,
+                found,
+                floor_gbps,
+                remedy,
+            )
