@@ -23,16 +23,31 @@ def test_the_reference_has_every_key_with_its_default():
     assert not any(getattr(Settings(), key) for key in keys if key not in defaults)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    broken = []
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_from_the_root_exist(page):
+    paths = re.findall(r"`((?:nixl_connector|tests|launch|scripts)/[\w./-]*)", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_alert_has_a_row():
+    alerts = re.findall(r"- alert: (\w+)", (ROOT / "launch" / "monitoring" / "alerts.yaml").read_text())
+    section = (ROOT / "docs" / "metrics.md").read_text().partition("## Alerts")[2].partition("\n## ")[0]
+    assert alerts and re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == alerts
 
 
 def test_the_readme_lists_every_page():
