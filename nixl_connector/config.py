@@ -1,7 +1,6 @@
 """The connector's configuration: `kv_connector_extra_config` and the environment, checked at start-up."""
 
 import difflib
-import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -33,15 +32,8 @@ class TransferPath(StrEnum):
 
 
 def _key(default: T, read: Callable[[object], T]) -> T:
+    """Declare a field of `Settings`, with the parser of its value."""
     return field(default_factory=lambda: default, metadata={"read": read})
-
-
-def _bind_address(value: object) -> Address:
-    """A host, a host and a port, or a port. Port 0 stands for the advertised one."""
-    given = values.text(value)
-    if match := re.fullmatch(r"((?P<host>\[.+\]|[^:]*):)?(?P<port>\d+)", given):
-        return Address(parse_host(match["host"] or "0.0.0.0"), values.count(0, MAX_PORT)(match["port"]))
-    return Address(parse_host(given), 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +69,7 @@ class Settings:
         (), values.list_of(AllowedPeers.parse, 'networks, such as "10.0.0.0/8" or "10.0.0.0/8:5600-5607"')
     )
     insecure: bool = _key(False, values.flag)
-    side_channel_bind: Address | None = _key(None, _bind_address)
+    side_channel_bind: Address | None = _key(None, values.address)  # Port 0: the advertised port.
 
 
 # Keys of vLLM's built-in connector that have nothing left to control.

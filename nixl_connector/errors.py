@@ -1,13 +1,13 @@
-"""Errors, by whose fault they are."""
+"""The package's exceptions, by who can correct the cause."""
 
 
 class SetupError(Exception):
-    """The operator's: start-up stops, with a message that says what to change."""
+    """The engine is configured wrongly. Start-up stops, with a message that says what to change."""
 
 
 class BadInput(ValueError):
-    """A client's or a peer's: only the request or message concerned is affected."""
+    """A client or a peer sent something invalid. Only that request or message is affected."""
 
 
 class CommandError(Exception):
-    """A command's user's: it ends with one message that names the cause and the remedy, and no traceback."""
+    """A command cannot go on. It ends with the cause and the remedy, and without a traceback."""

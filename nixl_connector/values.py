@@ -1,9 +1,14 @@
-"""Readers for configuration values as people type them. Each raises ValueError with what it expects."""
+"""Parsers for values as people type them, in the configuration and on the command line.
+
+Each raises a ValueError whose text describes a valid value, such as "true or false".
+"""
 
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
+
+from nixl_connector.trust import MAX_PORT, Address, parse_host
 
 T = TypeVar("T")
 MIB = 2**20
@@ -45,9 +50,9 @@ def size_bytes(low: int, high: int) -> Callable[[object], int]:
     return lambda value: int(_quantity(value, _BYTES, low, high, 'bytes, such as "512MiB",'))
 
 
-def count(low: int, high: int) -> Callable[[object], int]:
+def count(low: int, high: int, units: Mapping[str, int] | None = None) -> Callable[[object], int]:
     def read(value: object) -> int:
-        if (found := _quantity(value, {}, low, high, "a whole number")) % 1:
+        if (found := _quantity(value, units or {}, low, high, "a whole number")) % 1:
             raise ValueError(f"a whole number from {low} to {high}")
         return int(found)
 
@@ -63,11 +68,24 @@ def choice(options: Mapping[str, T]) -> Callable[[object], T]:
     return read
 
 
+def address(value: object, default_host: str = "0.0.0.0") -> Address:
+    """Parse a host, a port, or both. A missing port becomes 0."""
+    given = text(value)
+    if match := re.fullmatch(r"((?P<host>\[.+\]|[^:]*):)?(?P<port>\d+)", given):
+        return Address(parse_host(match["host"] or default_host), count(0, MAX_PORT)(match["port"]))
+    return Address(parse_host(given), 0)
+
+
+def words(value: str) -> list[str]:
+    """Split at commas and spaces."""
+    return re.findall(r"[^\s,]+", value)
+
+
 def list_of(read_item: Callable[[str], T], expected: str) -> Callable[[object], tuple[T, ...]]:
-    """A JSON list, or one string with commas or spaces between the items."""
+    """Make a parser for a JSON list, or one string with commas or spaces between the items."""
 
     def read(value: object) -> tuple[T, ...]:
-        items = re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
+        items = words(value) if isinstance(value, str) else value
         try:
             if isinstance(items, list | tuple) and len(items) <= _MAX_ITEMS:
                 return tuple(read_item(text(item)) for item in items)

@@ -1,28 +1,58 @@
 """Command-line values as people type them. Each parser is an argparse `type`."""
 
 import argparse
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import TypeVar
 
 from yarl import URL
 
+from nixl_connector import values
+from nixl_connector.trust import MAX_PORT, Address
 
-def whole_number(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+T = TypeVar("T")
+
+
+def argument(read: Callable[[str], T]) -> Callable[[str], T]:
+    """Turn a parser from `values` into an argparse `type`."""
+
+    def parse(text: str) -> T:
         try:
-            if low <= int(text) <= high:
-                return int(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+            return read(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
 
     return parse
 
 
-port = whole_number(1, 65535)
+def whole_number(low: int, high: int, **units: int) -> Callable[[str], int]:
+    return argument(values.count(low, high, units))
+
+
+def one_of(choices: Collection[str]) -> Callable[[str], str]:
+    return argument(values.choice({choice: choice for choice in choices}))
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """Make a parser for one or more items, with commas or spaces between them."""
+    return lambda text: [parse(word) for word in values.words(text) or [text]]
+
+
+port = whole_number(1, MAX_PORT)
+
+
+@argument
+def address(text: str) -> Address:
+    """Parse `host:5600`, `[::1]:5600`, `5600` and `tcp://host:5600/` alike."""
+    with suppress(ValueError):
+        if (found := values.address(re.sub(r"^\w+://|/$", "", text.strip()), "localhost")).port:
+            return found
+    raise ValueError("HOST:PORT, such as 10.0.0.1:5600 or [fd00::1]:5600")
 
 
 def server_urls(text: str) -> list[str]:
-    """Comma-separated. Takes `host:8100`, `8100`, `http://host:8100/` and `http://host:8100/v1` alike."""
+    """Parse a comma-separated list of `host:8100`, `8100`, `http://host:8100/` or `http://host:8100/v1`."""
     return [_server_url(word.strip()) for word in text.strip(", ").split(",")]
 
 
@@ -40,6 +70,6 @@ def _server_url(text: str) -> str:
 
 
 def http_url(host: str, port: int) -> str:
-    """Where a client on this machine finds a server that listens on `host`."""
+    """Return the URL at which a client on this machine finds a server that listens on `host`."""
     reachable = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"

@@ -1,8 +1,6 @@
 """A command's end of a control channel: the engines' own, so the same secret and the same rules apply."""
 
-import argparse
 import os
-import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,24 +10,13 @@ from nixl_connector.config import SECRET_VARIABLE, Settings, SideChannelConfig, 
 from nixl_connector.errors import CommandError, SetupError
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
-from nixl_connector.trust import MAX_PORT, Address, Trust, parse_host
+from nixl_connector.trust import Address, Trust
 
 ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
-_ADDRESS = re.compile(r"(\w+://)?((?P<host>\[.+\]|[^:]*):)?(?P<port>[0-9]{1,5})/?")
 
 
 class NoAnswer(Exception):
     """The connection closed, could not be made, or stayed silent."""
-
-
-def address(text: str) -> Address:
-    """An argparse `type`. Takes `host:5600`, `[::1]:5600`, `5600` and `tcp://host:5600/` alike."""
-    try:
-        if (match := _ADDRESS.fullmatch(text.strip())) and 0 < int(match["port"]) <= MAX_PORT:
-            return Address(parse_host(match["host"] or "localhost"), int(match["port"]))
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 10.0.0.1:5600 or [fd00::1]:5600")
 
 
 def trust_for(where: Address, *, insecure: bool = False) -> Trust:

@@ -3,25 +3,23 @@
 import argparse
 import datetime
 import importlib.util
-import re
 import shlex
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 
 from nixl_connector.errors import CommandError
+from nixl_connector.tools.arguments import address, list_of, one_of, whole_number
 from nixl_connector.tools.bench import agent, cells, report
 from nixl_connector.tools.bench.channel import RunError
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.bench.runner import SECTIONS, Plan, run_plan
 from nixl_connector.tools.host import installed_version, visible_gpus
-from nixl_connector.tools.rpc import address
-
-T = TypeVar("T")
 
 EXAMPLES = """\
   nixl-connector bench                                  a few cells, in about a minute
@@ -48,22 +46,23 @@ COUNT_LIMITS = {"tokens": (32, 2**20), "concurrency": (1, 256)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = partial(whole_number, k=1024)
     select = parser.add_argument_group("what to measure (lists take commas)")
     select.add_argument("--all", action="store_true", help="take everything in each list that is not given")
     for name, (plain, everything) in SELECTIONS.items():
-        read = _count(*COUNT_LIMITS[name]) if name in COUNT_LIMITS else _choice(everything)
+        read = count(*COUNT_LIMITS[name]) if name in COUNT_LIMITS else one_of(everything)
         described = f"{', '.join(map(str, everything))} (default: {','.join(map(str, plain))})"
-        select.add_argument(f"--{name}", type=_list_of(read), action="extend", metavar="LIST", help=described)
+        select.add_argument(f"--{name}", type=list_of(read), action="extend", metavar="LIST", help=described)
     select.add_argument(
         "--repeats",
-        type=_count(1, 1000),
+        type=count(1, 1000),
         default=1,
         metavar="N",
         help="fewest runs of a cell; small ones get 3 or 7",
     )
     select.add_argument(
         "--wave-mib",
-        type=_count(1, 2**20),
+        type=count(1, 2**20),
         default=512,
         metavar="N",
         help="concurrent hand-offs keep as many layers as fit this (default: 512)",
@@ -171,26 +170,3 @@ def _make_folder(folder: Path) -> None:
 def _available_memory_bytes() -> int:
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return 1024 * int(fields["MemAvailable"].split()[0])
-
-
-def _list_of(read: Callable[[str], T]) -> Callable[[str], list[T]]:
-    return lambda text: [read(word) for word in re.split(r"[,\s]+", text.strip(", ").lower())]
-
-
-def _choice(choices: Collection[str]) -> Callable[[str], str]:
-    def read(word: str) -> str:
-        if word not in choices:
-            raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(choices)}")
-        return word
-
-    return read
-
-
-def _count(low: int, high: int) -> Callable[[str], int]:
-    def read(word: str) -> int:
-        match = re.fullmatch(r"([0-9]{1,9})(k?)", word.lower())
-        if not match or not low <= (count := int(match[1]) * (1024 if match[2] else 1)) <= high:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number from {low} to {high}")
-        return count
-
-    return read

@@ -3,9 +3,8 @@
 import argparse
 import logging
 import os
-import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from nixl_connector import config
 from nixl_connector.errors import CommandError, SetupError
 from nixl_connector.log import log
 from nixl_connector.tools import rpc
+from nixl_connector.tools.arguments import address, list_of, one_of
 from nixl_connector.tools.conformance.cases import SECTIONS
 from nixl_connector.tools.conformance.remote import Remote, RemoteError, local_host, release
 from nixl_connector.tools.conformance.results import Results, Verdict
@@ -43,17 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--listen", type=rpc.address, metavar="HOST:PORT", help="be the sending host of --peer runs"
+        "--listen", type=address, metavar="HOST:PORT", help="be the sending host of --peer runs"
     )
     mode.add_argument(
-        "--peer", type=rpc.address, metavar="HOST:PORT", help="receive from the host that listens there"
+        "--peer", type=address, metavar="HOST:PORT", help="receive from the host that listens there"
     )
     for name, options, default in (
         ("sections", SECTIONS, "all"),
         ("paths", (*PATHS, "auto"), "all but auto"),
     ):
         text = f"some of {', '.join(options)} (default: {default})"
-        parser.add_argument(f"--{name}", type=_some_of(options), action="extend", metavar="LIST", help=text)
+        parser.add_argument(
+            f"--{name}", type=list_of(one_of(options)), action="extend", metavar="LIST", help=text
+        )
     parser.add_argument(
         "--output",
         type=Path,
@@ -184,13 +186,3 @@ def _save(results: Results, file: Path) -> None:
         file.write_bytes(results.json())
     except OSError as error:
         raise CommandError(f"cannot write {file}: {error.strerror}. Give another --output.") from None
-
-
-def _some_of(options: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        words = re.findall(r"[^\s,]+", text.lower())
-        if not words or not set(words) <= set(options):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a list of {', '.join(options)}")
-        return words
-
-    return parse

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from nixl_connector.log import printable
 from nixl_connector.tools.conformance.cases import SECTIONS
 
 FORMAT_VERSION = 1
@@ -43,7 +44,7 @@ class Results(msgspec.Struct, kw_only=True):
     def summary(self) -> Iterator[str]:
         failures = [verdict for verdict in self.cases if not verdict.passed]
         for verdict in failures[:MAX_LISTED_FAILURES]:
-            problem = "".join(char if char.isprintable() else " " for char in verdict.problem)
+            problem = printable(verdict.problem)
             yield f"FAILED {verdict.section}, {verdict.path} path, {verdict.case}: {problem}"
         if len(failures) > MAX_LISTED_FAILURES:
             yield f"... and {len(failures) - MAX_LISTED_FAILURES} more."

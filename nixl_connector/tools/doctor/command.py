@@ -11,7 +11,7 @@ from rich.console import Console
 
 from nixl_connector.config import Settings, read_settings
 from nixl_connector.errors import CommandError, SetupError
-from nixl_connector.tools import rpc
+from nixl_connector.tools import arguments, rpc
 from nixl_connector.tools.doctor import findings, peers, software
 from nixl_connector.tools.doctor.findings import Finding, Status
 from nixl_connector.tools.doctor.hardware import check_hardware
@@ -34,7 +34,7 @@ MAX_CONFIG_CHARS = 65_536
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peer",
-        type=rpc.address,
+        type=arguments.address,
         action="append",
         default=[],
         metavar="HOST:PORT",

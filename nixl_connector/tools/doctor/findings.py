@@ -7,6 +7,8 @@ import msgspec
 from rich.table import Table
 from rich.text import Text
 
+from nixl_connector.log import printable
+
 FORMAT_VERSION = 1
 
 
@@ -49,12 +51,7 @@ def as_row(finding: Finding) -> Table:
     row.add_column(overflow="fold")
     row.add_column(overflow="fold")
     label = Text.assemble((f"{finding.status:<6}", colour[finding.status]), f"{finding.check:<13}")
-    row.add_row(label, _plain(finding.message))
+    row.add_row(label, Text(printable(finding.message)))  # It may quote a peer.
     if finding.remedy:
-        row.add_row("", _plain(f"-> {finding.remedy}"))
+        row.add_row("", Text(printable(f"-> {finding.remedy}")))
     return row
-
-
-def _plain(text: str) -> Text:
-    """Some of it is a peer's, which must not be able to steer the terminal."""
-    return Text("".join(char if char.isprintable() else " " for char in text))
