@@ -33,7 +33,7 @@ def free_port(count: int = 1) -> int:
 def _reserve(port: int) -> bool:
     """Keeps our other processes from choosing a port whose server has yet to bind it.
 
-    An abstract socket's name is like a port: unique in the network namespace, and free once its process ends.
+    It binds an abstract socket, whose name is unique in the network namespace and is freed when we end.
     """
     reservation = socket.socket(socket.AF_UNIX)
     try:
@@ -58,15 +58,20 @@ def bind_error(host: str, port: int) -> str | None:
 
 
 def installed_version(distribution: str) -> str | None:
-    """Read from package metadata, since importing vLLM takes many seconds."""
+    """The version in the package's metadata, since importing vLLM takes many seconds."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
+def is_cpu_build(version: str) -> bool:
+    """Whether a version of vLLM or torch, such as 0.32.0+cpu, is that of a build without GPU support."""
+    return "cpu" in version.partition("+")[2]
+
+
 def visible_gpus() -> list[str]:
-    """Ids as CUDA_VISIBLE_DEVICES takes them."""
+    """The ids of the GPUs that this process may use, as CUDA_VISIBLE_DEVICES takes them."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
     query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
@@ -77,7 +82,7 @@ def visible_gpus() -> list[str]:
 
 
 def cpu_environment(threads: int = 1) -> dict[str, str]:
-    """What lets several engines of a CPU build share one host."""
+    """The variables under which several engines of a CPU build can share one host."""
     return {
         "UCX_NET_DEVICES": "lo",
         "GLOO_SOCKET_IFNAME": "lo",

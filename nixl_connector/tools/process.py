@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from nixl_connector.errors import CommandError
 
 STOP_GRACE_S = 10
@@ -19,8 +21,8 @@ POLL_S = 0.2
 PROBE_TIMEOUT_S = 2.0
 LOG_TAIL_BYTES = 256 * 1024
 
-# Leads the server's process group and reads a pipe that only we hold. However we end, SIGKILL
-# included, the pipe closes and the guard takes the group down.
+# A shell script that leads the server's process group, and reads a pipe that only we hold. However we
+# end, SIGKILL included, the pipe closes and the script kills the group.
 GUARD = f"trap '' TERM HUP; read -r _; kill -TERM 0; kill -CONT 0; sleep {STOP_GRACE_S // 2}; kill -KILL 0"
 
 # A local server is never behind the user's HTTP proxy.
@@ -66,13 +68,7 @@ class Server:
 
     def pids(self) -> list[int]:
         """The living processes of the server, its descendants included."""
-        found = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError, ValueError):  # It ended while we looked.
-                state, _, group, *_ = stat.read_text(errors="replace").rpartition(")")[2].split()
-                if int(group) == self._guard.pid and state != "Z":
-                    found.append(int(stat.parent.name))
-        return [pid for pid in found if pid != self._guard.pid]
+        return [pid for pid in psutil.pids() if pid != self._guard.pid and _lives_in(self._guard.pid, pid)]
 
     def send_signal(self, number: signal.Signals) -> None:
         """Signals every process of the server."""
@@ -104,6 +100,13 @@ class Server:
         self._guard.wait()
         assert self._guard.stdin is not None
         self._guard.stdin.close()
+
+
+def _lives_in(group: int, pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):  # It ended while we looked.
+        return False
 
 
 def wait_healthy(
@@ -173,7 +176,7 @@ def without_prefix(line: str) -> str:
 
 
 def cause_of_death(log_lines: Sequence[str], max_lines: int = 8) -> list[str]:
-    """The last exception that says something of its own, or else the end of the log."""
+    """The last exception in a log that is not an echo of another, or else the log's last lines."""
     lines = [without_prefix(line) for line in log_lines if not _is_warning(line)]
     for index in reversed(range(len(lines))):
         if _EXCEPTION.match(lines[index]) and not _ECHOES.search(lines[index]):

@@ -6,18 +6,21 @@ import json
 import random
 import re
 import socket
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from nixl_connector.tools import host, process
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
+from nixl_connector.tools import client, host, launcher, process
 from tests.support import models, vllms
 
 FORKED_VLLM = str(Path(__file__).with_name("forked_vllm.py"))
@@ -25,8 +28,8 @@ START_TIMEOUT_S = 480
 LOG_LINES = 60
 PREFILL_LEG = {"do_remote_decode": True}
 SMALL_STAGING = {"staging_bytes": "16MiB"}  # Quicker to start with, where the path is not the point.
+IN_USE = ("kv_cache_usage_perc", "nixl_held_blocks", "nixl_quarantined_blocks", "nixl_staging_used_bytes")
 FLAGS = {
-    "--host": "127.0.0.1",
     "--served-model-name": "tiny",
     "--dtype": "float32",
     "--enforce-eager": True,
@@ -50,7 +53,7 @@ def model(kind="llama", seed=0):
 
 
 def random_prompt(length, seed=None):
-    """New on each call unless seeded, so that no test hits what another left in a prefix cache."""
+    """Random tokens, new on each call unless seeded, so that no test hits what another left in a cache."""
     return random.Random(seed).choices(range(100, models.VOCABULARY), k=length)
 
 
@@ -69,17 +72,17 @@ def fork_server(version):
 
 
 def arguments(flags):
-    """True is a bare flag, and None leaves one out."""
+    """Turns a dict of flags into a command line. A flag that is True takes no value."""
     words = []
     for flag, value in flags.items():
         text = json.dumps(value) if isinstance(value, dict) else str(value)
-        words += [] if value is None else [flag] if value is True else [flag, text]
+        words += [flag] if value is True else [flag, text]
     return words
 
 
 @dataclass
 class Spec:
-    """`flags` override FLAGS. No role: no connector."""
+    """How to start one engine. `flags` override FLAGS. An engine without a role has no connector."""
 
     role: str | None
     extra: dict = field(default_factory=dict)  # kv_connector_extra_config
@@ -97,42 +100,19 @@ class HttpError(Exception):
         self.status, self.body = status, body
 
 
-class Engine:
-    def __init__(self, spec, log):
-        self.spec, self.log = spec, log
-        self.port, self.side_port = host.free_port(), host.free_port(4)
-        self.flags = FLAGS | {"--port": self.port} | spec.flags
-        if spec.role is not None:
-            ours = {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector"}
-            config = {**ours, "kv_role": spec.role, "kv_connector_extra_config": spec.extra, **spec.transfer}
-            self.flags.setdefault("--kv-transfer-config", config)
-        if spec.prefix:  # It may be in a network of its own, but the file system is shared.
-            self.flags["--uds"] = log.with_suffix(".socket")
-        self.url = f"http://{self.flags['--host']}:{self.port}"
-        self.launch()
+class Client:
+    """Sends requests to an engine or a router, through a Unix socket if one is given."""
 
-    def launch(self):
-        """Again after a stop, on the same ports. Follow it with `wait_healthy`."""
-        if "--uds" in self.flags:
-            self.flags["--uds"].unlink(missing_ok=True)
-        command = [*self.spec.prefix, sys.executable, "-S", FORKED_VLLM, "serve"]
-        command += [str(self.spec.model or model()), *arguments(self.flags)]
-        env = {
-            "VLLM_FORK_SERVER": fork_server(self.spec.vllm),
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.side_port),
-        }
-        self.server = process.Server(
-            self.log.stem, command, url=self.url, log=self.log, env=env | self.spec.env
-        )
-        self.server.is_healthy = self.is_healthy
+    def __init__(self, url, unix_socket=None):
+        self.url, self.unix_socket = url, unix_socket
 
     def send(self, path, body=None, headers=None, timeout_s=120):
-        """Returns the connection, without waiting for an answer."""
-        connection = http.client.HTTPConnection(self.flags["--host"], self.port, timeout=timeout_s)
-        if "--uds" in self.flags:
+        """Sends a request and returns the connection, without waiting for an answer."""
+        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=timeout_s)
+        if self.unix_socket:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(timeout_s)
-            connection.sock.connect(str(self.flags["--uds"]))
+            connection.sock.connect(str(self.unix_socket))
         headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
         connection.request(
             *(("GET", path) if body is None else ("POST", path, json.dumps(body))), headers=headers
@@ -145,13 +125,6 @@ class Engine:
             raise HttpError(response.status, response.read().decode())
         return response
 
-    def is_healthy(self):
-        try:
-            with self.open("/health", timeout_s=2):
-                return True
-        except (OSError, http.client.HTTPException, HttpError):
-            return False
-
     def get(self, path):
         return self.post(path, None)
 
@@ -159,46 +132,113 @@ class Engine:
         with self.open(path, body, **options) as response:
             return json.loads(response.read() or "null")
 
-    def ask_workers(self, method, *args):
-        return self.post("/collective_rpc", {"method": method, "args": args})["results"]
-
     def complete(self, prompt, params=None, headers=None, **fields):
-        """Greedy, with token ids and logprobs."""
+        """Asks for a greedy completion, with token ids and logprobs."""
         body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 1, "ignore_eos": True}
         body |= {"return_token_ids": True, "kv_transfer_params": params, **fields}
         return self.post("/v1/completions", body, headers=headers)
 
+
+class Engine(Client):
+    """A `vllm serve` that the fork server starts."""
+
+    def __init__(self, spec, name, log_dir):
+        self.spec, self.log = spec, log_dir / f"{name}.log"
+        self.flags = FLAGS | spec.flags
+        if spec.role is not None:
+            config = launcher.connector_config(spec.role) | {"kv_connector_extra_config": spec.extra}
+            self.flags["--kv-transfer-config"] = config | spec.transfer
+        if spec.prefix:  # It may be in a network of its own, but the file system is shared.
+            self.flags["--uds"] = self.log.with_suffix(".socket")
+        env = {"VLLM_FORK_SERVER": fork_server(spec.vllm)} | spec.env
+        self.plan = launcher.plan_engine(name, name, str(spec.model or model()), arguments(self.flags), env)
+        self.side_port = int(self.plan.env[PORT_VARIABLE])
+        super().__init__(self.plan.url, self.flags.get("--uds"))
+        self.launch()
+
+    def launch(self):
+        """Starts the engine, or starts it again on the same ports. Follow it with `wait_healthy`."""
+        if self.unix_socket:
+            self.unix_socket.unlink(missing_ok=True)
+        self.server = self.plan.start(self.log.parent, [*self.spec.prefix, sys.executable, "-S", FORKED_VLLM])
+        self.server.is_healthy = self.is_healthy
+
+    def is_healthy(self):
+        try:
+            with self.open("/health", timeout_s=2):
+                return True
+        except (OSError, http.client.HTTPException, HttpError):
+            return False
+
+    def ask_workers(self, method, *args):
+        return self.post("/collective_rpc", {"method": method, "args": args})["results"]
+
     def prefill(self, prompt, **fields):
-        """The prefill leg. Returns the ticket."""
+        """Sends the prefill leg, and returns the ticket."""
         return self.complete(prompt, PREFILL_LEG, **{**fields, "max_tokens": 1})["kv_transfer_params"]
 
     def alone(self, prompt, **fields):
         """The answer with no ticket and, thanks to a salt of its own, no cached block."""
         return self.complete(prompt, **{**fields, "cache_salt": f"alone-{random.random()}"})
 
+    def metrics_page(self):
+        with self.open("/metrics") as response:
+            return response.read().decode()
+
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        with self.open("/metrics") as response:
-            lines = [line for line in response.read().decode().splitlines() if line.startswith(name)]
-        samples = [s for family in text_string_to_metric_families("\n".join(lines)) for s in family.samples]
-        assert any(sample.name == name for sample in samples), f"there is no series {name}"
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return Metric(self, lambda: total(self.metrics_page(), name, **labels))
 
+    @property
     def loaded_tokens(self):
         return self.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
     def fallbacks(self, **labels):
         return self.metric("vllm:nixl_fallbacks_total", **labels)
 
+    def flush_metrics(self):
+        """Returns once /metrics shows all that the engine had counted before this call.
+
+        It makes an empty connection to each rank's side channel, and waits until that is counted. The
+        count takes the longest way of any metric: the control thread's next tick, which also notes its
+        gauges, then an engine step, then the API server. Unlike a request, it touches no cache.
+        """
+        dropped = self.metric("vllm:nixl_dropped_messages_total", reason="handshake")
+        before, ranks = dropped.peek(), self.flags.get("--data-parallel-size", 1)
+        for port in range(self.side_port, self.side_port + ranks):
+            connect = f": >/dev/tcp/{self.plan.env[HOST_VARIABLE]}/{port}"
+            subprocess.run([*self.spec.prefix, "bash", "-c", connect], check=True)
+        eventually(lambda: dropped.peek() >= before + ranks, True, timeout_s=30)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure that an engine publishes some time after it has changed."""
+
+    engine: Engine
+    peek: Callable[[], float]  # The last published value. It may be stale, so use it only to poll.
+
+    def read(self):
+        """The present value."""
+        self.engine.flush_metrics()
+        return self.peek()
+
+
+def total(page, name, **labels):
+    """As `client.total`, but a misspelt name or label is an error, and not a zero."""
+    found = [sample.labels for sample in client.samples(page, name)]
+    assert any(labels.items() <= one.items() for one in found), f"there is no series {name} with {labels}"
+    return client.total(page, name, **labels)
+
 
 @contextmanager
 def fleet(*specs):
-    """Starts all at once, and yields them when healthy. On a failure the end of each log is printed."""
+    """Starts the engines at once and yields them when healthy. If a test fails, pytest shows their logs."""
     engines = []
     with tempfile.TemporaryDirectory() as logs:
         try:
             for index, spec in enumerate(specs):
-                engines.append(Engine(spec, Path(logs) / f"{spec.role or 'lone'}-{index}.log"))
+                engines.append(Engine(spec, f"{spec.role or 'lone'}-{index}", Path(logs)))
             wait_healthy(*engines)
             yield engines
         finally:
@@ -215,14 +255,14 @@ def telling_lines(log):
 
 
 def wait_healthy(*engines):
-    """Also asserts that each is the vLLM that was asked for."""
+    """Waits until all answer, and asserts that each is the vLLM that was asked for."""
     process.wait_healthy([engine.server for engine in engines], START_TIMEOUT_S)
     for engine in engines:
         assert engine.get("/version") == {"version": engine.spec.vllm.partition("+")[0]}
 
 
 def eventually(read, expected, timeout_s=10):
-    """Metrics reach the API server a moment after an answer does."""
+    """Polls until `read` gives `expected`. That shows nothing if it was so before: use `rises` then."""
     deadline = time.monotonic() + timeout_s
     while (found := read()) != expected and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -230,14 +270,17 @@ def eventually(read, expected, timeout_s=10):
 
 
 @contextmanager
-def rises(read, by):
-    before = read()
+def rises(metric, by):
+    """Asserts that the metric rises by exactly this much, which may be 0."""
+    before = metric.read()
     yield
-    eventually(lambda: read() - before, by)
+    eventually(lambda: metric.peek() - before, by)  # The engine must publish this unprompted.
+    found = metric.read() - before
+    assert found == by, f"it rose by {found}, not by {by}"
 
 
 def assert_same(answer, reference, tolerance=2e-3):
-    """Logprobs too: a tiny model can give the right text from the wrong KV."""
+    """Compares tokens and logprobs, as a tiny model can give the right text from the wrong KV."""
     assert len(answer["choices"]) == len(reference["choices"])
     for found, expected in zip(answer["choices"], reference["choices"], strict=True):
         assert found["token_ids"] == expected["token_ids"]
@@ -246,14 +289,24 @@ def assert_same(answer, reference, tolerance=2e-3):
 
 
 def assert_clean(*engines, timeout_s=10):
-    """Well within a lease, no engine has a block or a slot in use."""
-    names = ("kv_cache_usage_perc", "nixl_held_blocks", "nixl_quarantined_blocks", "nixl_staging_used_bytes")
+    """Asserts that no engine has a block or a slot in use, by default well before a lease could end."""
+
+    def in_use(engine):
+        page = engine.metrics_page()
+        return {name: value for name in IN_USE if (value := total(page, f"vllm:{name}"))}
+
+    def really_in_use(engine):
+        # A flush wakes the engine, so it comes second: the engine must free its blocks unprompted.
+        if found := in_use(engine):
+            return found
+        engine.flush_metrics()
+        return in_use(engine)
+
     for engine in engines:
-        read = lambda engine=engine: {name: engine.metric(f"vllm:{name}") for name in names}  # noqa: E731
-        eventually(read, dict.fromkeys(names, 0), timeout_s)
+        eventually(partial(really_in_use, engine), {}, timeout_s)
 
 
 def hand_off(prefill, decode, prompt, moved=None, **fields):
-    """Both legs in turn. Asserts that `moved` tokens, by default all but the last, came over the wire."""
+    """Sends both legs in turn, and asserts that `moved` tokens, by default all but the last, were loaded."""
     with rises(decode.loaded_tokens, len(prompt) - 1 if moved is None else moved):
         return decode.complete(prompt, prefill.prefill(prompt, **fields), **fields)

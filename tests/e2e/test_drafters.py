@@ -1,9 +1,7 @@
 """Hand-offs between real engines that speculate with a drafter, whose KV must arrive too.
 
-The target verifies every draft, so wrong KV in the drafter changes no answer. It shows in the drafts.
+The main model verifies every draft, so wrong KV in the drafter changes no answer. It shows in the drafts.
 """
-
-from functools import partial
 
 import pytest
 
@@ -15,7 +13,6 @@ from tests.e2e.fleet import (
     fleet,
     hand_off,
     random_prompt,
-    rises,
     scratch,
 )
 from tests.support import drafters
@@ -33,17 +30,16 @@ def specs(model, speculation, flags):
 
 def accepting(engine, request):
     """The answer, and how many of its tokens were accepted drafts."""
-    accepted = partial(engine.metric, "vllm:spec_decode_num_accepted_tokens_total")
-    before = accepted()
-    with rises(lambda: engine.metric("vllm:request_success_total"), 1):
-        answer = request()
-    return answer, accepted() - before
+    accepted = engine.metric("vllm:spec_decode_num_accepted_tokens_total")
+    before = accepted.read()
+    answer = request()
+    return answer, accepted.read() - before
 
 
 class Drafter:
     @pytest.mark.parametrize("length", [3, 41, 150])
     def test_its_kv_is_a_lone_engines_at_every_position(self, engines, length):
-        """The last that moves depends on the prompt's last token, which a recurrent model's prefill skips."""
+        """The drafter's last KV needs the prompt's last token, which a recurrent model's prefill skips."""
         (p, d), prompt = engines, random_prompt(length, seed=f"kv {length}")
         hand_off(p, d, prompt, max_tokens=1)
         (found,) = d.ask_workers("last_requests_kv", self.LAYER, str(length - 1))

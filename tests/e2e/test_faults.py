@@ -1,6 +1,6 @@
 """Bad requests and sick peers, on real engines of two hosts. Over TCP, where a frozen peer stalls a write.
 
-The tests share three engines, and those that end one come last.
+The tests share three engines. One that a test has ended is started again by the next test that needs it.
 """
 
 import signal
@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from nixl_connector.tools.process import stop
 from tests.e2e.fleet import (
     PREFILL_LEG,
     HttpError,
@@ -49,7 +50,7 @@ def spec(role, host, secrets, extra, **transfer):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The fleet is in the middle of changing its secret."""
+    """P on one host, and a D of each failure policy on the other, midway through a change of secret."""
     with two_hosts(tmp_path_factory.mktemp("hosts")) as (here, there):
         holding = {"kv_lease_duration": LEASE_S, "kv_grace_period": GRACE_S, "side_channel_bind": "::"}
         loading = {"kv_lease_duration": LEASE_S, "kv_load_timeout": TIMEOUT_S, "transfer_path": "direct"}
@@ -59,31 +60,61 @@ def site(tmp_path_factory):
             spec("kv_consumer", there, NEW, {"kv_load_timeout": TIMEOUT_S, "transfer_path": "staged"}),
         )
         with fleet(*specs) as (p, lenient, strict):
-            for engine in (p, lenient, strict):  # The first request is slow, and must not eat into a lease.
-                engine.complete(random_prompt(40))
+            for engine in (p, lenient, strict):
+                warm_up(engine)
             yield SimpleNamespace(p=p, lenient=lenient, strict=strict, p_host=here, d_host=there)
+
+
+def warm_up(engine):
+    """The first request is slow, and must not eat into a lease."""
+    engine.complete(random_prompt(40))
+
+
+def restart(engine):
+    stop([engine.server], grace_s=0)
+    engine.launch()
+    wait_healthy(engine)
+    warm_up(engine)
+
+
+def alive(engine):
+    if not engine.server.pids():
+        restart(engine)
+    return engine
+
+
+def kill(engine):
+    engine.server.send_signal(signal.SIGKILL)
+    eventually(engine.server.pids, [])
+
+
+def paired(p, d):
+    """The decode engine, past its first contact with P, whose probe would pass for KV on the wire."""
+    prompt = random_prompt(20)
+    alive(d).complete(prompt, p.prefill(prompt), max_tokens=1)
+    return d
 
 
 @pytest.fixture
 def p(site):
-    return site.p
+    return alive(site.p)
 
 
 @pytest.fixture
-def lenient(site):
-    yield site.lenient
-    assert_alive_and_clean(site.p, site.lenient)
+def lenient(site, p):
+    yield paired(p, site.lenient)
+    assert_alive_and_clean(p, site.lenient)
 
 
 @pytest.fixture
-def strict(site):
-    yield site.strict
-    assert_alive_and_clean(site.p, site.strict)
+def strict(site, p):
+    yield paired(p, site.strict)
+    assert_alive_and_clean(p, site.strict)
 
 
 @pytest.fixture(params=["lenient", "strict"])
 def d(request):
-    """Under each failure policy."""
+    """Each of the two decode engines in turn."""
     return request.getfixturevalue(request.param)
 
 
@@ -94,9 +125,9 @@ def assert_alive_and_clean(p, d):
 
 
 def assert_misses(d, prompt, ticket, reason=None, meanwhile=lambda: None):
-    """The request gets its own answer or its own error, as the policy says, and poisons nothing."""
+    """Asserts that the request loads nothing, is recomputed or fails by policy, and leaves no wrong KV."""
     labels = {"reason": reason} if reason else {}
-    with rises(d.loaded_tokens, 0), rises(lambda: d.fallbacks(**labels), 1), ThreadPoolExecutor() as pool:
+    with rises(d.loaded_tokens, 0), rises(d.fallbacks(**labels), 1), ThreadPoolExecutor() as pool:
         answer = pool.submit(d.complete, prompt, ticket)
         meanwhile()
         if d.spec.transfer.get("kv_load_failure_policy") == "recompute":
@@ -108,6 +139,7 @@ def assert_misses(d, prompt, ticket, reason=None, meanwhile=lambda: None):
 
 
 def churn(engine):
+    """Overwrites every block that is not held."""
     for _ in range(3):
         engine.complete(random_prompt(BLOCKS * BLOCK // 3), max_tokens=1)
 
@@ -127,7 +159,7 @@ def test_a_used_ticket_after_its_blocks_were_reused(p, d):
 
 def test_an_expired_ticket(p, lenient, strict):
     prompts = [random_prompt(100) for _ in range(2)]
-    with rises(lambda: p.metric("vllm:nixl_num_kv_expired_reqs_total"), 2):
+    with rises(p.metric("vllm:nixl_num_kv_expired_reqs_total"), 2):
         tickets = [p.prefill(prompt) for prompt in prompts]
         assert_clean(p, timeout_s=2 * LEASE_S)
     churn(p)
@@ -265,10 +297,10 @@ def test_an_address_that_nobody_signed_is_not_dialled(p, d, site):
 
 
 def test_strays_on_the_side_channel_are_counted(p, strict, site):
-    with rises(lambda: p.metric("vllm:nixl_dropped_messages_total", reason="handshake"), 1):
-        site.d_host.serve(
-            "stray", ["curl", "--noproxy", "*", f"http://{site.p_host.ipv4}:{p.side_port}"], "", {}
-        )
+    dropped = p.metric("vllm:nixl_dropped_messages_total", reason="handshake")
+    before = dropped.read()
+    site.d_host.serve("stray", ["curl", "--noproxy", "*", f"http://{site.p_host.ipv4}:{p.side_port}"], "", {})
+    eventually(dropped.peek, before + 1)  # Not `rises`, whose flush this very metric counts.
 
 
 def test_the_secret_is_in_no_log_or_ticket(p, strict):
@@ -283,9 +315,11 @@ def test_the_secret_is_in_no_log_or_ticket(p, strict):
 
 
 def test_abandoned_tickets_do_not_hold_up_prefills(p, strict):
-    with rises(lambda: p.metric("vllm:nixl_evicted_holds_total") >= 6, 1):
-        for _ in range(9):  # Three times the cache.
-            p.prefill(random_prompt(1000))
+    evicted = p.metric("vllm:nixl_evicted_holds_total")
+    before = evicted.read()
+    for _ in range(9):  # Three times the cache.
+        p.prefill(random_prompt(1000))
+    assert evicted.read() - before >= 6
     assert_clean(p, timeout_s=2 * LEASE_S)
 
 
@@ -324,7 +358,7 @@ def long_write(site):
 
 
 def recover(p, d):
-    """Until the decoder has heard from its peer again, it refuses it."""
+    """Waits until both are clean and D has had time to hear from P, which it refuses until then."""
     assert_clean(p, d, timeout_s=40)
     time.sleep(TIMEOUT_S / 2)
 
@@ -349,7 +383,7 @@ def test_a_write_that_lands_late_harms_nobody(p, d, site, fault):
             faults.enter_context(frozen(p) if fault == "frozen" else partition(site.p_host, site.d_host))
 
         assert_misses(d, prompt, ticket, "timeout", meanwhile=strike)
-        assert d.metric(gauge) > 0
+        assert d.metric(gauge).read() > 0
         expected = [d.complete(other) for other in others]  # These fill every block that is not set aside.
         before = site.d_host.received_bytes()
     recover(p, d)
@@ -379,31 +413,30 @@ def test_a_prefill_engine_killed_in_mid_write_and_restarted(p, lenient, strict, 
 
         def strike():
             wait_for_mid_write()
-            p.server.send_signal(signal.SIGKILL)
+            kill(p)
 
         assert_misses(lenient, prompt, ticket, "peer_lost", meanwhile=strike)
     assert_misses(strict, unused[0], tickets[0], "unreachable")
     assert_clean(lenient, strict)
     for d in (lenient, strict):
-        eventually(lambda d=d: d.metric("vllm:nixl_peers"), 0)
+        eventually(d.metric("vllm:nixl_peers").read, 0)
 
-    p.launch()
-    wait_healthy(p)
-    p.complete(random_prompt(40))
+    restart(p)
     assert_misses(strict, unused[1], tickets[1], "unknown")
 
 
 def test_a_decode_engine_killed_in_mid_write(p, lenient, site):
+    d = paired(p, site.strict)
     with long_write(site) as (prompt, ticket, wait_for_mid_write):
-        leg = site.strict.send("/v1/completions", {"prompt": prompt, "kv_transfer_params": ticket})
+        leg = d.send("/v1/completions", {"prompt": prompt, "kv_transfer_params": ticket})
         wait_for_mid_write()
-        site.strict.server.send_signal(signal.SIGKILL)
+        kill(d)
         leg.close()
     assert_clean(p, timeout_s=2 * LEASE_S)
 
 
-def test_a_prefill_engine_serves_its_claims_after_sigterm(site):
-    p, d = site.p, site.lenient
+def test_a_prefill_engine_serves_its_claims_after_sigterm(p, site):
+    d = paired(p, site.lenient)
     with long_write(site) as (prompt, ticket, _), rises(d.loaded_tokens, 999):
         p.server.process.terminate()
         answer = d.complete(prompt, ticket)

@@ -6,18 +6,19 @@ The reference is an engine that has no connector, and has never had other weight
 import base64
 import io
 import json
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from nixl_connector.tools import host, process
+from nixl_connector.tools import host, launcher, process
 from tests.e2e.fleet import (
     SMALL_STAGING,
-    Engine,
+    Client,
     HttpError,
     Spec,
     assert_clean,
@@ -46,14 +47,7 @@ FEATURES = {
 ENV = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
-class Router(Engine):
-    def __init__(self, prefill, decode, log):
-        self.flags, self.port = {"--host": "127.0.0.1"}, host.free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(self.port)]
-        command += ["--prefill", prefill.url, "--decode", decode.url, "--enable-admin"]
-        self.server = process.Server("router", command, url=self.url, log=log)
-
+class Router(Client):
     def command(self, path, body=None):
         assert self.post(path, body or {})["success"]
 
@@ -79,10 +73,11 @@ def engines():
 
 @pytest.fixture(scope="module")
 def router(engines, tmp_path_factory):
-    router = Router(engines["prefill"], engines["decode"], tmp_path_factory.mktemp("router") / "log")
-    with router.server:
-        process.wait_healthy([router.server], 60)
-        yield router
+    plans = [replace(engines[side].plan, side=side) for side in ("prefill", "decode")]
+    plan = launcher.plan_router("nixl-connector", plans, "127.0.0.1", host.free_port(), admin=True)
+    wait = partial(process.wait_healthy, timeout_s=60)
+    with launcher.running([[plan]], tmp_path_factory.mktemp("router"), wait):
+        yield Router(plan.url)
 
 
 @pytest.fixture
@@ -139,9 +134,8 @@ class TestTraining:
             load_weights(engine, seed=1)
         router.command("/update_weight_version", {"new_version": f"before {request.node.name}"})
         router.command("/reset_prefix_cache")
-        failed = pair[1].metric("vllm:nixl_num_failed_transfers_total")
-        yield
-        assert pair[1].metric("vllm:nixl_num_failed_transfers_total") == failed
+        with rises(pair[1].metric("vllm:nixl_num_failed_transfers_total"), 0):
+            yield
 
     @pytest.mark.parametrize("resets", [True, False], ids=["with-a-reset", "without"])
     def test_weights_change_under_load(self, pair, router, lone, resets):
@@ -153,7 +147,7 @@ class TestTraining:
         with under_load(router, stem):
             router.complete(before)
             load_weights(p, seed=0)
-            refused = d.fallbacks(reason="weights")
+            refused = d.fallbacks(reason="weights").read()
             assert_same(router.complete(between), old)
             load_weights(d, seed=0)
             router.command("/update_weight_version", {"new_version": "after"})
@@ -162,7 +156,7 @@ class TestTraining:
                 router.complete(random_prompt(40))
             for prompt in (before, between, after):
                 assert_same(router.complete(prompt), lone.alone(prompt))
-        assert d.fallbacks(reason="weights") > refused
+        assert d.fallbacks(reason="weights").read() > refused
         prompt = stem + random_prompt(60)
         with rises(d.loaded_tokens, len(prompt) - 1 - 3 * BLOCK):
             assert_same(router.complete(prompt), lone.alone(prompt))
@@ -170,9 +164,10 @@ class TestTraining:
     def test_a_paused_rollout_goes_on_with_nothing_of_the_old_weights(self, pair, router, lone):
         (p, d), prompt, unclaimed = pair, random_prompt(150), random_prompt(150)
         ticket, generated = p.prefill(unclaimed), d.metric("vllm:generation_tokens_total")
+        before = generated.read()
         with ThreadPoolExecutor(1) as pool:
             rollout = pool.submit(router.complete, prompt, max_tokens=100)
-            eventually(lambda: d.metric("vllm:generation_tokens_total") > generated, True, timeout_s=60)
+            eventually(lambda: generated.peek() > before, True, timeout_s=60)
             router.command("/pause?mode=keep")
             assert not rollout.done()
             for engine in pair:
@@ -180,7 +175,7 @@ class TestTraining:
             router.command("/resume")
             tokens = rollout.result()["choices"][0]["token_ids"]
         assert lone.alone(prompt + tokens[:-4])["choices"][0]["token_ids"] == tokens[-4:]
-        with rises(lambda: d.fallbacks(reason="reset"), 1):
+        with rises(d.fallbacks(reason="reset"), 1):
             assert_same(d.complete(unclaimed, ticket), lone.alone(unclaimed))
 
     def test_an_update_in_sleep(self, pair, lone):
@@ -213,7 +208,7 @@ class TestConversations:
         history = (history + answer["choices"][0]["token_ids"])[:kept] + random_prompt(50)
         with rises(p.loaded_tokens, taken):
             assert_same(router.complete(history, conversation_id=f"edit-{kept}"), lone.alone(history))
-        eventually(lambda: d.metric("vllm:nixl_held_blocks"), -(-(len(history) + 3) // BLOCK))
+        eventually(d.metric("vllm:nixl_held_blocks").read, -(-(len(history) + 3) // BLOCK))
 
     def test_a_chat_is_known_by_its_messages(self, pair, router, lone):
         # A word that is tokenised as it was generated, as a real model's replies are.
@@ -221,9 +216,9 @@ class TestConversations:
         messages = [{"role": "user", "content": str(random_prompt(8))}]
         reply = chat(router, messages, max_tokens=200, allowed_token_ids=[word])["message"]["content"]
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "And then?"}]
-        before = pair[0].loaded_tokens()
+        before = pair[0].loaded_tokens.read()
         assert_same_chat(chat(router, messages), chat(lone, messages))
-        eventually(lambda: pair[0].loaded_tokens() - before >= 128, True)
+        assert pair[0].loaded_tokens.read() - before >= 128
 
 
 def chat(engine, messages, **fields):
@@ -274,7 +269,7 @@ class TestWhatARequestBrings:
     def assert_refused(pair, prompt, prefill_fields, decode_fields):
         p, d = pair
         ticket = p.prefill(prompt, **prefill_fields)
-        with rises(lambda: d.fallbacks(reason="mismatch"), 1), pytest.raises(HttpError, match="HTTP 500"):
+        with rises(d.fallbacks(reason="mismatch"), 1), pytest.raises(HttpError, match="HTTP 500"):
             d.complete(prompt, ticket, **decode_fields)
 
     def test_cache_salt(self, pair, lone):
@@ -303,7 +298,7 @@ class TestWhatARequestBrings:
         with pytest.raises(AssertionError):
             assert_same(lone.alone(prompt, model="one"), expected)
         load_adapter(d, write_adapter(tmp_path / "one", seed=1), load_inplace=True)
-        with rises(lambda: d.fallbacks(reason="weights"), 1):
+        with rises(d.fallbacks(reason="weights"), 1):
             assert_same(hand_off(p, d, prompt, moved=0, model="one"), expected)
         load_adapter(p, tmp_path / "one", load_inplace=True)
         eventually(lambda: reset(d), True)
@@ -350,16 +345,15 @@ class TestWhatARequestBrings:
 )
 def test_beside_an_offloading_connector(engines, lone, source, order):
     p, d, prompt = engines[source], engines[order], random_prompt(150)
-
-    def loads():
-        return d.metric("vllm:nixl_bytes_transferred_count")
-
+    loads = d.metric("vllm:nixl_bytes_transferred_count")
+    stored = d.metric("vllm:kv_offload_store_bytes_total")
+    stored_before = stored.read()
     with rises(loads, 1):
         assert_same(hand_off(p, d, prompt), lone.alone(prompt))
-    eventually(lambda: d.metric("vllm:kv_offload_store_bytes_total") > 0, True)
+    eventually(lambda: stored.peek() > stored_before, True)
     eventually(lambda: reset(d), True)  # Both connectors can now supply the prompt, and the first wins.
     we_win = order == "ours-first"
     with rises(loads, int(we_win)):
         assert_same(hand_off(p, d, prompt, moved=149 if we_win else 4 * BLOCK), lone.alone(prompt))
     assert_clean(p, d)
-    assert d.fallbacks() == 0
+    assert d.fallbacks().read() == 0

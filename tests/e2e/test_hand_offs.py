@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from nixl_connector.tools import client
 from tests.e2e.fleet import (
     PREFILL_LEG,
     HttpError,
@@ -74,20 +75,21 @@ def expected(lone):
 
 @pytest.fixture(params=ROUTES)
 def pair(request, engines):
-    """Starts with empty prefix caches. Afterwards, bytes have moved by the expected path alone, nothing
-    fell back, and nothing is held."""
+    """A route's two engines, with empty prefix caches.
+
+    After the test it asserts that bytes moved by the route's path alone, with no fallback and no block left.
+    """
     *names, path = ROUTES[request.param]
     prefill, decode = (engines[name] for name in names)
     for engine in (prefill, decode):
         assert engine.post("/reset_prefix_cache", {})["success"]
 
     def received():
-        return {
-            p: decode.metric("vllm:nixl_received_bytes_total", path=p) for p in ("direct", "staged", "host")
-        }
+        decode.flush_metrics()
+        return client.totals_by(decode.metrics_page(), "vllm:nixl_received_bytes_total", "path")
 
     before = received()
-    with rises(decode.fallbacks, 0):
+    with rises(decode.fallbacks(), 0):
         yield prefill, decode
         assert_clean(prefill, decode)
     assert [p for p, nbytes in received().items() if nbytes > before[p]] == [path]
@@ -111,7 +113,7 @@ def test_prefix_hit_on_the_prefill_engine(pair, expected):
         cached = random_prompt(4 * BLOCK + 1, seed=f"before {new_tokens}")
         prefill.complete(cached, max_tokens=1)
         prompt = cached + random_prompt(new_tokens, seed=0)
-        with rises(lambda: prefill.metric("vllm:prefix_cache_hits_total"), 4 * BLOCK):
+        with rises(prefill.metric("vllm:prefix_cache_hits_total"), 4 * BLOCK):
             assert_same(hand_off(prefill, decode, prompt, **SHORT), expected(prompt))
 
 
@@ -130,7 +132,7 @@ def test_loaded_blocks_serve_later_requests(pair, expected):
     prompt = random_prompt(3 * BLOCK + 7, seed=0)
     hand_off(prefill, decode, prompt, **SHORT)
     longer = prompt + random_prompt(20, seed=1)
-    with rises(lambda: decode.metric("vllm:prefix_cache_hits_total"), 3 * BLOCK):
+    with rises(decode.metric("vllm:prefix_cache_hits_total"), 3 * BLOCK):
         assert_same(decode.complete(longer, **SHORT), expected(longer))
 
 
@@ -193,7 +195,7 @@ def test_a_bad_ticket_fails_its_own_request_alone(engines, lone):
     prefill, decode = engines["prefill"], engines["decode"]
     prompt = random_prompt(100)
     ticket = prefill.prefill(prompt)
-    with rises(lambda: decode.fallbacks(reason="bad_ticket"), 1), pytest.raises(HttpError, match="HTTP 500"):
+    with rises(decode.fallbacks(reason="bad_ticket"), 1), pytest.raises(HttpError, match="HTTP 500"):
         decode.complete(prompt, {"do_remote_prefill": True})
     with rises(decode.loaded_tokens, 99):
         assert_same(decode.complete(prompt, ticket), lone.complete(prompt))
@@ -224,8 +226,7 @@ def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
 def test_every_series_in_the_dashboard_the_alerts_and_the_manual_exists(engines):
     root, decode = Path(__file__).parents[2], engines["decode"]
     hand_off(engines["prefill"], decode, random_prompt(10))
-    with decode.open("/metrics") as response:
-        served = response.read().decode()
+    served = decode.metrics_page()
     names = set(re.findall(r"^(?:# TYPE )?(vllm:\w+)", served, re.MULTILINE))
     files = ("launch/monitoring/dashboard.json", "launch/monitoring/alerts.yaml", "docs/metrics.md")
     named = {file: set(re.findall(r"vllm:\w+", (root / file).read_text())) for file in files}

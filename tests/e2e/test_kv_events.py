@@ -46,10 +46,10 @@ def engines():
 
 
 def heard(engine):
-    """The subscriber, once it has applied all that came before a request that serves as an end mark."""
-    mark, subscriber = random_prompt(UNIT + 2), engine.subscriber
-    engine.complete(mark, max_tokens=1)
-    while not any(entry.tokens == tuple(mark[:UNIT]) for entry in subscriber.entries.values()):
+    """The subscriber, brought up to date: it applies events until those of a sentinel request come."""
+    sentinel, subscriber = random_prompt(UNIT + 2), engine.subscriber
+    engine.complete(sentinel, max_tokens=1)
+    while not any(entry.tokens == tuple(sentinel[:UNIT]) for entry in subscriber.entries.values()):
         for event in subscriber.receive():
             subscriber.apply(event)
     return subscriber
@@ -86,7 +86,7 @@ def test_a_failed_load_announces_nothing(engines):
     since, ticket = len(heard(d).history), p.prefill(random_prompt(BLOCK + 100))
     with pytest.raises(HttpError, match="HTTP 500"):
         d.complete(random_prompt(BLOCK + 100), ticket)
-    assert [what for what, _ in steps(heard(d), since)].count("stored") == 1  # The end mark.
+    assert [what for what, _ in steps(heard(d), since)].count("stored") == 1  # The sentinel's.
 
 
 def test_promotion_and_eviction_remove_every_boundary(engines):

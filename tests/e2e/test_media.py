@@ -12,9 +12,9 @@ from tests.e2e.fleet import (
     PREFILL_LEG,
     SMALL_STAGING,
     HttpError,
+    Metric,
     Spec,
     assert_clean,
-    eventually,
     fleet,
     rises,
     scratch,
@@ -100,7 +100,12 @@ def alone(engine, colour, **fields):
 
 
 def encoded(engine):
-    return sum(map(int, re.findall(r"encoder inputs: (\d+)", engine.log.read_text())))
+    """How many images the engine has encoded, by its log."""
+    return Metric(engine, lambda: sum(map(int, re.findall(r"encoder inputs: (\d+)", engine.log.read_text()))))
+
+
+def preemptions(engine):
+    return engine.metric("vllm:num_preemptions_total").read()
 
 
 @pytest.fixture(scope="module")
@@ -116,14 +121,16 @@ def expected(engines):
 def test_each_image_gets_its_own_kv_and_the_decoder_encodes_neither(pair, references):
     p, d = pair
     prompts = []
-    with rises(lambda: encoded(d), 0):
+    for engine in pair:
+        engine.post("/reset_encoder_cache", {})
+    assert p.post("/reset_prefix_cache", {})["success"]
+    with rises(encoded(p), 2), rises(encoded(d), 0):
         for colour in references:
             ticket, prompt = prefill(p, colour)
             with rises(d.loaded_tokens, len(prompt) - 1):
                 answer = chat(d, colour, ticket)
             assert said(answer) == references[colour]
             prompts.append(prompt)
-    assert encoded(p) == 2
     assert prompts[0] == prompts[1]
     assert said(answer) != references["red"]
 
@@ -139,7 +146,7 @@ def test_swapped_tickets_still_find_their_own_image(pair, references):
 def test_the_kv_of_another_image_is_not_taken(pair, references):
     p, d = pair
     ticket, _ = prefill(p, "red")
-    with rises(d.loaded_tokens, 0), rises(lambda: d.fallbacks(reason="mismatch"), 1):
+    with rises(d.loaded_tokens, 0), rises(d.fallbacks(reason="mismatch"), 1):
         assert said(chat(d, "blue", ticket)) == references["blue"]
 
 
@@ -170,11 +177,12 @@ def test_an_image_that_is_only_metadata_is_served_from_kv_or_fails_alone(pair, r
 def test_a_loaded_request_that_is_preempted_encodes_its_image_after_all(pair, expected):
     p, d = pair
     d.post("/reset_encoder_cache", {})
+    before = preemptions(d)
     tickets = [prefill(p, "red")[0] for _ in range(2)]
-    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 0), ThreadPoolExecutor() as clients:
+    with rises(encoded(d), 1), rises(d.fallbacks(), 0), ThreadPoolExecutor() as clients:
         answers = list(clients.map(lambda ticket: chat(d, "red", ticket, max_tokens=LONG), tickets))
     assert [said(answer) for answer in answers] == [expected[LONG]] * 2
-    assert d.metric("vllm:num_preemptions_total") > 0
+    assert preemptions(d) > before
 
 
 def test_one_image_is_shared_by_requests_of_every_fate(pair, expected):
@@ -182,7 +190,7 @@ def test_one_image_is_shared_by_requests_of_every_fate(pair, expected):
     spent = prefill(p, "red")[0]
     chat(d, "red", spent)
     d.post("/reset_encoder_cache", {})
-    preempted = d.metric("vllm:num_preemptions_total")
+    before = preemptions(d)
     tickets = [prefill(p, "red")[0] for _ in range(5)]
 
     def finish(length):
@@ -197,7 +205,7 @@ def test_one_image_is_shared_by_requests_of_every_fate(pair, expected):
 
     calls = [(finish, LONG), (fail_to_load, LONG), (abort, LONG), (finish, LONG)]
     calls += [(finish, 2), (abort, LONG), (fail_to_load, 2)]
-    with rises(lambda: encoded(d), 1), rises(d.fallbacks, 2), ThreadPoolExecutor(len(calls)) as clients:
+    with rises(encoded(d), 1), rises(d.fallbacks(), 2), ThreadPoolExecutor(len(calls)) as clients:
         for client in [clients.submit(*call) for call in calls]:
             client.result()
-    eventually(lambda: d.metric("vllm:num_preemptions_total") > preempted, True)
+    assert preemptions(d) > before

@@ -7,7 +7,6 @@ import contextlib
 import json
 import re
 import sys
-import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,9 +14,9 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from nixl_connector.tools.client import fetch, loaded_tokens
 from nixl_connector.tools.host import cpu_environment, free_port
-from nixl_connector.tools.process import Server, direct_http, wait_healthy
-from nixl_connector.tools.up.demo import TOKENS, sum_by_label
+from nixl_connector.tools.process import Server, wait_healthy
 from tests.e2e.fleet import FLAGS, arguments, model
 from tests.support import vllms
 from tests.support.installs import LAUNCH, run
@@ -40,7 +39,7 @@ PREFILL_PARAMS = {
 def fleet(from_git, tmp_path_factory):
     logs, port = tmp_path_factory.mktemp("logs"), free_port()
     options = ["--router", "vllm-router", "--demo", "--port", port, "--log-dir", logs]
-    options += ["--gpus", "0,1", "--", *arguments(FLAGS | {"--host": None})]  # Both are the stand-in.
+    options += ["--gpus", "0,1", "--", *arguments(FLAGS)]  # Both are the stand-in.
     options += ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": EXTRA_CONFIG})]
     command = from_git.command("nixl-connector", "up", model(), *options)
     env = from_git.env | cpu_environment() | vllms.serving_environment(vllms.NEWEST)
@@ -54,7 +53,7 @@ def fleet(from_git, tmp_path_factory):
             for side in ("prefill", "decode")
         )
         for url in (p, d):
-            assert json.load(direct_http.open(f"{url}/version")) == {"version": vllms.NEWEST}
+            assert json.loads(fetch(f"{url}/version")) == {"version": vllms.NEWEST}
         port = free_port()
         command = from_git.command("nixl-connector", "route", "--prefill", p, "--decode", d, "--port", port)
         url = f"http://127.0.0.1:{port}"
@@ -63,22 +62,13 @@ def fleet(from_git, tmp_path_factory):
         yield SimpleNamespace(p=p, d=d, vllm_router=up.url, ours=ours.url)
 
 
-def post(url, body, **headers):
-    headers = {"Content-Type": "application/json", **headers}
-    with direct_http.open(
-        urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120
-    ) as answer:
-        return answer.read().decode()
-
-
 def tokens_received(url):
-    with direct_http.open(f"{url}/metrics") as answer:
-        return sum_by_label(answer.read().decode(), *TOKENS).get("external_kv_transfer", 0)
+    return loaded_tokens(fetch(f"{url}/metrics"))
 
 
 @contextlib.contextmanager
 def receiving(url):
-    """Set `.tokens` to how many the engine must have received by the end."""
+    """Asserts that the engine receives `.tokens` tokens, which the body sets. It cannot check for none."""
     before, expected = tokens_received(url), SimpleNamespace(tokens=None)
     yield expected
     eventually(lambda: tokens_received(url) != before)
@@ -90,15 +80,14 @@ def completion():
     return body | {"cache_salt": uuid.uuid4().hex}
 
 
-def logprobs(url, body, **headers):
-    return json.loads(post(f"{url}/v1/completions", body, **headers))["choices"][0]["logprobs"][
-        "token_logprobs"
-    ]
+def logprobs(url, body, headers=None):
+    answer = json.loads(fetch(f"{url}/v1/completions", body, headers))
+    return answer["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def prefill(fleet, body):
     leg = body | {"max_tokens": 1, "min_tokens": 1, "stream": False, "kv_transfer_params": PREFILL_PARAMS}
-    return json.loads(post(f"{fleet.p}/v1/completions", leg))["kv_transfer_params"]
+    return json.loads(fetch(f"{fleet.p}/v1/completions", leg))["kv_transfer_params"]
 
 
 @pytest.fixture(scope="module")
@@ -141,9 +130,9 @@ def test_a_push_router_that_builds_the_ticket_from_its_own_flags(fleet, lone):
     params = flags | {"do_remote_prefill": True, "do_remote_decode": False, "tp_size": 1, "pp_size": 1}
     params |= {"remote_request_id": "shared", "transfer_id": "shared"}
     with receiving(fleet.d) as expected, ThreadPoolExecutor() as pool:
-        answer = pool.submit(logprobs, fleet.d, body | {"kv_transfer_params": params}, **header)
+        answer = pool.submit(logprobs, fleet.d, body | {"kv_transfer_params": params}, header)
         leg = body | {"max_tokens": 1, "stream": True, "kv_transfer_params": PREFILL_PARAMS}
-        post(f"{fleet.p}/v1/completions", leg, **header)
+        fetch(f"{fleet.p}/v1/completions", leg, header)
         assert answer.result() == lone
         expected.tokens = len(PROMPT) - 1
 
@@ -184,7 +173,7 @@ def test_our_router_brings_a_conversation_back_to_the_prefill_engine(fleet, clie
     first = chat(client, messages, salt)
     assert first.kv_transfer_params is None
     # Or its own cache would hold the first turn.
-    assert json.loads(post(f"{fleet.p}/reset_prefix_cache?reset_running_requests=true", {}))["success"]
+    assert json.loads(fetch(f"{fleet.p}/reset_prefix_cache?reset_running_requests=true", {}))["success"]
     before = tokens_received(fleet.p)
     chat(
         client,
@@ -223,7 +212,7 @@ def test_our_router_commands_the_whole_fleet(fleet, lone):
         ("reset_prefix_cache", {"reset_running_requests": True}),
         ("resume", {}),
     ]:
-        report = json.loads(post(f"{fleet.ours}/{path}", body))
+        report = json.loads(fetch(f"{fleet.ours}/{path}", body))
         assert [engine["success"] for engine in report["engines"]] == [True, True], report
     with receiving(fleet.d) as expected:
         assert logprobs(fleet.ours, completion()) == lone

@@ -19,7 +19,7 @@ from tests.support.installs import LAUNCH
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
-VLLM_ARGUMENTS = arguments(FLAGS | {"--host": None})
+VLLM_ARGUMENTS = arguments(FLAGS)
 
 
 @pytest.fixture

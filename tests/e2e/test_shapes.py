@@ -37,7 +37,7 @@ def spec(kind, flags, **options):
 def pair(request, engines):
     yield engines if request.param == "there" else engines[::-1]
     assert_clean(*engines)
-    assert [engine.fallbacks() for engine in engines] == [0, 0]
+    assert [engine.fallbacks().read() for engine in engines] == [0, 0]
 
 
 class TestSlidingWindowAcrossTpAndBlockSize:
@@ -55,7 +55,7 @@ class TestSlidingWindowAcrossTpAndBlockSize:
     # At 127 and 159 the oldest token in the decoder's window is the last of a block.
     @pytest.mark.parametrize("length", [2, 33, 65, WINDOW + 1, 127, 159, 300])
     def test_the_answer_is_right(self, engines, pair, length):
-        prompt = random_prompt(length, seed=f"{length} {pair[0].port}")
+        prompt = random_prompt(length, seed=f"{length} {pair[0].side_port}")
         assert_same(hand_off(*pair, prompt), engines[0].alone(prompt))
 
     def test_only_the_window_moves(self, pair):
@@ -63,7 +63,7 @@ class TestSlidingWindowAcrossTpAndBlockSize:
         block = decode.flags["--block-size"]
         window_blocks = -(-(self.WINDOW - 1) // block)
         expected = (384 + window_blocks * block) * self.TOKEN_BYTES
-        with rises(lambda: decode.metric("vllm:nixl_received_bytes_total"), expected):
+        with rises(decode.metric("vllm:nixl_received_bytes_total"), expected):
             hand_off(prefill, decode, random_prompt(385))
 
     def test_a_prefix_hit_on_either_side(self, engines, pair):
@@ -116,7 +116,7 @@ class TestFp8AcrossBlockSize(ByLogprobs):
             yield started
 
     def test_a_value_is_one_byte(self, pair):
-        with rises(lambda: pair[1].metric("vllm:nixl_received_bytes_total"), 64 * 4 * 4 * 2 * 64):
+        with rises(pair[1].metric("vllm:nixl_received_bytes_total"), 64 * 4 * 4 * 2 * 64):
             hand_off(*pair, random_prompt(65))
 
 
@@ -176,13 +176,12 @@ class TestMamba2AcrossTp(Recurrent):
         engine = pair[side]
         cached = random_prompt(700, seed=f"{side} {pair[0].spec.flags}")
         engine.complete(cached, max_tokens=1)
-        prompt, before = cached + random_prompt(30, seed=0), engine.metric("vllm:prefix_cache_hits_total")
-        loaded, ticket = pair[1].loaded_tokens(), pair[0].prefill(prompt)
-        with rises(lambda: pair[1].metric("vllm:request_success_total"), 1):
-            answer = pair[1].complete(prompt, ticket, **self.DISTRIBUTION)
-        hit = engine.metric("vllm:prefix_cache_hits_total") - before
+        prompt, hits = cached + random_prompt(30, seed=0), engine.metric("vllm:prefix_cache_hits_total")
+        hits_before, loaded_before = hits.read(), pair[1].loaded_tokens.read()
+        answer = pair[1].complete(prompt, pair[0].prefill(prompt), **self.DISTRIBUTION)
+        hit = hits.read() - hits_before
         assert hit > 0
-        assert pair[1].loaded_tokens() - loaded == len(prompt) - 1 - side * hit
+        assert pair[1].loaded_tokens.read() - loaded_before == len(prompt) - 1 - side * hit
         self.assert_alike(answer, pair[1].alone(prompt, **self.DISTRIBUTION))
 
 
@@ -216,14 +215,10 @@ class TestDataParallelAndSpeculation:
     def test_each_rank_is_a_peer_of_its_own(self, engines, source, target):
         parallel, _ = engines
         prompt = random_prompt(200)
-
-        def loaded():
-            labels = {"source": "external_kv_transfer", "engine": str(target)}
-            return parallel.metric("vllm:prompt_tokens_by_source_total", **labels)
-
+        labels = {"source": "external_kv_transfer", "engine": str(target)}
         ticket = parallel.prefill(prompt, headers={"X-data-parallel-rank": str(source)})
         assert ticket["remote_port"] == parallel.side_port + source
-        with rises(loaded, len(prompt) - 1):
+        with rises(parallel.metric("vllm:prompt_tokens_by_source_total", **labels), len(prompt) - 1):
             answer = parallel.complete(prompt, ticket, headers={"X-data-parallel-rank": str(target)})
         assert_same(answer, parallel.alone(prompt))
 
@@ -263,4 +258,4 @@ class TestDataParallelAndSpeculation:
             prompt = [100] * 6 + [101] * 6 + [100 + token % 2 for token in random_prompt(200)]
             options = {"max_tokens": 24, "allowed_token_ids": [100, 101]}
             assert_same(hand_off(prefill, decode, prompt, **options), plain.alone(prompt, **options))
-        assert speculating.metric("vllm:spec_decode_num_draft_tokens_total") > 0
+        assert speculating.metric("vllm:spec_decode_num_draft_tokens_total").read() > 0

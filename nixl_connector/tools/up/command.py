@@ -10,19 +10,23 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
+from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.errors import CommandError
-from nixl_connector.tools import arguments, host
-from nixl_connector.tools.process import POLL_S, Server, stop
-from nixl_connector.tools.up import plan, vllm_args
+from nixl_connector.tools import arguments, host, launcher, vllm_args
+from nixl_connector.tools.launcher import Launch
+from nixl_connector.tools.process import POLL_S, Server
 from nixl_connector.tools.up.demo import run_demo
 from nixl_connector.tools.up.progress import wait_showing_progress
 
 DEFAULT_PORT = 8000
 SIDES = ("prefill", "decode")
+# Variables that the launcher sets, but for which a value that the user has exported wins.
+USER_MAY_SET = ("CUDA_DEVICE_ORDER", *host.cpu_environment())
 _ARGUMENT_FLAGS = ("--prefill-args", "--decode-args", "--vllm-args")
 
 UNKNOWN_OPTION_HINT = "Put vLLM's own options after --, as in: up MODEL -- --max-model-len 4096"
@@ -77,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare(words: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--decode-args --enforce-eager` for an option of ours."""
+    """Joins `--decode-args --enforce-eager` with "=", or argparse would take the value for an option."""
     prepared = []
     remaining = iter(words)
     for word in remaining:
@@ -112,19 +116,22 @@ def _gpu_ids(text: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     engines = _plan_engines(args)
-    router = plan.plan_router(args.router, engines, args.host, _port(args), args.enable_admin, host.free_port)
-    waves = [*plan.in_waves(engines), [router]]
+    router = launcher.plan_router(args.router, engines, args.host, _port(args), admin=args.enable_admin)
+    waves = [*launcher.in_waves(engines), [router]]
     if args.dry_run:
-        print(plan.as_script(waves))
+        print(_as_script(waves))
         return 0
     if args.router == "vllm-router" and host.installed_version("vllm-router") is None:
         raise CommandError("vllm-router is not installed here. Run `pip install vllm-router`.")
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    servers: list[Server] = []
-    with _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP), contextlib.ExitStack() as stack:
-        stack.callback(stop, servers)
-        _start(waves, args, console, servers)
+    log_dir = (args.log_dir or Path(tempfile.mkdtemp(prefix="nixl-connector-"))).expanduser()
+    console.print(f"Starting {args.prefill} prefill and {args.decode} decode. Logs are in {log_dir}")
+    wait = partial(wait_showing_progress, timeout_s=args.start_timeout, console=console)
+    with (
+        _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP),
+        launcher.running(waves, log_dir, wait) as servers,
+    ):
         if args.demo or args.once:
             print(f"\n{_demo(engines, router, servers)}\n", flush=True)
         if not args.once:
@@ -142,21 +149,24 @@ def _ending_like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
         yield
 
 
-def _plan_engines(args: argparse.Namespace) -> list[plan.Launch]:
+def _plan_engines(args: argparse.Namespace) -> list[Launch]:
     sides = []
     for name in SIDES:
         tp, own = getattr(args, f"{name}_tp"), getattr(args, f"{name}_args")
         arguments = [*(args.vllm_args or []), *(own or []), *([vllm_args.TP, str(tp)] if tp else [])]
-        sides.append(plan.Side(name, getattr(args, name), arguments))
+        sides.append(launcher.Side(name, getattr(args, name), arguments))
     gpus = _gpus(args, wanted=sum(side.engines * side.workers_per_engine for side in sides))
-    engines = plan.plan_engines(args.model, sides, gpus, len(os.sched_getaffinity(0)), host.free_port)
-    admin = {"VLLM_SERVER_DEV_MODE": "1"} if args.enable_admin else {}
-    exported = {name: os.environ[name] for name in plan.USER_MAY_SET if name in os.environ}
-    return [dataclasses.replace(engine, env={**engine.env, **exported, **admin}) for engine in engines]
+    env = {name: os.environ[name] for name in USER_MAY_SET if name in os.environ}
+    if args.enable_admin:
+        env["VLLM_SERVER_DEV_MODE"] = "1"
+    if not args.dry_run:
+        env[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
+    engines = launcher.plan_engines(args.model, sides, gpus)
+    return [dataclasses.replace(engine, env={**engine.env, **env}) for engine in engines]
 
 
 def _gpus(args: argparse.Namespace, wanted: int) -> list[str] | None:
-    """None for a CPU build. A dry run can be made anywhere, and assumes the GPUs that it does not find."""
+    """The GPUs to use, or None for a CPU build. A dry run that finds none assumes as many as it wants."""
     version = host.installed_version("vllm")
     if args.dry_run and args.gpus:
         return list(args.gpus)
@@ -165,7 +175,7 @@ def _gpus(args: argparse.Namespace, wanted: int) -> list[str] | None:
             "vLLM is not installed beside nixl-connector. Install nixl-connector into the environment "
             "that has vLLM, or run `make demo` in a clone to get a CPU build."
         )
-    if version is not None and "cpu" in version.partition("+")[2]:
+    if version is not None and host.is_cpu_build(version):
         if args.gpus:
             raise CommandError(f"--gpus was given, but vLLM {version} is a CPU build")
         return None
@@ -176,7 +186,7 @@ def _gpus(args: argparse.Namespace, wanted: int) -> list[str] | None:
 
 
 def _port(args: argparse.Namespace) -> int:
-    """Checked now, not after the engines have loaded."""
+    """The router's port, checked here so that a taken one is refused before the engines load."""
     port: int = args.port or DEFAULT_PORT
     if args.dry_run:
         return port
@@ -187,37 +197,37 @@ def _port(args: argparse.Namespace) -> int:
     return port
 
 
-def _start(
-    waves: Sequence[Sequence[plan.Launch]], args: argparse.Namespace, console: Console, servers: list[Server]
-) -> None:
-    """Adds each to `servers` as it starts, so that the caller can stop them whatever happens."""
-    log_dir = (args.log_dir or Path(tempfile.mkdtemp(prefix="nixl-connector-"))).expanduser()
-    secret = {plan.SECRET_VARIABLE: os.environ.get(plan.SECRET_VARIABLE) or secrets.token_hex(32)}
-    console.print(f"Starting {args.prefill} prefill and {args.decode} decode. Logs are in {log_dir}")
+def _as_script(waves: Sequence[Sequence[Launch]]) -> str:
+    """The launch as a shell script. It makes the secret when it runs, so that none is ever printed."""
+    lines = [f'export {SECRET_VARIABLE}="${{{SECRET_VARIABLE}:-$(openssl rand -hex 32)}}"']
     for wave in waves:
         for launch in wave:
-            env = launch.env if launch.side == "router" else {**launch.env, **secret}
-            log = log_dir / f"{launch.name}.log"
-            servers.append(Server(launch.name, launch.argv, url=launch.url, log=log, env=env))
-        wait_showing_progress(servers[-len(wave) :], args.start_timeout, console)
+            env = " ".join(f"{name}={shlex.quote(value)}" for name, value in launch.env.items())
+            command = " \\\n  ".join(filter(None, [env, shlex.join(launch.command)]))
+            lines += ["", f"# {launch.name}", f"{command} &"]
+        lines.append("")
+        if wave is not waves[-1]:
+            lines += [f"until curl -sf {launch.url}/health; do sleep 1; done" for launch in wave]
+    return "\n".join([*lines, "wait"])
 
 
-def _demo(engines: Sequence[plan.Launch], router: plan.Launch, servers: Sequence[Server]) -> str:
+def _demo(engines: Sequence[Launch], router: Launch, servers: Sequence[Server]) -> str:
     decoders = [engine for engine in engines if engine.side == "decode"]
     keys = [*vllm_args.take(decoders[0].command, "--api-key")[0], os.environ.get("VLLM_API_KEY")]
     try:
         return run_demo(router.url, [engine.url for engine in decoders], keys[0])
     except CommandError:
         for server in servers:
-            server.raise_if_dead()  # The better explanation, if there is one.
+            server.raise_if_dead()  # A server's death explains more than the failed request does.
         raise
 
 
 def _watch(servers: Sequence[Server]) -> None:
+    """Returns on Ctrl-C, and raises if a server dies first."""
     try:
         while True:
             for server in servers:
                 server.raise_if_dead()
             time.sleep(POLL_S)
-    except KeyboardInterrupt:  # The ordinary way to end.
+    except KeyboardInterrupt:
         return

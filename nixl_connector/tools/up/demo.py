@@ -2,49 +2,37 @@
 
 import http.client
 import json
-import re
 import time
 import urllib.error
-import urllib.request
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nixl_connector.errors import CommandError
-from nixl_connector.tools.process import POLL_S, direct_http, plain_lines
+from nixl_connector.tools import client
+from nixl_connector.tools.process import POLL_S, plain_lines
 
 QUESTION = "In one sentence, why is the sky blue?"
 MAX_TOKENS = 64
-REQUEST_TIMEOUT_S = 600
 METRICS_DELAY_S = 10  # An engine publishes its figures with a later step than the answer's.
-
-TOKENS = ("vllm:prompt_tokens_by_source_total", "source")
-BYTES = ("vllm:nixl_received_bytes_total", "path")
-SECONDS = ("vllm:nixl_phase_seconds_sum", "phase")
-
-
-@dataclass(frozen=True)
-class Moved:
-    tokens: float
-    bytes_by_path: Mapping[str, float]
-    seconds_by_phase: Mapping[str, float]
+RECEIVED_BYTES = "vllm:nixl_received_bytes_total"
 
 
 def run_demo(router_url: str, decode_urls: Sequence[str], api_key: str | None) -> str:
-    """The report. The engines must be fresh, since their counters are taken as this request's."""
+    """Returns the report. The engines must be new, as all that they have counted goes into it."""
     model = json.loads(_fetch(f"{decode_urls[0]}/v1/models", api_key))["data"][0]["id"]
     started_at = time.monotonic()
     text, prompt_tokens = _ask(router_url, model, api_key)
     elapsed_s = time.monotonic() - started_at
-    moved = _wait_for_figures(decode_urls)
-    paths = " and ".join(path for path, size in moved.bytes_by_path.items() if size)
-    phases = ", ".join(f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in moved.seconds_by_phase.items())
+    page = _wait_for_metrics(decode_urls)
+    bytes_by_path = client.totals_by(page, RECEIVED_BYTES, "path")
+    seconds_by_phase = client.totals_by(page, "vllm:nixl_phase_seconds_sum", "phase")
+    paths = " and ".join(path for path, size in bytes_by_path.items() if size)
+    phases = ", ".join(f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in seconds_by_phase.items())
     rows = {
         "Question": QUESTION,
         "Answer": " ".join(plain_lines(text)).strip(),
-        "KV moved": f"{moved.tokens:.0f} of {prompt_tokens} prompt tokens, "
-        f"{sum(moved.bytes_by_path.values()) / 2**20:.2f} MiB",
+        "KV moved": f"{client.loaded_tokens(page):.0f} of {prompt_tokens} prompt tokens, "
+        f"{sum(bytes_by_path.values()) / 2**20:.2f} MiB",
         "Path": paths,
         "Hand-off": phases,
         "Request": f"{elapsed_s:.2f} s",
@@ -67,14 +55,13 @@ def _ask(url: str, model: str, api_key: str | None) -> tuple[str, int]:
     return text, answer["usage"]["prompt_tokens"]
 
 
-def _wait_for_figures(decode_urls: Sequence[str]) -> Moved:
+def _wait_for_metrics(decode_urls: Sequence[str]) -> str:
+    """The decode engines' /metrics, joined, once they show a load."""
     deadline = time.monotonic() + METRICS_DELAY_S
     while True:
-        metrics = "\n".join(_fetch(f"{url}/metrics") for url in decode_urls)
-        tokens = sum_by_label(metrics, *TOKENS).get("external_kv_transfer", 0)
-        moved = Moved(tokens, sum_by_label(metrics, *BYTES), sum_by_label(metrics, *SECONDS))
-        if moved.tokens and any(moved.bytes_by_path.values()):
-            return moved
+        page = "\n".join(_fetch(f"{url}/metrics") for url in decode_urls)
+        if client.loaded_tokens(page) and client.total(page, RECEIVED_BYTES):
+            return page
         if time.monotonic() > deadline:
             raise CommandError(
                 "the request was answered, but the decode engine reports no KV received. Either it computed "
@@ -83,22 +70,9 @@ def _wait_for_figures(decode_urls: Sequence[str]) -> Moved:
         time.sleep(POLL_S)
 
 
-def sum_by_label(metrics: str, name: str, label: str) -> dict[str, float]:
-    """Adds up a Prometheus series over engines and ranks."""
-    sums: dict[str, float] = defaultdict(float)
-    for key, value in re.findall(rf'^{re.escape(name)}\{{(?:.*,)?{label}="(\w+)".*\}} (\S+)$', metrics, re.M):
-        sums[key] += float(value)
-    return dict(sums)
-
-
 def _fetch(url: str, api_key: str | None = None, body: Mapping[str, Any] | None = None) -> str:
-    headers = {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    )
-    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
     try:
-        with direct_http.open(request, timeout=REQUEST_TIMEOUT_S) as response:
-            return str(response.read().decode())
+        return client.fetch(url, body, {"Authorization": f"Bearer {api_key}"} if api_key else {})
     except urllib.error.HTTPError as error:
         raise CommandError(
             f"{url} answered {error.code}: {error.read(1000).decode(errors='replace')}"

@@ -39,6 +39,7 @@ def after(words, flag):
     return words[words.index(flag) + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "tp", "expected"), [(0, "1", ["1", "1"]), (3, "1", ["1", "2"]), (8, "2", ["2", "2"])]
 )
@@ -50,6 +51,7 @@ def test_one_host_splits_its_gpus(call, gpus, tp, expected):
     assert (words[2], words[-1]) == ("my model", "--demo")
 
 
+@pytest.mark.slow
 def test_several_hosts_wants_a_secret_and_takes_settings(call):
     status, errors, calls = call("several-hosts.sh", "decode", "m")
     assert (status, calls) == (1, []) and "same secret" in errors
@@ -65,6 +67,7 @@ def test_several_hosts_wants_a_secret_and_takes_settings(call):
     assert env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == after(words, "--host") == "192.0.2.7"
 
 
+@pytest.mark.slow
 def test_slurm_starts_an_engine_a_node_and_a_router(call):
     programs = {
         "scontrol": "printf 'n1\\nn2\\nn3\\n'",

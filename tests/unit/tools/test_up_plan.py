@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from nixl_connector.cli import main
-from nixl_connector.tools import host
-from nixl_connector.tools.up import plan, vllm_args
+from nixl_connector.tools import host, vllm_args
+from nixl_connector.tools.up.command import USER_MAY_SET
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(host, "installed_version", {"vllm": vllm}.get)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
 
-    for name in plan.USER_MAY_SET:
+    for name in USER_MAY_SET:
         monkeypatch.delenv(name, raising=False)
     describe()
     return describe
@@ -45,7 +45,6 @@ def dry_run(machine, capsys):
     def run(*words, model="m"):
         assert main(["up", model, "--dry-run", *words]) == 0
         run.script = capsys.readouterr().out
-        subprocess.run(["sh", "-n"], input=run.script, text=True, check=True)
         blocks = [block for block in run.script.split("\n\n") if block.startswith("# ")]
         return {block.split()[1]: Printed(block) for block in blocks}
 
@@ -98,6 +97,22 @@ def test_the_users_connector_settings_are_laid_over_ours(dry_run):
         "kv_connector_extra_config": {"bidirectional_kv_xfer": "True", "transfer_path": "staged"},
     }
     assert prefill.config["kv_role"] == "kv_both"
+
+
+@pytest.mark.parametrize(
+    ("value", "role"),
+    [(True, "kv_both"), ("yes", "kv_both"), (" On", "kv_both"), ("off", "kv_producer"), ("?", "kv_producer")],
+)
+def test_bidirectional_kv_xfer_is_read_as_the_engine_reads_it(dry_run, value, role):
+    config = json.dumps({"kv_connector_extra_config": {"bidirectional_kv_xfer": value}})
+    assert dry_run("--", "--kv-transfer-config", config)["prefill-0"].config["kv_role"] == role
+
+
+@pytest.mark.slow
+def test_the_script_is_valid_shell(dry_run, machine):
+    machine(gpus=1)
+    dry_run("--router", "vllm-router", "--prefill", "2", model="/my models/it's $(here)")
+    assert subprocess.run(["sh", "-n"], input=dry_run.script, text=True).returncode == 0
 
 
 def test_text_stays_text_and_the_secret_is_never_printed(dry_run, monkeypatch):

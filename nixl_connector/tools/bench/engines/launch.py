@@ -11,7 +11,7 @@ from nixl_connector.tools.bench.channel import RunError
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.process import Server
 
-# There we may shape the loopback device, without privileges and without touching the host's.
+# In a namespace of our own we may shape the loopback device without privileges, and leave the host's alone.
 PRIVATE_NETWORK = ("unshare", "--user", "--map-root-user", "--net")
 TIMEOUT_S = 1200
 

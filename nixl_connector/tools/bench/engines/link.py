@@ -3,7 +3,8 @@
 import contextlib
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
+
+import psutil
 
 
 def bring_up() -> None:
@@ -24,8 +25,7 @@ def shaped(bytes_per_s: float) -> Iterator[None]:
 
 
 def carried_bytes() -> int:
-    counters = dict(line.split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:])
-    return next(int(values.split()[0]) for name, values in counters.items() if name.strip() == "lo")
+    return int(psutil.net_io_counters(pernic=True)["lo"].bytes_recv)
 
 
 def _run(command: str) -> str:

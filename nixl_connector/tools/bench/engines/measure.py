@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nixl_connector.config import SECRET_VARIABLE
+from nixl_connector.tools import client
 from nixl_connector.tools.bench.cells import ucx_environment
 from nixl_connector.tools.bench.engines import link, model
 from nixl_connector.tools.bench.engines.deployment import (
@@ -21,7 +22,6 @@ from nixl_connector.tools.bench.engines.deployment import (
     Json,
     complete,
     deploy,
-    metric,
     metrics_page,
     post,
 )
@@ -99,7 +99,7 @@ class Measurements:
         return figures, timeline
 
     def _timeline(self) -> Timeline:
-        """A run of its own, since watching costs time. A chunk has ended when P's cache use rises."""
+        """Samples the wire and P's chunks during one more request. A chunk ends when P's cache use rises."""
         prompt, chunk_ends_s, wire = self._new_prompt(), [], []
         not_kv_bytes, used = link.carried_bytes(), 0.0
         with ThreadPoolExecutor(1) as pool:
@@ -110,13 +110,14 @@ class Measurements:
                 not_kv_bytes += len(page)
                 now_s = time.perf_counter() - started
                 wire.append((now_s, link.carried_bytes() - not_kv_bytes))
-                if (now_used := metric(page, "vllm:kv_cache_usage_perc")) > used:
+                if (now_used := client.total(page, "vllm:kv_cache_usage_perc")) > used:
                     chunk_ends_s.append(now_s)
                     used = now_used
                 time.sleep(SAMPLE_PERIOD_S)
         return Timeline(self._engines.contender, chunk_ends_s, wire, request.result())
 
     def _p99_gap_s(self, meanwhile: Callable[[], None]) -> float:
+        """The 99th percentile of the gaps between a stream's tokens on D while `meanwhile` runs."""
         arrivals: list[float] = []
         begun, enough = threading.Event(), threading.Event()
         fields = {"stream": True, "ignore_eos": True, "logprobs": None, "max_tokens": model.MAX_TOKENS - 16}
@@ -155,7 +156,7 @@ class Measurements:
         return elapsed_s
 
     def _check(self) -> None:
-        """D must have loaded every prompt, and have drawn from it the logprobs that P draws."""
+        """Raises unless D has loaded every prompt since the last check, and answered with P's logprobs."""
         answers, self._unchecked = self._unchecked, []
         for prompt, answer in answers:
             found, expected = _logprobs(answer), _logprobs(complete(self._engines.prefiller, prompt))
@@ -164,7 +165,8 @@ class Measurements:
                 > self._tolerance
             ):
                 raise ValueError(f"D answered with logprobs {found}, and P with {expected}")
-        before, self._loaded_tokens = self._loaded_tokens, self._engines.loaded_tokens()
+        before = self._loaded_tokens
+        self._loaded_tokens = client.loaded_tokens(metrics_page(self._engines.decoder))
         if self._loaded_tokens - before < (wanted := len(answers) * (model.PROMPT_TOKENS - 1)):
             raise ValueError(f"D loaded {self._loaded_tokens - before:.0f} of {wanted} tokens")
 

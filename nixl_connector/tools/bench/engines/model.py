@@ -8,7 +8,7 @@ CHUNK_TOKENS = 512
 KV_BYTES = 128 * 2**20
 MAX_TOKENS = 16_384
 VOCAB_SIZE = 1024
-# Most CPUs only emulate 16-bit floats. Half the bytes an element take twice the layers.
+# Most CPUs only emulate 16-bit floats. With those, twice the layers give the same KV_BYTES.
 DTYPE_AND_LAYERS = {"cpu": ("float32", 4), "cuda": ("bfloat16", 8)}
 
 

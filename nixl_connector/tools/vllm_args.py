@@ -12,6 +12,7 @@ _SHORT = {"-tp": TP, "-pp": PP, "-dp": DP}
 
 
 def flag_of(word: str) -> str:
+    """The long spelling of the flag in a word such as `-tp` or `--max_model_len=8`."""
     flag = word.partition("=")[0].replace("_", "-")
     return _SHORT.get(flag, flag)
 
@@ -36,7 +37,7 @@ def size(words: Sequence[str], flag: str) -> int:
 
 
 def with_defaults(defaults: Mapping[str, str | None], words: Sequence[str]) -> list[str]:
-    """Puts in front those defaults on which `words` say nothing. None marks a switch."""
+    """Puts in front each default whose flag is not in `words`. A flag with None takes no value."""
     given = {flag_of(word).replace("--no-", "--", 1) for word in words}
     kept = [(flag, value) for flag, value in defaults.items() if flag not in given]
     return [word for pair in kept for word in pair if word is not None] + list(words)

@@ -1,0 +1,191 @@
+"""Plans the commands for real vLLM engines and a router on this host, and starts them.
+
+`up`, `bench` and the tests of real engines all launch through here.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nixl_connector import values
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
+from nixl_connector.errors import CommandError
+from nixl_connector.tools import vllm_args
+from nixl_connector.tools.arguments import http_url
+from nixl_connector.tools.host import cpu_environment, free_port
+from nixl_connector.tools.process import Server, stop
+from nixl_connector.tools.vllm_args import DP, KV_CONFIG, PP, TP
+
+LOOPBACK = "127.0.0.1"
+
+# Run through our own interpreter, so that the engines find this package whatever PATH says.
+_MODULES = {
+    "vllm": "vllm.entrypoints.cli.main",
+    "nixl-connector": "nixl_connector",
+    "vllm-router": "vllm_router.launch_router",
+}
+
+CPU_DEFAULTS = {
+    "--dtype": "float32",  # Most CPUs only emulate 16-bit floats.
+    "--enforce-eager": None,
+    "--max-model-len": "auto",
+    "--kv-cache-memory-bytes": "1000000000",  # Left alone, each engine would take most of the memory.
+}
+# How much of a shared GPU its engines get in all. The rest is for their CUDA contexts and staging slots.
+SHARED_GPU_FRACTION = 0.8
+
+
+@dataclass(frozen=True)
+class Side:
+    """The prefill engines or the decode engines: how many, and their arguments for vLLM."""
+
+    name: str
+    engines: int
+    arguments: Sequence[str]
+
+    @property
+    def workers_per_engine(self) -> int:
+        tp, pp, dp = (vllm_args.size(self.arguments, flag) for flag in (TP, PP, DP))
+        return tp * pp * dp
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One server that is yet to be started."""
+
+    name: str
+    side: str
+    url: str
+    command: Sequence[str]  # As a user would type it.
+    env: Mapping[str, str] = field(default_factory=dict)
+    gpus: Sequence[str] = ()
+
+    def start(self, log_dir: Path, program: Sequence[str] = ()) -> Server:
+        """Starts it without waiting. `program` replaces the command's first word."""
+        program = program or [sys.executable, "-P", "-m", _MODULES[self.command[0]]]
+        log = log_dir / f"{self.name}.log"
+        return Server(self.name, [*program, *self.command[1:]], url=self.url, log=log, env=self.env)
+
+
+@contextlib.contextmanager
+def running(
+    waves: Sequence[Sequence[Launch]], log_dir: Path, wait: Callable[[Sequence[Server]], None]
+) -> Iterator[list[Server]]:
+    """Starts each wave once `wait` has returned for the one before, and stops all servers at the end."""
+    servers: list[Server] = []
+    try:
+        for wave in waves:
+            for launch in wave:
+                servers.append(launch.start(log_dir))
+            wait(servers[-len(wave) :])
+        yield servers
+    finally:
+        stop(servers)
+
+
+def plan_engine(
+    name: str, side: str, model: str, words: Sequence[str], env: Mapping[str, str], gpus: Sequence[str] = ()
+) -> Launch:
+    """Plans one `vllm serve`, with its API and its side channel on free loopback ports."""
+    side_channel = {HOST_VARIABLE: LOOPBACK, PORT_VARIABLE: str(free_port(vllm_args.size(words, DP)))}
+    port = free_port()
+    command = ["vllm", "serve", model, "--host", LOOPBACK, "--port", str(port), *words]
+    return Launch(name, side, http_url(LOOPBACK, port), command, {**side_channel, **env}, gpus)
+
+
+def plan_engines(model: str, sides: Sequence[Side], gpus: Sequence[str] | None) -> list[Launch]:
+    """Plans the engines of both sides, sharing out `gpus`, or the cores if that is None (a CPU build)."""
+    engines = [(side, number) for side in sides for number in range(side.engines)]
+    workers = [side.workers_per_engine for side, _ in engines]
+    assigned = [[] for _ in engines] if gpus is None else _assign_gpus(workers, gpus)
+    tenants = Counter(gpu for own in assigned for gpu in own)
+    launches = []
+    for (side, number), own in zip(engines, assigned, strict=True):
+        if gpus is None:
+            threads = max(1, len(os.sched_getaffinity(0)) // sum(workers))
+            env, defaults = cpu_environment(threads), CPU_DEFAULTS
+        else:
+            env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(own)}
+            defaults = _sharing_defaults(max(tenants[gpu] for gpu in own))
+        words = vllm_args.with_defaults(defaults, _with_connector(side))
+        launches.append(plan_engine(f"{side.name}-{number}", side.name, model, words, env, own))
+    return launches
+
+
+def _assign_gpus(workers: Sequence[int], gpus: Sequence[str]) -> list[list[str]]:
+    """Gives each engine the next GPUs, and starts again from the first when they run out."""
+    if max(workers) > len(gpus):
+        raise CommandError(
+            f"an engine needs {max(workers)} GPUs, but only {','.join(gpus)} can be used. "
+            "Lower --prefill-tp or --decode-tp, or name more with --gpus."
+        )
+    supply = itertools.cycle(gpus)
+    return [list(itertools.islice(supply, count)) for count in workers]
+
+
+def _sharing_defaults(tenants: int) -> dict[str, str | None]:
+    if tenants == 1:
+        return {}
+    return {"--gpu-memory-utilization": f"{SHARED_GPU_FRACTION / tenants:.3g}", "--max-model-len": "auto"}
+
+
+def connector_config(role: str) -> dict[str, str]:
+    """The least --kv-transfer-config that loads this connector."""
+    return {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector", "kv_role": role}
+
+
+def _with_connector(side: Side) -> list[str]:
+    """The side's arguments, with the user's --kv-transfer-config laid over ours."""
+    for flag in ("--host", "--port", "--uds"):
+        if vllm_args.take(side.arguments, flag)[0]:
+            raise CommandError(
+                f"leave {flag} out of vLLM's arguments; clients use up's own --host and --port"
+            )
+    chosen, others = vllm_args.take_kv_config(side.arguments)
+    role = "kv_producer" if side.name == "prefill" else "kv_consumer"
+    extra = chosen.get("kv_connector_extra_config")
+    with contextlib.suppress(ValueError):  # The key is absent, or has a value that the engine will refuse.
+        if isinstance(extra, dict) and values.flag(extra.get("bidirectional_kv_xfer")):
+            role = "kv_both"
+    return [KV_CONFIG, json.dumps(connector_config(role) | chosen, separators=(",", ":")), *others]
+
+
+def plan_router(program: str, engines: Sequence[Launch], host: str, port: int, *, admin: bool) -> Launch:
+    """Plans `nixl-connector route` or `vllm-router` in front of these engines."""
+    options = [word for engine in engines for word in (f"--{engine.side}", engine.url)]
+    options += ["--host", host, "--port", str(port)]
+    if program == "nixl-connector":
+        command = [program, "route", *options, *(["--enable-admin"] if admin else [])]
+        return Launch("router", "router", http_url(host, port), command)
+    dp_sizes = {vllm_args.size(engine.command, DP) for engine in engines}
+    if admin or len(dp_sizes) > 1:
+        raise CommandError(
+            "vllm-router has no --enable-admin, and needs one data-parallel size on both sides"
+        )
+    command = [program, "--vllm-pd-disaggregation", *options]
+    command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
+    if dp_sizes != {1}:
+        command += ["--intra-node-data-parallel-size", str(dp_sizes.pop())]
+    return Launch("router", "router", http_url(host, port), command)
+
+
+def in_waves(engines: Sequence[Launch]) -> list[list[Launch]]:
+    """Groups the engines that can start together.
+
+    Those that share a GPU cannot, as vLLM sizes its cache by how free memory changes while it starts.
+    """
+    waves: list[list[Launch]] = []
+    for engine in engines:
+        for wave in waves:
+            if not any(gpu in other.gpus for other in wave for gpu in engine.gpus):
+                wave.append(engine)
+                break
+        else:
+            waves.append([engine])
+    return waves
