@@ -25,14 +25,14 @@ _SWITCH = {"true": "true", "1": "true", "false": "false", "0": "false"}
 
 @dataclass(frozen=True)
 class Command:
-    """Each option is taken from the query or from a JSON object. None marks one that takes any text."""
+    """An admin route. A client gives its options in the query or in a JSON object."""
 
-    options: Mapping[str, Mapping[str, str] | None]
+    options: Mapping[str, Mapping[str, str] | None]  # The values that each takes, or None for any text.
     decode_first: bool = False
 
 
-# KV flows from prefill to decode. So the source stops, forgets and changes version first, or decode
-# engines could fill up with stale KV again; and it resumes last, when there is someone to take its KV.
+# Prefill engines pause, reset and change version first, or they could fill the decode engines with stale
+# KV again. They resume last, when the decode engines can take their KV.
 COMMANDS = {
     "/reset_prefix_cache": Command({"reset_running_requests": _SWITCH, "reset_external": _SWITCH}),
     "/pause": Command({"mode": {mode: mode for mode in ("abort", "wait", "keep")}, "clear_cache": _SWITCH}),
@@ -42,7 +42,7 @@ COMMANDS = {
 
 
 def engine_request(path: str, query: Mapping[str, str], data: bytes) -> tuple[str, bytes]:
-    """The path and body that each engine is sent, once the client's are found to be sound."""
+    """Checks the client's options, and returns the path and body to send to each engine."""
     body = bodies.parse_request(data) if data.strip() else {}
     known = COMMANDS[path].options
     if unknown := {*query, *body} - known.keys():
@@ -76,7 +76,7 @@ def _check(name: str, value: Any, choices: Mapping[str, str] | None) -> str:
 
 
 async def fan_out(fleet: Fleet, command: Command, call: Call, body: bytes) -> tuple[int, dict[str, Any]]:
-    """One side after the other. A failure stops nothing: as much of the fleet as possible obeys."""
+    """Sends the command to one side and then the other, going on past any engine that fails it."""
     sides = (fleet.decode, fleet.prefill) if command.decode_first else (fleet.prefill, fleet.decode)
     results: list[dict[str, Any]] = []
     for pool in sides:
@@ -107,5 +107,5 @@ async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
 
 
 def _status(results: Sequence[Mapping[str, Any]]) -> int:
-    """As in vLLM, a reset that an engine declines is a 200 that says `"success": false`."""
+    """The status for the client. As in vLLM, a declined reset is a 200 that says `"success": false`."""
     return 200 if all(result["status"] == 200 for result in results) else 502

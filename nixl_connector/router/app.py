@@ -23,7 +23,8 @@ MAX_IN_FLIGHT = 16_384
 BODY_TIMEOUT_S = 120
 MAX_HEADER_BYTES = 32 * 1024  # Of one header. Signed tokens outgrow aiohttp's 8 KiB.
 
-# vLLM's routes that change or expose an engine. Passed on, they would reach just one, for any client.
+# vLLM's routes that change or expose an engine. They are refused: any client could call them, and a call
+# would reach only one engine.
 ENGINE_CONTROL = re.compile(
     r"/(v1/)?(abort_requests|checkpoint/.*|collective_rpc|fault_tolerance/.*|release_kv_cache_memory"
     r"|reset_\w+|scale_elastic_ep|server_info|sleep|wake_up|pause|resume|(start|stop)_profile"
@@ -34,6 +35,8 @@ _FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
 class Router:
+    """Serves every HTTP route, and remembers which decode engine has a conversation or a response."""
+
     def __init__(self, fleet: Fleet, *, max_body_mib: int, enable_admin: bool) -> None:
         self._fleet = fleet
         self._max_body_mib = max_body_mib
@@ -49,7 +52,7 @@ class Router:
         app = web.Application(client_max_size=self._max_body_mib * 2**20, handler_args=limits)
         app.cleanup_ctx.append(self._watching_engines)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        # Cancellation is how a client's hang-up reaches the engines.
+        # When a client hangs up its handler is cancelled, which closes the legs and so aborts them.
         return web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=shutdown_timeout_s
         )
@@ -91,6 +94,7 @@ class Router:
         return web.json_response(counts, status=200 if self._fleet.decode.count_healthy() else 503)
 
     async def _generate(self, request: web.Request, path: str) -> web.StreamResponse:
+        """Serves a completion, chat or Responses request through a prefill and a decode engine."""
         body = bodies.parse_request(await self._read(request))
         if self._commanding.locked():
             async with self._commanding:  # Requests wait while the fleet is half way through a command.
@@ -98,7 +102,7 @@ class Router:
         conversation = Conversation(body, request.headers)
         key = conversation.key_of_last_turn() if self._turns else None
         last_turn = self._turns.pop(key) if key else None
-        body.pop("conversation_id", None)  # Ours; vLLM does not know it.
+        body.pop("conversation_id", None)  # The router's own field, unknown to vLLM.
         home = last_turn.decode if last_turn else self._home_of(bodies.field(body, "previous_response_id"))
 
         def remember(rank: Rank, ticket: bodies.Ticket) -> None:
@@ -121,8 +125,9 @@ class Router:
             dispatch.abort()
 
     async def _pass_on(self, request: web.Request, path: str) -> web.StreamResponse:
+        """Sends any other request to one decode engine."""
         data = await self._read(request)
-        # Several other routes take transfer params too. vLLM never reads a form as JSON.
+        # Other routes take kv_transfer_params too, so remove them. vLLM never reads them from a form.
         if data and request.content_type not in _FORM_TYPES:
             data = bodies.encode(bodies.parse_request(data))
         stored = _STORED_RESPONSE.match(path)
@@ -132,6 +137,7 @@ class Router:
             return await _relay(request, leg, on_ticket=lambda rank, ticket: None)
 
     async def _command(self, request: web.Request, path: str) -> web.Response:
+        """Sends an admin command to every engine. New requests wait until it is done."""
         if not self._enable_admin:
             raise ApiError(404, f"{path} is off. Start the router with --enable-admin.")
         if request.method != "POST":
@@ -170,12 +176,12 @@ class Router:
         )
 
     def _home_of(self, response_id: object) -> Rank | None:
-        """The Responses API keeps a response only on the engine that made it."""
+        """The rank that made a stored response. The Responses API keeps it nowhere else."""
         return self._stored_responses.get(digest(response_id)) if isinstance(response_id, str) else None
 
 
 def _as_json(call: Call, request_id: str) -> Call:
-    """`curl -d` calls its JSON a form, which vLLM would refuse."""
+    """Sets the request id and a JSON content type: `curl -d` sends that of a form, which vLLM refuses."""
     own = {"content-type": "application/json", "x-request-id": request_id}
     headers = [(name, value) for name, value in call.headers if name.lower() not in own]
     return dataclasses.replace(call, headers=[*headers, *own.items()])
@@ -184,7 +190,7 @@ def _as_json(call: Call, request_id: str) -> Call:
 async def _relay(
     request: web.Request, leg: Leg, on_ticket: Callable[[Rank, bodies.Ticket], None]
 ) -> web.StreamResponse:
-    """Gives the client the answer as it comes. Tickets stay here: they name engines' addresses."""
+    """Gives the client the answer as it comes, but without tickets, which hold engines' addresses."""
 
     def visible(data: bytes) -> bytes:
         data, ticket = events.take_ticket(data) if leg.is_stream else bodies.take_ticket(data)

@@ -1,4 +1,4 @@
-"""What each leg of a request is sent. No I/O.
+"""Builds the JSON body of each leg of a request. No I/O.
 
 Only the top level of a body is parsed. Prompts and media pass through as the client's own bytes.
 """
@@ -61,7 +61,7 @@ def field(body: Body, key: str) -> Any:
 
 
 def gains_from_prefill(body: Body) -> bool:
-    """False where the decode engine would compute the whole prompt anyway, or alone knows it."""
+    """Whether to send a prefill leg: not if the decode engine must compute the prompt, or alone has it."""
     wants_logprobs = field(body, "logprobs") is not None and field(body, "logprobs") is not False
     return not (
         field(body, "prompt_logprobs") is not None
@@ -72,7 +72,7 @@ def gains_from_prefill(body: Body) -> bool:
 
 
 def for_prefill(path: str, body: Body, earlier_turn: Ticket | None) -> bytes:
-    """One token, not streamed. `earlier_turn` says where this conversation's KV can be had."""
+    """The prefill leg's body: one token, not streamed. `earlier_turn` is the ticket for the history's KV."""
     leg: dict[str, Any] = {
         **body,
         "stream": False,
@@ -88,12 +88,12 @@ def for_prefill(path: str, body: Body, earlier_turn: Ticket | None) -> bytes:
 
 
 def for_decode(body: Body, ticket: Ticket | None) -> bytes:
-    """Without a ticket the decode engine computes the prompt itself."""
+    """The decode leg's body. Without a ticket the decode engine computes the prompt itself."""
     return encode(body if ticket is None else {**body, PARAMS: ticket})
 
 
 def early_ticket(ticket: Ticket) -> Ticket | None:
-    """A ticket for any later request to the same rank, usable before that rank has answered.
+    """Makes a ticket for any later request to the same rank, usable before that rank has answered.
 
     KV is found by its content, so the address is enough. `mrope_position_delta` is left out: vLLM
     reads it only when the decode leg lacks the media, and ours always has them.

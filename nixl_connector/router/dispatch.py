@@ -13,13 +13,15 @@ from nixl_connector.router.pool import Engine, Pool, Rank
 logger = logging.getLogger(__name__)
 
 MAX_PREFILL_ENGINES = 2
-# How long a prefill leg may outlast the answer. It is nearly done by then, and its ticket is useful.
+# How long a prefill leg may outlast the answer. It is nearly done, and its ticket updates P's address.
 PREFILL_LINGER_S = 2.0
 _BUSY_STATUSES = (408, 429)
 
 
 @dataclass(frozen=True)
 class Fleet:
+    """The engines of both sides. If `concurrent`, a request's two legs may leave together."""
+
     prefill: Pool
     decode: Pool
     concurrent: bool
@@ -34,11 +36,12 @@ class PrefillFailed(Exception):
 
 
 class Dispatch:
-    """One client request. The client sees nothing before `run` returns, so any leg can be sent again.
+    """Sends one client request. The client sees nothing before `run` returns, so a leg can be sent again.
 
-    A decode engine that fails the request has most likely failed to load its KV, and is asked again in
-    the next slower way: an early ticket, then the real one, then none. A failed prefill leg moves to one
-    other engine. So does a request whose decode engine is lost, and no further: it may be what kills them.
+    - If the decode engine fails the request, its load has most likely failed. The leg is sent again in the
+      next slower way: after an early ticket with the real one, and after that with none.
+    - If the prefill leg fails, one other prefill engine is tried, and then the request goes without.
+    - If the decode engine is lost, the request is sent again only once, as it may be what kills engines.
     """
 
     def __init__(self, fleet: Fleet, call: Call, path: str, body: bodies.Body, request_id: str) -> None:
@@ -54,7 +57,7 @@ class Dispatch:
         self._decode: Leg | None = None
 
     async def run(self, earlier_turn: bodies.Ticket | None, home: Rank | None) -> Leg:
-        """The leg whose answer goes to the client. `home` is the decode rank to use if it is healthy."""
+        """Returns the leg whose answer goes to the client. `home` is the decode rank to prefer."""
         self._earlier_turn, self._home = earlier_turn, home
         try:
             return await self._attempt()
@@ -72,7 +75,7 @@ class Dispatch:
         self._prefill = self._decode = None
 
     def finish(self) -> None:
-        """The client has its whole answer."""
+        """Gives an unfinished prefill leg a little longer, once the client has its whole answer."""
         if self._prefill is not None and not self._prefill.begun.done():
             asyncio.get_running_loop().call_later(PREFILL_LINGER_S, self._prefill.close)
             self._prefill = None
@@ -96,14 +99,14 @@ class Dispatch:
         return decode
 
     async def _hand_off(self, rank: Rank) -> Leg | None:
-        """None if the decode engine cannot use this prefill."""
+        """Sends both legs. Returns the one that answers the client, or None if the KV could not be used."""
         prefill, early_ticket = self._send_prefill(rank)
         if early_ticket:
             decode = self._send_decode(early_ticket)
             await asyncio.wait([prefill.begun, decode.begun], return_when=asyncio.FIRST_COMPLETED)
             if not decode.begun.done() and bodies.early_ticket(_ticket_of(prefill) or {}) != early_ticket:
                 decode.close()  # The prefill has failed, or is not where the decode engine was told.
-            # A busy prefill engine can see its leg too late. Its work is still worth having.
+            # The early ticket fails if a busy prefill engine sees its leg too late. The real one still works.
             elif await self._answers(decode, otherwise="with the real ticket"):
                 return decode
         await asyncio.wait([prefill.begun])
@@ -115,6 +118,7 @@ class Dispatch:
         return decode if await self._answers(decode, otherwise="without a ticket") else None
 
     async def _answers(self, decode: Leg, otherwise: str) -> bool:
+        """Waits for the decode leg to begin its answer. If it fails, closes it and logs what comes next."""
         try:
             await decode.begun
             if not decode.failed:
@@ -127,7 +131,7 @@ class Dispatch:
         return False
 
     def _send_prefill(self, rank: Rank) -> tuple[Leg, bodies.Ticket | None]:
-        """The leg, and an early ticket if the decode leg may leave at once."""
+        """Starts the prefill leg. Also returns an early ticket if the decode leg may leave at once."""
         body = bodies.for_prefill(self._path, self._body, self._earlier_turn)
         self._earlier_turn = None  # Its hold is released once claimed, so it serves one leg only.
         prefill = self._prefill = Leg(self._call, rank, body)
@@ -174,8 +178,9 @@ def _why_no_ticket(prefill: Leg) -> str:
 
 
 def _learn_address(prefill: Leg) -> None:
+    """Makes the rank's early ticket from the ticket that this leg brought."""
     if (ticket := _ticket_of(prefill)) is None:
         return
-    # vLLM marks the ids of data-parallel ranks. Without their number we cannot pin one.
+    # An id that ends in _dpN is a data-parallel rank's. We can pin a rank only if we know how many there are.
     if prefill.rank.engine.dp_size or not re.search(r"_dp\d+$", str(ticket.get("remote_engine_id"))):
         prefill.rank.early_ticket = bodies.early_ticket(ticket)

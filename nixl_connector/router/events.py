@@ -22,6 +22,7 @@ class Opening(enum.Enum):
 
 
 def classify(events: bytes) -> Opening:
+    """Judges the first events of a stream. A 4xx error counts as output, as sending again would not help."""
     for match in _DATA.finditer(events):
         try:
             event = msgspec.json.decode(match[2])

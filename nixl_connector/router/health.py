@@ -18,6 +18,7 @@ _RANK_SERIES = re.compile(rb'^vllm:num_requests_running\{[^\n]*?\bengine="(\d+)"
 
 
 async def watch(session: aiohttp.ClientSession, engine: Engine) -> None:
+    """Probes an engine for ever, and ends every wait on it once it has been silent for too long."""
     heard_at = time.monotonic()
     while True:
         await asyncio.sleep(PROBE_INTERVAL_S)
@@ -31,6 +32,7 @@ async def watch(session: aiohttp.ClientSession, engine: Engine) -> None:
 
 
 async def probe(session: aiohttp.ClientSession, engine: Engine) -> None:
+    """Updates an engine's health and, when it comes up, counts its ranks in its /metrics."""
     try:
         async with asyncio.timeout(PROBE_TIMEOUT_S):
             status, _ = await _get(session, f"{engine.url}/health")

@@ -19,7 +19,7 @@ Headers = list[tuple[str, str]]
 
 MAX_ANSWER_BYTES = 512 * 2**20  # Of a whole answer, or of one event in a stream.
 CONNECT_TIMEOUT_S = 5.0
-# Below the five seconds after which vLLM closes an idle connection, so that we never race it.
+# Below the five seconds after which vLLM closes an idle connection, so that we close it first.
 KEEP_ALIVE_S = 3.0
 
 RANK_HEADER = "x-data-parallel-rank"
@@ -44,11 +44,12 @@ def new_session() -> aiohttp.ClientSession:
 
 
 def passed_on(headers: Mapping[str, str]) -> Headers:
-    """All but those that describe one hop."""
+    """The headers to forward: all but those that describe one hop."""
     return [(name, value) for name, value in headers.items() if name.lower() not in _OWN_HEADERS]
 
 
 def describe(error: Exception) -> str:
+    """Says what went wrong with a connection, without the engine's address."""
     if isinstance(error, TimeoutError):
         return "it does not answer"
     if isinstance(error, aiohttp.ClientSSLError):
@@ -72,10 +73,10 @@ class Call:
 
 
 class Leg:
-    """Starts at once. `begun` is done when the engine has really begun to answer, or has not.
+    """One request to one rank, sent at once. Closing it before its end makes the engine abort the request.
 
-    By then `opening` holds the whole of a plain answer, or the events of a stream up to its first
-    output. Closing the leg before its end makes the engine abort the request.
+    The task `begun` ends when the engine has begun to answer, or raises if the engine is lost. By then
+    `opening` holds the whole of a plain answer, or the events of a stream up to its first output.
     """
 
     def __init__(self, call: Call, rank: Rank, body: bytes) -> None:
@@ -96,7 +97,7 @@ class Leg:
         self._resources.close()
 
     async def next_events(self) -> bytes:
-        """Whole events as soon as they arrive; nothing at the end of the stream."""
+        """Returns whole events as soon as they arrive, and no bytes at the end of the stream."""
         while chunk := await self._read():
             end = self._pending.rfind(events.END, max(0, len(self._pending) - len(chunk) - 1))
             if end >= 0:
@@ -144,6 +145,7 @@ class Leg:
         return taken
 
     async def _wait(self, step: Awaitable[T]) -> T:
+        """Awaits I/O in a way that `health.watch` can end. Raises EngineLost if it fails or is ended."""
         engine = self.rank.engine
         try:
             async with asyncio.timeout(None) as wait:
@@ -153,6 +155,6 @@ class Leg:
                 finally:
                     engine.waits.discard(wait)
         except (aiohttp.ClientError, TimeoutError) as error:
-            if engine.health is Health.UP and not self.status:  # The next probe has the last word.
+            if engine.health is Health.UP and not self.status:  # Until a probe finds it well.
                 engine.mark_unhealthy(Health.DOWN, describe(error))
             raise EngineLost(engine.side, describe(error)) from error

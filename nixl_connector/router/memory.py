@@ -17,7 +17,7 @@ MAX_ENTRIES = 50_000
 
 
 class Table(Generic[T]):
-    """Forgets its oldest entry when full. Keys are digests, so a client cannot choose their size."""
+    """A map that forgets its oldest entry when full. Keys are digests, so clients cannot make them large."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[bytes, T] = OrderedDict()
@@ -74,7 +74,7 @@ class Conversation:
         return self._key(self._messages())
 
     def key_of_last_turn(self) -> bytes | None:
-        """The last turn's request was all that comes before the assistant's latest message."""
+        """The key under which the last turn was stored: the messages before the assistant's latest."""
         messages = self._messages()
         while messages and bodies.field(bodies.parse_object(messages.pop()) or {}, "role") != "assistant":
             pass

@@ -63,7 +63,7 @@ class Engine:
         self.forget_addresses()
 
     def forget_addresses(self) -> None:
-        """The next request to each rank goes sequentially, and brings a fresh address."""
+        """Drops the early tickets, so that the next request to each rank waits for a real one."""
         for rank in self.ranks:
             rank.early_ticket = None
 
@@ -75,7 +75,7 @@ class Pool:
         self._turns = itertools.count(1)
 
     def pick(self, avoid: Collection[Engine] = (), prefer: Rank | None = None) -> Rank | None:
-        """The rank with the fewest legs in flight, in turn among equals, healthy if possible."""
+        """Picks a rank, healthy if possible: `prefer`, or the least loaded, taking turns among equals."""
         for health in (Health.UP, Health.DOWN):
             usable = [engine for engine in self.engines if engine.health is health and engine not in avoid]
             ranks = [rank for engine in usable for rank in engine.ranks]
@@ -95,6 +95,7 @@ def _load(rank: Rank) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def loaded(rank: Rank) -> Iterator[None]:
+    """Counts a leg as in flight on this rank."""
     rank.in_flight += 1
     try:
         yield

@@ -1,4 +1,7 @@
+"""Gathering, scattering and checksums, in host memory and, where there is a GPU, in its memory too."""
+
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +16,9 @@ from tests.unit.layout.reference import random_extents
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 REGION_BYTES = 1 << 15
+
+if "cuda" not in DEVICES:  # A skip would fail --complete, which has to pass without a GPU.
+    warnings.warn("There is no GPU, so the copies are not tested in CUDA memory.", stacklevel=1)
 
 
 def noise(seed, nbytes, device="cpu"):
