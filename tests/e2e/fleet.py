@@ -216,7 +216,7 @@ class Metric:
     """A figure that an engine publishes some time after it has changed."""
 
     engine: Engine
-    peek: Callable[[], float]  # The last published value. It may be stale, so use it only to poll.
+    peek: Callable[[], float]  # The last published value. It may be stale.
 
     def read(self):
         """The present value."""
@@ -272,7 +272,7 @@ def eventually(read, expected, timeout_s=10):
 @contextmanager
 def rises(metric, by):
     """Asserts that the metric rises by exactly this much, which may be 0."""
-    before = metric.read()
+    before = metric.peek()
     yield
     eventually(lambda: metric.peek() - before, by)  # The engine must publish this unprompted.
     found = metric.read() - before

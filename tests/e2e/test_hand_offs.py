@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 
+from nixl_connector.handoff.control.controller import TICK_S
 from nixl_connector.tools import client
 from tests.e2e.fleet import (
     PREFILL_LEG,
@@ -85,7 +85,6 @@ def pair(request, engines):
         assert engine.post("/reset_prefix_cache", {})["success"]
 
     def received():
-        decode.flush_metrics()
         return client.totals_by(decode.metrics_page(), "vllm:nixl_received_bytes_total", "path")
 
     before = received()
@@ -203,22 +202,31 @@ def test_a_bad_ticket_fails_its_own_request_alone(engines, lone):
 
 
 def test_an_idle_engine_sleeps_even_with_a_ticket_out(engines):
-    """Polling would wake a main thread a thousand times a second, and spinning would take a core."""
+    """It counts wake-ups and looks at threads' states. CPU time would depend on the host's speed."""
     prefill, decode = engines["prefill"], engines["decode"]
     prompt = random_prompt(100)
     ticket = prefill.prefill(prompt)
-    processes = [psutil.Process(pid) for engine in (prefill, decode) for pid in engine.server.pids()]
+    cores = [int(re.search(r"EngineCore pid=(\d+)", one.log.read_text())[1]) for one in (prefill, decode)]
+    threads = [psutil.Process(thread.id) for pid in cores for thread in psutil.Process(pid).threads()]
+    threads = [thread for thread in threads if thread.name() != "gloo_tcp_loop"]  # torch's, which do poll.
 
-    def use():
-        return np.array([(sum(one.cpu_times()[:2]), one.num_ctx_switches().voluntary) for one in processes])
+    def look():
+        return {thread.pid: (thread.status(), thread.num_ctx_switches().voluntary) for thread in threads}
 
-    def all_sleep():
-        before = use()
+    def restless():
+        """The threads that spin or poll. The main one may not wake at all, and others may tick."""
+        started_at, before = time.monotonic(), look()
         time.sleep(1)
-        cpu_s, wake_ups = (use() - before).max(axis=0)
-        return cpu_s < 0.2 and wake_ups < 30
+        after = look()
+        most_ticks = 3 * (time.monotonic() - started_at) / TICK_S
+        return [
+            (thread, before[thread], after[thread])
+            for thread in before
+            if psutil.STATUS_RUNNING in (before[thread][0], after[thread][0])
+            or after[thread][1] - before[thread][1] > (0 if thread in cores else most_ticks)
+        ]
 
-    eventually(all_sleep, True, timeout_s=15)
+    eventually(restless, [], timeout_s=15)
     with rises(decode.loaded_tokens, 99):
         decode.complete(prompt, ticket)
 
