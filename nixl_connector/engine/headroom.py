@@ -12,6 +12,7 @@ import torch
 from vllm.distributed.kv_transfer import has_kv_transfer_group
 
 from nixl_connector.config import TransferPath, read_settings
+from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller
 from nixl_connector.engine.setup import transfer_path
 from nixl_connector.log import log
@@ -19,16 +20,16 @@ from nixl_connector.transport.worker.device import Device
 from nixl_connector.transport.worker.staging import MAX_SLOT_BYTES, most_slot_bytes
 from nixl_connector.values import MIB
 
-# The process's, as there is no connector yet to own it.
+# Global, because it is allocated before any connector exists.
 _placeholder: tuple[Device, torch.Tensor] | None = None
 
 
 def reserve(transfer: Any) -> None:
-    """Hold the slots' memory, if the caller is a worker that is about to size such a cache."""
+    """Allocates the placeholder, if the caller is a worker that is about to size an extensible cache."""
     global _placeholder
     if _placeholder is not None or has_kv_transfer_group():
         return
-    worker = caller(lambda owner: "init_snapshot" in getattr(owner, "__dict__", ()))
+    worker = caller(Patch.FIND_WORKER, lambda owner: "init_snapshot" in getattr(owner, "__dict__", ()))
     if worker is None or not _is_extensible(worker.vllm_config.cache_config):
         return
     nbytes = _slots_bytes(transfer, worker.vllm_config.device_config.device_type)
@@ -42,7 +43,7 @@ def reserve(transfer: Any) -> None:
 
 
 def release(vllm_config: Any) -> int:
-    """Give the memory back, just before the slots are allocated. Returns how many bytes that was."""
+    """Frees the placeholder, just before the slots are allocated. Returns its size in bytes."""
     global _placeholder
     if _placeholder is None:
         if _is_extensible(vllm_config.cache_config):

@@ -7,6 +7,8 @@ the one just sampled. The prefill leg's output is thrown away, so it can be any 
 import copy
 from typing import Any
 
+from nixl_connector.engine.vllm_types import Request
+
 # Each of these could rule the token out, put another in its place, or end the request for another reason.
 _NEUTRAL: dict[str, Any] = {
     "_bad_words_token_ids": None,
@@ -22,7 +24,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def token_at(request: Any, position: int, vocab_size: int) -> int | None:
+def token_at(request: Request, position: int, vocab_size: int) -> int | None:
     """The prompt's token there. None for an embedding, or for a token that the model can only read."""
     is_token = request.prompt_is_token_ids
     if request.prompt_token_ids is None or (is_token is not None and not is_token[position]):
@@ -31,8 +33,12 @@ def token_at(request: Any, position: int, vocab_size: int) -> int | None:
     return token if 0 <= token < vocab_size else None
 
 
-def sample_only(request: Any, token: int) -> None:
-    """For a request that has just got blocks: it waits for no grammar, and no worker has it yet."""
+def sample_only(request: Request, token: int) -> None:
+    """Makes `token` the only one that the request can sample.
+
+    Call it when the request has just got blocks: it then waits for no grammar, and no worker has it yet.
+    """
+    assert request.sampling_params is not None
     # A copy keeps what the front end expects back, such as logprobs. Requests can share the original.
     params = request.sampling_params = copy.copy(request.sampling_params)
     params.allowed_token_ids = [token]

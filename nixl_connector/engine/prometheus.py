@@ -1,4 +1,4 @@
-"""The tally's way into vLLM's log line and its /metrics."""
+"""Passes the connector's samples to vLLM's log line and its /metrics."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,17 +1,16 @@
-"""Reading a vLLM request as a prompt that can be named."""
-
-from typing import Any
+"""Reads from a vLLM request all that goes into the name of its KV."""
 
 import torch
 
+from nixl_connector.engine.vllm_types import Request
 from nixl_connector.handoff.names import Media, Prompt
 
 _EMBEDDED = -1  # In place of a token id.
 
 
-def prompt_of(request: Any, *, with_output: bool = False) -> Prompt:
-    """Cheap, since it runs on the engine's thread: the control thread does the hashing."""
-    token_ids, embeddings = request.prompt_token_ids, None
+def prompt_of(request: Request, *, with_output: bool = False) -> Prompt:
+    """The request's tokens, media, salt and adapter. The control thread hashes them later."""
+    token_ids, embeddings = request.prompt_token_ids or [], None
     if request.prompt_embeds is not None:
         is_id = request.prompt_is_token_ids or [False] * request.num_prompt_tokens
         token_ids = [token_ids[at] if given else _EMBEDDED for at, given in enumerate(is_id)]

@@ -1,4 +1,4 @@
-"""From vLLM's configuration to ours. Whatever cannot work is refused here, before the engine serves."""
+"""Reads our settings out of vLLM's configuration, and refuses at start-up whatever cannot work."""
 
 import dataclasses
 import importlib.util
@@ -19,7 +19,9 @@ from nixl_connector.config import (
     read_trust,
 )
 from nixl_connector.engine import patches, unsafe
+from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller
+from nixl_connector.engine.vllm_types import KVCacheConfig
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
 from nixl_connector.transport.worker.nixl_agent import INSTALL_NIXL
@@ -39,26 +41,26 @@ class WorkerSetup:
 
 @dataclass(frozen=True, slots=True)
 class Setup(WorkerSetup):
-    """The scheduler's. Only its process talks to peers, so only there need the secret be set."""
+    """The scheduler side's setup. Only its process talks to peers, so only it needs the secret."""
 
     trust: Trust
     side_channel: SideChannelConfig
     misses_fail: bool
 
 
-def read_worker_setup(vllm_config: Any, kv_cache_config: Any = None) -> WorkerSetup:
-    """Without the cache, which vLLM plans only after loading the model, some checks are left for later."""
+def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> WorkerSetup:
+    """Reads and checks what both sides need. Without `kv_cache_config` it skips the checks of the cache."""
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
-    switched_off = unsafe.check(unsafe.Configuration(vllm_config, groups, settings, patches.sibling_names()))
+    switched_off = unsafe.check(vllm_config, groups, settings, patches.sibling_names())
     path = transfer_path(transfer, vllm_config.device_config.device_type, settings.transfer_path)
     settings = dataclasses.replace(settings, transfer_path=path)
     settings = dataclasses.replace(settings, ucx_backend_params=_ucx_params(vllm_config, settings))
     return WorkerSetup(settings, transfer.is_kv_consumer, switched_off)
 
 
-def read_setup(vllm_config: Any, kv_cache_config: Any = None) -> Setup:
+def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> Setup:
     common = read_worker_setup(vllm_config, kv_cache_config)
     trust = read_trust(common.settings, os.environ)
     side_channel = read_side_channel(
@@ -69,8 +71,8 @@ def read_setup(vllm_config: Any, kv_cache_config: Any = None) -> Setup:
 
 
 def check_while_configuring() -> None:
-    """vLLM builds a connector only after loading the weights, but looks its class up within seconds."""
-    vllm_config = caller(lambda owner: type(owner).__name__ == "VllmConfig")
+    """Checks the setup when vLLM first looks our class up, which is long before it has loaded the weights."""
+    vllm_config = caller(Patch.FIND_CONFIG, lambda owner: type(owner).__name__ == "VllmConfig")
     # A worker derives further configurations as it builds the model, from one that has been checked.
     if vllm_config is None or model_parallel_is_initialized():
         return
@@ -111,7 +113,7 @@ def transfer_path(transfer: Any, cache_device: str, path: TransferPath) -> Trans
 
 
 def _have_ray_copy(variable: str) -> None:
-    """Engines that are Ray actors get only those of the driver's variables that vLLM is told of."""
+    """Adds a variable to those that vLLM copies from the driver to engines that are Ray actors."""
     listed = [name.strip() for name in os.environ.get(RAY_COPIES_VARIABLE, "").split(",") if name.strip()]
     os.environ[RAY_COPIES_VARIABLE] = ",".join(dict.fromkeys([*listed, variable]))
 
@@ -142,5 +144,5 @@ def _allows_cuda_ipc(transports: str) -> bool:
 
 @cache
 def _warn_once(message: str) -> None:
-    """vLLM looks the class up many times."""
+    """Logs each message once, although vLLM looks our class up many times."""
     log.warning(message)

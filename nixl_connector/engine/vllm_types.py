@@ -49,6 +49,7 @@ class Request(Protocol):
     status: object
     resumable: bool
     abort_immediately: bool
+    skip_reading_prefix_cache: bool
     kv_transfer_params: Any  # As the client sent them.
     ec_transfer_params: Any
     cache_salt: str | None
@@ -66,7 +67,7 @@ class Request(Protocol):
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
-    block_hashes: list[bytes]
+    block_hashes: list[object]
     _all_token_ids: list[int]
     _prompt_embeds_per_block_hashes: dict[object, bytes]
 

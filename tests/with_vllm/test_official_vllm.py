@@ -7,6 +7,7 @@ from tests.support import vllms
 ON_EACH = [
     "tests/with_vllm/kv_cache/test_classified.py",
     "tests/with_vllm/kv_cache/test_describe.py",
+    "tests/with_vllm/test_patches.py",
     "tests/with_vllm/test_unknown_vllm.py",
     "tests/with_vllm/test_step_in_flight.py",
     "tests/with_vllm/test_headroom.py",

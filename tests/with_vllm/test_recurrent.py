@@ -1,4 +1,8 @@
-"""Updates, resets and turns where half the layers are recurrent. These harnesses count tokens, and check no KV."""
+"""Which tokens are handed off, and what is sampled, where half the layers are recurrent.
+
+The harness has no recurrent forward pass, so these tests count tokens and check no KV. A state's bytes are
+checked in kv_cache/test_describe.py, and on real models in tests/e2e/test_shapes.py and test_drafters.py.
+"""
 
 from unittest import mock
 

@@ -50,7 +50,7 @@ def test_workers_that_resolved_the_same_flag_differently_are_refused(built, capl
 
 @pytest.mark.parametrize(("tp", "said"), [(1, "fp8_ds_mla"), (2, "bfloat16")])
 def test_an_engine_of_the_release_before_still_pairs(built, tp, said):
-    """It sends no resolved facts, and compares the others with what its own scheduler saw."""
+    """It sends no resolved fingerprint, and compares the other with what its own scheduler saw."""
     info = wire.EngineInfo
     with mock.patch.object(wire, "EngineInfo", lambda *fields: info(*fields[:4])):
         earlier = built("kv_both", tp=tp)

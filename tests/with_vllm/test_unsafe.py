@@ -1,11 +1,12 @@
-"""The table of unsafe combinations, on vLLM's own configurations."""
+"""The unsafe combinations, on vLLM's own configurations."""
 
 import copy
 
 import pytest
 
 from nixl_connector.errors import SetupError
-from tests.with_vllm.harnesses import finish, prefill
+from tests.with_vllm.events.conftest import publishing, start  # noqa: F401
+from tests.with_vllm.harnesses import hand_off, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -13,8 +14,8 @@ BOTH_WAYS = {"bidirectional_kv_xfer": True}
 
 
 @pytest.fixture
-def configs(start):
-    engine = start("kv_both", BOTH_WAYS)
+def configs(start):  # noqa: F811
+    engine = start("kv_both", extra=BOTH_WAYS)
     return copy.deepcopy(engine.config), copy.deepcopy(engine.scheduler.kv_cache_config)
 
 
@@ -46,17 +47,36 @@ def test_the_offloading_flag_is_refused_as_it_would_replace_us(configs):
         KVConnectorFactory.get_connector_class(configs[0].kv_transfer_config)
 
 
+@pytest.mark.parametrize("is_recurrent", [False, True])
+@pytest.mark.parametrize("speculates", [False, True])
 def test_speculation_over_a_recurrent_state_switches_off_only_the_keeping_of_conversations(
-    configs, start, monkeypatch, caplog_vllm
+    start,  # noqa: F811
+    publishing,  # noqa: F811
+    monkeypatch,
+    caplog_vllm,
+    is_recurrent,
+    speculates,
 ):
-    from nixl_connector.engine import setup, unsafe
+    from vllm.config import SpeculativeConfig
 
-    configs[0].speculative_config = object()
-    assert not read_setup(configs).switched_off
-    monkeypatch.setattr(unsafe.Configuration, "has_state", True)
-    switched_off = read_setup(configs).switched_off
-    monkeypatch.setattr(setup.unsafe, "check", lambda _: switched_off)
-    p, d = start("kv_producer"), start("kv_consumer", BOTH_WAYS)
-    job = finish(d.add(range(100), prefill(p, range(100))), p, d)
-    assert (job.external_tokens, job.ticket) == (99, None)
-    assert "keeps no conversations" in caplog_vllm.text
+    build_config = publishing.build_config
+
+    def with_speculation(*arguments):
+        config = build_config(*arguments)
+        config.speculative_config = SpeculativeConfig(
+            method="ngram",
+            num_speculative_tokens=1,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+        return config
+
+    options = {"unit": 4, "max_batched_tokens": 32, "max_seqs": 4} if is_recurrent else {}
+    p = start("kv_producer", **options)
+    if speculates:
+        monkeypatch.setattr(publishing, "build_config", with_speculation)
+    d = start("kv_consumer", extra=BOTH_WAYS | {"decoder_kv_blocks_ttl": 1}, **options)
+    job = hand_off(p, d, range(100, 175))
+    is_unsafe = is_recurrent and speculates
+    assert outcome(job) == ("length", 74)
+    assert (job.ticket is None, "keeps no conversations" in caplog_vllm.text) == (is_unsafe, is_unsafe)

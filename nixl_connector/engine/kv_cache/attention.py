@@ -72,8 +72,9 @@ _KV_HEAD_COUNT_KEY = re.compile(r"key_value_heads|kv_heads|head_kv|query_groups?
 
 
 def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool, revised: bool) -> list[Field]:
-    """`fine` cuts pages as small as we know how, which is slower but suits more peers.
+    """Describes one layer's pages.
 
+    `fine` cuts them as small as we know how, which is slower but suits more peers.
     `revised` uses what the first release did not know. Without it, a field must stay as that described it.
     """
     scales = _scales(layer)
@@ -130,7 +131,7 @@ def _scales(layer: Layer) -> dict[str, list[float]]:
 
 
 def _has_scales_by_head(layer: Layer) -> bool:
-    """Their number does not tell, as a rank may have a single head."""
+    """Whether the checkpoint has a scale for each head. Counting them fails where a rank has one head."""
     scheme = getattr(getattr(layer.module, "quant_config", None), "kv_cache_scheme", None) or {}
     return layer.spec.kv_quant_mode.name == "FP8_PER_TENSOR" and scheme.get("strategy") == "attn_head"
 
@@ -155,7 +156,7 @@ def _content_format(layer: Layer, scales: dict[str, list[float]]) -> str:
 
 
 def _cpu_pages(layer: Layer, content: str, shards: int, fine: bool) -> list[Field]:
-    """Each head holds all its keys and then all its values, packed for the processor's instruction set."""
+    """Describes CPU_ATTN's pages: a head's keys and then its values, packed for the instruction set."""
     spec, isa = layer.spec, layer.module.isa
     _, heads, tokens, _ = layer.view.shape
     head_bytes = tokens * spec.state_content_size_bytes
@@ -183,7 +184,7 @@ def _cpu_pages(layer: Layer, content: str, shards: int, fine: bool) -> list[Fiel
 
 
 def _whole_pages(layer: Layer, content: str, most_shards: int) -> Field:
-    """Pages of unknown interior. A rank's page counts as one head, so nothing is ever taken out of it."""
+    """Describes pages of unknown layout. A rank's page counts as one head, so it is never cut."""
     _, slots, states, _ = layer.view.shape
     slot_bytes = states * layer.spec.state_content_size_bytes
     if slots > 1 and states > 1 and layer.stride_bytes(1) < layer.stride_bytes(2):
@@ -196,7 +197,7 @@ def _whole_pages(layer: Layer, content: str, most_shards: int) -> Field:
 
 
 def _platform() -> str:
-    """On ROCm one backend packs its pages in several ways, by the GPU's generation and by a switch."""
+    """Names the platform. On ROCm the GPU's generation and a switch also decide how pages are packed."""
     from vllm import envs
     from vllm.platforms import current_platform
 
@@ -211,7 +212,7 @@ def _platform() -> str:
 def _head_shards(layer: Layer, vllm_config: Any) -> int:
     """Into how many different sets tensor parallelism divides the layer's heads.
 
-    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of its sibling's, which
+    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of another rank's, which
     we believe only if the model's configuration leaves no other reading. Taking copies for different heads
     is safe: it can only get a pair with unequal TP refused.
     """

@@ -42,7 +42,7 @@ def weight_files(location: Path, *, prefer_consolidated: bool) -> list[Path]:
 
 
 def weights_digest(files: list[Path]) -> str:
-    """Differs if any tensor was retrained. An edit of a few rows of a large tensor can go unseen."""
+    """A digest that differs if any tensor was retrained. An edit of a few of its rows can go unseen."""
     with ThreadPoolExecutor(_READERS) as pool:
         listed = list(pool.map(_tensors, files))
         share = TOTAL_SAMPLES // max(sum(map(len, listed)), 1)
@@ -89,7 +89,7 @@ def _digests(path: Path, tensors: list[_Tensor], samples: int) -> list[bytes]:
 
 
 def _sample_ranges(size: int, samples: int) -> list[tuple[int, int]]:
-    """Evenly spread, with both ends: added tokens change only the last rows of an embedding."""
+    """Evenly spread (offset, length) pairs. The end is one, as added tokens change only the last rows."""
     if size <= samples * SAMPLE_BYTES:
         return [(0, size)]
     last = size - SAMPLE_BYTES

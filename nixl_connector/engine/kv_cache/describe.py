@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from nixl_connector.engine import patches
+from nixl_connector.engine.kv_cache import specs
 from nixl_connector.engine.kv_cache.attention import attention_fields
 from nixl_connector.engine.kv_cache.layer import Layer, Ranks
 from nixl_connector.engine.kv_cache.recurrent import state_fields
-from nixl_connector.engine.kv_cache.specs import REFUSED_CLASSES, is_causal, unknown_fields_in_use
+from nixl_connector.engine.vllm_types import KVCacheConfig
 from nixl_connector.errors import SetupError
 from nixl_connector.layout.geometry import MAX_TOKENS, Field, Group, Kind, RankGeometry
 
 _UPGRADE = "Upgrade nixl-connector, or serve this model without --kv-transfer-config."
 
 
-def describe_groups(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]:
+def describe_groups(vllm_config: Any, kv_cache_config: KVCacheConfig) -> tuple[Group, ...]:
     """One group for each of vLLM's, the same in the scheduler and in every worker."""
     if not kv_cache_config.kv_cache_groups:
         raise SetupError("This model keeps no KV cache to hand off. Serve it without --kv-transfer-config.")
@@ -25,42 +25,42 @@ def describe_groups(vllm_config: Any, kv_cache_config: Any) -> tuple[Group, ...]
     for index in travelling:
         _require_known(kv_cache_config.kv_cache_groups[index])
     shards = vllm_config.parallel_config.decode_context_parallel_size
-    interleave = patches.dcp_interleave_tokens(vllm_config, kv_cache_config) if shards > 1 else 1
+    interleave = specs.dcp_interleave_tokens(vllm_config, kv_cache_config) if shards > 1 else 1
     caching = vllm_config.cache_config.enable_prefix_caching
     return tuple(
         _describe_group(group, shards, interleave, caching)
         if index in travelling
         else Group(Kind.FULL, MAX_TOKENS)
-        for index, group in enumerate(map(patches.cache_group, kv_cache_config.kv_cache_groups))
+        for index, group in enumerate(map(specs.cache_group, kv_cache_config.kv_cache_groups))
     )
 
 
-def travelling_groups(kv_cache_config: Any) -> tuple[int, ...]:
+def travelling_groups(kv_cache_config: KVCacheConfig) -> tuple[int, ...]:
     """The groups whose bytes are handed off. The others have no fields and empty block tables."""
     return tuple(
         index
         for index, group in enumerate(kv_cache_config.kv_cache_groups)
-        if group.enable_kv_transfer and patches.cache_group(group).policy != "none"
+        if group.enable_kv_transfer and specs.cache_group(group).policy != "none"
     )
 
 
 def _require_known(vllm_group: Any) -> None:
-    """Classes are known by name, so a field that is new to one could change its meaning unnoticed."""
-    group = patches.cache_group(vllm_group)
-    unknown = [type(spec).__name__ for spec in group.specs.values() if not patches.is_known_spec(spec)]
+    """Refuses a group with a class that we do not know, or with a new field that is in use."""
+    group = specs.cache_group(vllm_group)
+    unknown = [type(spec).__name__ for spec in group.specs.values() if not specs.is_known_spec(spec)]
     for name in [group.class_name] if group.policy is None else unknown:
-        if name in REFUSED_CLASSES:
-            raise SetupError(f"vLLM's {name} cannot be handed off: {REFUSED_CLASSES[name]}")
+        if name in specs.REFUSED_CLASSES:
+            raise SetupError(f"vLLM's {name} cannot be handed off: {specs.REFUSED_CLASSES[name]}")
         raise SetupError(f"vLLM's cache class {name} is not one that we can read. {_UPGRADE}")
     for owner in (vllm_group, group.settings, *group.specs.values()):
-        for name in unknown_fields_in_use(owner):
+        for name in specs.unknown_fields_in_use(owner):
             raise SetupError(
                 f"vLLM's {type(owner).__qualname__} has {name}={getattr(owner, name)!r}, and we do not know "
                 f"what that field means for the cache. {_UPGRADE}"
             )
 
 
-def _describe_group(group: patches.CacheGroup, shards: int, interleave: int, caching: bool) -> Group:
+def _describe_group(group: specs.CacheGroup, shards: int, interleave: int, caching: bool) -> Group:
     if group.policy == "recurrent":
         return Group(Kind.STATE, group.block_size)
     if group.policy == "ring":  # One block for the life of the request, right only for the latest length.
@@ -86,7 +86,10 @@ def _describe_group(group: patches.CacheGroup, shards: int, interleave: int, cac
 
 
 def block_tables(
-    groups: Sequence[Group], kv_cache_config: Any, block_ids: Sequence[Sequence[int]], num_tokens: int
+    groups: Sequence[Group],
+    kv_cache_config: KVCacheConfig,
+    block_ids: Sequence[Sequence[int]],
+    num_tokens: int,
 ) -> list[list[int]]:
     """The blocks that hold a request's first `num_tokens`, from vLLM's block ids for all groups.
 
@@ -110,7 +113,10 @@ def current_ranks() -> Ranks:
 
 
 def describe_cache(
-    vllm_config: Any, kv_cache_config: Any, kv_caches: Mapping[str, torch.Tensor], ranks: Ranks | None = None
+    vllm_config: Any,
+    kv_cache_config: KVCacheConfig,
+    kv_caches: Mapping[str, torch.Tensor],
+    ranks: Ranks | None = None,
 ) -> tuple[RankGeometry, list[torch.Tensor]]:
     """This worker's geometry, and its regions as flat views of bytes: one for each allocation."""
     groups = describe_groups(vllm_config, kv_cache_config)
@@ -146,7 +152,7 @@ def describe_cache(
             fine_fields=() if fine_fields == fields else fine_fields,
             shard=ranks.dcp_rank,
             revised_fields=tuple(new for new, old in zip(revised_fields, fields, strict=True) if new != old),
-            causal=all(is_causal(layer.spec, layer.module) for layer in layers),
+            causal=all(specs.is_causal(layer.spec, layer.module) for layer in layers),
         )
     except ValueError as error:
         raise SetupError(f"vLLM's KV cache is not laid out as we expect: {error}. {_UPGRADE}") from error
@@ -163,10 +169,10 @@ def _fields(
             yield from attention_fields(layer, vllm_config, fine=fine, revised=revised)
 
 
-def _owning_layers(kv_cache_config: Any) -> Iterator[tuple[int, str, Any]]:
+def _owning_layers(kv_cache_config: KVCacheConfig) -> Iterator[tuple[int, str, Any]]:
     """Group index, name and spec of each layer here that has memory of its own, and so shares no other's."""
     owners = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     for index in travelling_groups(kv_cache_config):
-        for name, spec in patches.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():
+        for name, spec in specs.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():
             if name in owners:
                 yield index, name, spec

@@ -16,7 +16,7 @@ from nixl_connector.log import log
 MAX_VALUE_CHARS = 120
 
 _DRAFTERS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"}
-# These say who saved a checkpoint, or how to sample from it. The dtype in use is a fact of its own.
+# These say who saved a checkpoint, or how to sample from it. The dtype in use has a key of its own.
 _IDLE_CONFIG_KEYS = {
     "_name_or_path",
     "auto_map",
@@ -31,7 +31,7 @@ _IDLE_CONFIG_KEYS = {
 
 
 def model_fingerprint(vllm_config: Any, model_id: str | None) -> dict[str, str]:
-    """Facts that two engines must share to use each other's KV. A setting that is off has no key."""
+    """The settings and weights that two engines must share to use each other's KV. Unset ones have no key."""
     weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
     if model_id is None and (speculation := drafting(vllm_config)) is not None:
         draft = speculation.draft_model_config
@@ -45,7 +45,7 @@ def model_fingerprint(vllm_config: Any, model_id: str | None) -> dict[str, str]:
 def resolved_fingerprint(
     vllm_config: Any, fingerprint: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
 ) -> dict[str, str]:
-    """The scheduler's `fingerprint`, with what building the model changed in each worker's `config_fingerprint`.
+    """The scheduler's `fingerprint`, with what building the model changed in any worker's.
 
     Layers write their choices back, as DeepSeek's do with the cache's dtype, and the scheduler sees that only
     if it shares the worker's process. A pipeline stage without such a layer changes nothing. Of stages that
@@ -62,7 +62,7 @@ def resolved_fingerprint(
 
 
 def config_fingerprint(vllm_config: Any) -> dict[str, str]:
-    """All the facts but the weights' fingerprints."""
+    """The model's fingerprint without the digests of its weights."""
     model = vllm_config.model_config
     dtype = str(model.dtype).removeprefix("torch.")
     cache_dtype = vllm_config.cache_config.cache_dtype
@@ -109,7 +109,7 @@ def _checkpoint(model: Any, load_config: Any) -> str:
 
 
 def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) -> Path:
-    """A path as it is, or the folder into which a hub's model was downloaded. Never uses the network."""
+    """A path as it is, or the folder into which Hugging Face downloaded a model. Uses no network."""
     if Path(source).exists():
         return Path(source)
     if "://" in source:
@@ -136,7 +136,7 @@ def _config(model: Any) -> dict[str, Any]:
 
 
 def _written_config(model: Any) -> dict[str, Any]:
-    """Empty if the files are not here, or a function has altered what they say."""
+    """What the model's configuration files say. Empty if they are not here, or a function alters them."""
     written: dict[str, Any] = {}
     if not callable(model.hf_overrides) and "://" not in model.model:
         with suppress(FileNotFoundError):
@@ -161,7 +161,7 @@ def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _long_rope(model: Any) -> str | None:
-    """LongRoPE turns every position by other angles once the engine admits long prompts at all."""
+    """Which of LongRoPE's factors apply. `max_model_len` selects them, for short prompts too."""
     config = model.hf_text_config
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
@@ -203,7 +203,7 @@ def drafting(vllm_config: Any) -> Any:
 
 
 def _text(value: object) -> str:
-    """Short enough for a log line, and different for different values."""
+    """A value as text that is short enough for a log line, and different for different values."""
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=repr)
     if len(text) <= MAX_VALUE_CHARS:
         return text

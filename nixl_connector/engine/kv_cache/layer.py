@@ -47,7 +47,7 @@ class Layer:
     ) -> Field:
         """A field that starts `skip_bytes` into each page.
 
-        The ranks hold `shards` different sets of `heads` heads each; siblinging ranks hold the copies.
+        The ranks hold `shards` different sets of `heads` heads each; adjacent ranks hold the copies.
         """
         pages = self.view.shape[0] // self.num_blocks
         return Field(

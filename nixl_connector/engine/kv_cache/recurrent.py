@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from nixl_connector.engine import patches
 from nixl_connector.engine.kv_cache.layer import Layer, dtype_name
+from nixl_connector.engine.kv_cache.specs import state_alignment_bytes
 from nixl_connector.layout.geometry import Field
 
 
@@ -19,9 +19,9 @@ class _Projection(NamedTuple):
 
 
 def state_fields(layer: Layer, *, fine: bool) -> list[Field]:
-    """`fine` cuts a convolution into single values, which is slower but suits a peer of either layout."""
+    """Describes one layer's page. `fine` cuts a convolution into single values, to suit either layout."""
     spec = layer.spec
-    alignment = patches.state_alignment_bytes(spec)
+    alignment = state_alignment_bytes(spec)
     sizes = [prod(shape) * dtype.itemsize for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
     starts = [sum(-(-size // alignment) * alignment for size in sizes[:index]) for index in range(len(sizes))]
 
@@ -78,7 +78,7 @@ def _projections(layer: Layer) -> list[_Projection] | None:
 
 
 def _convolution_fields(layer: Layer, projections: list[_Projection], fine: bool) -> Iterator[Field]:
-    """Only the steps that a prefill leaves: speculation widens the buffer with scratch behind them."""
+    """Describes the steps that a prefill leaves, without the scratch that speculation adds behind them."""
     dtype, steps = layer.spec.dtypes[0], _kernel_size(layer) - 1
     item_bytes, line_bytes = dtype.itemsize, layer.spec.shapes[0][1] * dtype.itemsize
     channel_stride, step_stride = (line_bytes, item_bytes) if _channels_first() else (item_bytes, line_bytes)

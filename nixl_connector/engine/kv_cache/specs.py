@@ -1,9 +1,11 @@
-"""How each version of vLLM describes its cache."""
+"""Reads vLLM's cache groups and layer specs in the same terms for every version."""
 
 import copy
 import inspect
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
+
+from nixl_connector.engine.vllm_types import KVCacheConfig, KVCacheManager
 
 # Up to 0.34 the class of a layer's spec names its allocation policy; from 0.35 the group's manager does.
 _POLICY_OF_CLASS = {
@@ -98,8 +100,8 @@ def cache_group(group: Any) -> CacheGroup:
     return CacheGroup(_POLICY_OF_CLASS.get(name), name, settings, sized.block_size, *sharing, specs)
 
 
-def free_unread_blocks(kv_cache_manager: Any, request_id: str, prompt_tokens: int) -> bool:
-    """Free what lies behind the window of a DFlash drafter, which attends only from beyond the prompt.
+def free_unread_blocks(kv_cache_manager: KVCacheManager, request_id: str, prompt_tokens: int) -> bool:
+    """Frees what lies behind the window of a DFlash drafter, which attends only from beyond the prompt.
 
     Returns whether there is such a drafter.
     """
@@ -111,7 +113,7 @@ def free_unread_blocks(kv_cache_manager: Any, request_id: str, prompt_tokens: in
 
 
 def is_known_spec(spec: Any) -> bool:
-    """Subclasses do not count: each exists because it stores or addresses something differently."""
+    """Whether we can read pages of this very class. A subclass may store or address them differently."""
     return type(spec).__name__ in _PAGE_CLASSES
 
 
@@ -127,7 +129,7 @@ def unknown_fields_in_use(owner: Any) -> list[str]:
 
 
 def is_causal(spec: Any, module: Any) -> bool:
-    """A prefix LM attends to its whole prompt at once. From 0.35 on, its spec no longer says so."""
+    """Whether a token's KV depends only on earlier ones. From 0.35, a prefix LM shows only in its module."""
     is_prefix_lm = any(base.__name__ == "PrefillPrefixLMAttention" for base in type(module).__mro__)
     return not (is_prefix_lm or getattr(spec, "non_causal", False))
 
@@ -137,7 +139,7 @@ def state_alignment_bytes(spec: Any) -> int:
     return int(getattr(spec, "state_alignment", 1))
 
 
-def dcp_interleave_tokens(vllm_config: Any, kv_cache_config: Any) -> int:
+def dcp_interleave_tokens(vllm_config: Any, kv_cache_config: KVCacheConfig) -> int:
     """The interleave that the workers use. In 0.32 only they adjust it, and the scheduler is not told."""
     if "kv_cache_config" in inspect.signature(vllm_config.adjust_dcp_kv_cache_interleave_size).parameters:
         vllm_config = copy.copy(vllm_config)

@@ -1,29 +1,29 @@
-"""Taking KV out of use while requests and peers still have blocks."""
+"""Takes KV out of use, at a reset or a weight update, while requests and peers still have blocks."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from vllm.v1.request import RequestStatus
 
 from nixl_connector.engine.patches.engine_loop import Engine
 from nixl_connector.engine.patches.requests import set_salt
+from nixl_connector.engine.patches.table import Patch
+from nixl_connector.engine.patches.tools import wrap
+from nixl_connector.engine.vllm_types import Request, RequestStatus
 
 
 class Blocks:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._scheduler, self._pool = engine, engine.scheduler, engine.manager.block_pool
 
-    def users(self) -> list[Any]:
+    def users(self) -> list[Request]:
         """The unfinished requests that have KV, or are loading it."""
         requests = self._scheduler.requests.values()
         return [request for request in requests if request.num_computed_tokens and not request.is_finished()]
 
-    def take_back_loads(self, ended: Container[Any]) -> int:
-        """Free the blocks of every load that is over but has not run, which vLLM's reset cannot do.
+    def take_back_loads(self, ended: Container[Request]) -> int:
+        """Frees the blocks of every load that is over but whose request has not run. vLLM's reset cannot.
 
-        That is those which vLLM knows to be over, and those of the requests in `ended`. Returns how many
-        vLLM had taken for a success.
+        A load is over if vLLM knows so, or if its request is in `ended`. Returns how many of them vLLM had
+        counted as a success.
         """
         landed = 0
         for request in self._scheduler.requests.values():
@@ -42,27 +42,29 @@ class Blocks:
 
     @contextmanager
     def overlooking(self, pinned: Callable[[], Iterable[int]]) -> Iterator[None]:
-        """Let the pool reset although these blocks, and those of steps still in flight, are not free.
+        """Lets the pool reset although these blocks, and those of steps still in flight, are not free.
 
         They lose their hashes like all others, and become free when they would have anyway.
         """
 
-        def count_as_free() -> int:
+        def count_as_free(original: Callable[[], int]) -> int:
             deferred = (block.block_id for _, blocks in self._scheduler.deferred_frees for block in blocks)
             overlooked = {*pinned(), *deferred} - {self._pool.null_block.block_id}
-            return int(count_free()) + len(overlooked)
+            return original() + len(overlooked)
 
-        count_free, self._pool.get_num_free_blocks = self._pool.get_num_free_blocks, count_as_free
+        count_free = self._pool.get_num_free_blocks
+        wrap(Patch.RESET_PAST_BUSY_BLOCKS, self._pool, get_num_free_blocks=count_as_free)
         try:
             yield
         finally:
-            self._pool.get_num_free_blocks = count_free
+            self._pool.get_num_free_blocks = count_free  # type: ignore[method-assign]
 
     def cached(self) -> set[int]:
+        """The blocks that are in the prefix cache."""
         return {block.block_id for block in self._pool.blocks if block.block_hash is not None}
 
     def evict_all(self) -> None:
-        """Empty the prefix cache. Unlike a reset, this leaves every request its blocks."""
+        """Empties the prefix cache. Unlike a reset, this leaves every request its blocks."""
         self._pool.evict_blocks(self.cached())
 
     set_salt = staticmethod(set_salt)

@@ -6,7 +6,7 @@ that one. Only the events change here. The prefix cache is neither read nor writ
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
@@ -14,37 +14,50 @@ from vllm.v1.core import kv_cache_utils as hashing
 
 from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.engine.patches import release
-from nixl_connector.engine.patches.tools import require, wrap
+from nixl_connector.engine.patches.table import Patch
+from nixl_connector.engine.patches.tools import checked, installing, require, wrap
+from nixl_connector.engine.vllm_types import BlockPool, KVCacheBlock, KVCacheConfig, Request
 from nixl_connector.log import log
 
 _Hash = int | bytes
 
 
-def report_hash_boundaries(pool: Any, kv_cache_config: Any) -> None:
-    require(pool, "block pool", "enable_kv_cache_events", "kv_event_queue", "hash_block_size")
-    if not pool.enable_kv_cache_events:
-        log.warning("report_all_hash_boundaries has no effect: turn KV events on with --kv-events-config.")
-        return
-    require(hashing, "hashing", "generate_block_hash_extra_keys(request, start, end, first_item)")
-    require(hashing, "hashing", "to_event_extra_keys(keys)", "maybe_convert_block_hash(block_hash)")
-    require(BlockStored, "event", "block_hashes", "parent_block_hash", "token_ids", "extra_keys", "group_idx")
-    require(BlockRemoved, "event", "block_hashes", "group_idx")
+class _PublishingPool(Protocol):
+    enable_kv_cache_events: bool
+    kv_event_queue: list[Any]
+    hash_block_size: int
+
+
+def report_hash_boundaries(block_pool: BlockPool, kv_cache_config: KVCacheConfig) -> None:
+    with installing(Patch.HASH_BOUNDARIES):
+        pool = checked(block_pool, _PublishingPool)
+        if not pool.enable_kv_cache_events:
+            log.warning(
+                "report_all_hash_boundaries has no effect: turn KV events on with --kv-events-config."
+            )
+            return
+        _check_events(pool)
+        groups = enumerate(map(cache_group, kv_cache_config.kv_cache_groups))
+        boundaries = _Boundaries(pool, {index for index, group in groups if group.policy == "full"})
+        wrap(Patch.HASH_BOUNDARIES, pool, cache_partial_block=boundaries.cache_partial_block)
+        wrap(Patch.HASH_BOUNDARIES, pool, take_events=boundaries.take_events)
+
+
+def _check_events(pool: _PublishingPool) -> None:
+    require(hashing, "generate_block_hash_extra_keys(request, start, end, first_item)")
+    require(hashing, "to_event_extra_keys(keys)", "maybe_convert_block_hash(block_hash)")
+    require(BlockStored, "block_hashes", "parent_block_hash", "token_ids", "extra_keys", "group_idx")
+    require(BlockRemoved, "block_hashes", "group_idx")
     if not release.predates(0, 33):
-        require(pool, "block pool", "num_hash_lookahead_tokens")
+        require(pool, "num_hash_lookahead_tokens")
     if getattr(pool, "num_hash_lookahead_tokens", 0):
-        require(
-            hashing, "hashing", "generate_lookahead_block_hash_extra_keys(request, start, end, ahead, item)"
-        )
-        require(BlockStored, "event", "lookahead_token_ids")
-    groups = enumerate(map(cache_group, kv_cache_config.kv_cache_groups))
-    boundaries = _Boundaries(pool, {index for index, group in groups if group.policy == "full"})
-    wrap(pool, "block pool", "cache_partial_block", boundaries.cache_partial_block)
-    wrap(pool, "block pool", "take_events", boundaries.take_events)
+        require(hashing, "generate_lookahead_block_hash_extra_keys(request, start, end, ahead, item)")
+        require(BlockStored, "lookahead_token_ids")
 
 
 @dataclass(frozen=True, slots=True)
 class _Tail:
-    """Stands in vLLM's queue for its own event, which is the last of these."""
+    """The chain of events for one cache entry. It replaces the last of them, vLLM's own, in the queue."""
 
     events: list[Any]
 
@@ -56,17 +69,21 @@ class _Announced:
 
 
 class _Boundaries:
-    """Prompts that part inside a block share its first hashes, so each goes with the last entry behind it."""
+    """Adds the missing hashes to the events.
 
-    def __init__(self, pool: Any, groups: set[int]) -> None:
+    Prompts that part inside a block share its first hashes. So a hash is announced with the first cache
+    entry that needs it, and removed with the last.
+    """
+
+    def __init__(self, pool: _PublishingPool, groups: set[int]) -> None:
         self._pool, self._groups = pool, groups
         self._announced: dict[tuple[int, _Hash | None], _Announced] = {}  # By group and hash.
 
     def cache_partial_block(
         self,
         original: Callable[..., Any],
-        request: Any,
-        block: Any,
+        request: Request,
+        block: KVCacheBlock,
         num_tokens: int,
         kv_cache_group_id: int,
         block_size: int,
@@ -105,7 +122,7 @@ class _Boundaries:
             self._announced[key].entries += 1
 
     def _remove(self, group: int, block_hash: _Hash | None) -> Iterator[_Hash | None]:
-        """What goes with one cache entry, children first."""
+        """The hashes to remove when one cache entry goes, children first."""
         if (group, block_hash) not in self._announced:
             yield block_hash
         while (announced := self._announced.get((group, block_hash))) is not None:
@@ -115,7 +132,7 @@ class _Boundaries:
                 yield block_hash
             block_hash = announced.parent
 
-    def _event_at(self, start: int, request: Any, like: BlockStored) -> Any:
+    def _event_at(self, start: int, request: Request, like: BlockStored) -> Any:
         """The event for the unit from token `start` on."""
         unit = self._pool.hash_block_size
         index, end, ahead = start // unit, start + unit, {}

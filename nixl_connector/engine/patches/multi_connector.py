@@ -1,4 +1,4 @@
-"""Life inside MultiConnector, which hides from each connector that there are others."""
+"""Finds and patches our siblings: the other connectors of a MultiConnector, which tells none of them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,41 +6,44 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller, wrap
+from nixl_connector.engine.vllm_types import KVConnector
 
 
 def sibling_names() -> list[str]:
-    """To be called while a connector is being built: the names in the MultiConnector that builds it."""
-    parent = caller(lambda owner: hasattr(type(owner), "sub_connectors"))
+    """The names of the connectors, ours among them, in the MultiConnector that is building this one."""
+    parent = caller(Patch.FIND_MULTI_CONNECTOR, lambda owner: hasattr(type(owner), "sub_connectors"))
     children = [] if parent is None else parent._kv_transfer_config.kv_connector_extra_config["connectors"]
     return [child.get("kv_connector") for child in children]
 
 
-def connectors_in(outermost: Any) -> list[Any]:
+def connectors_in(outermost: KVConnector) -> list[KVConnector]:
+    """The connector itself or, for a MultiConnector, all those nested in it."""
     if not hasattr(outermost, "sub_connectors"):
         return [outermost]
     return [connector for child in outermost.sub_connectors for connector in connectors_in(child)]
 
 
-def is_ours(connector: Any) -> bool:
+def is_ours(connector: KVConnector) -> bool:
     return any(cls.__module__.startswith("nixl_connector.") for cls in type(connector).__mro__)
 
 
-def mute_while(sibling: Any, is_muted: Callable[[], bool]) -> None:
-    """Pass over a connector's hits. To it, that looks as if another connector had won."""
+def mute_while(sibling: KVConnector, is_muted: Callable[[], bool]) -> None:
+    """Passes over a connector's hits. To it, that looks as if another connector had won."""
 
     def match(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tokens, is_async = original(*args, **kwargs)
         return (0, False) if tokens and is_muted() else (tokens, is_async)
 
-    wrap(sibling, type(sibling).__name__, "get_num_new_matched_tokens", match)
+    wrap(Patch.MUTE_SIBLINGS, sibling, get_num_new_matched_tokens=match)
 
 
 def claim_stats(ours: type) -> None:
-    """MultiConnector alone finds a class by its name, to read its stats, and would get the built-in one."""
+    """Has MultiConnector read our stats with our class. It goes by name, and would get the built-in one."""
 
     def by_name(original: Callable[..., Any], connector_name: str, *args: Any, **kwargs: Any) -> Any:
         return ours if connector_name == ours.__name__ else original(connector_name, *args, **kwargs)
 
     if not isinstance(vars(KVConnectorFactory).get("get_connector_class_by_name"), partial):  # Only once.
-        wrap(KVConnectorFactory, "connector factory", "get_connector_class_by_name", by_name)
+        wrap(Patch.STATS_CLASS, KVConnectorFactory, get_connector_class_by_name=by_name)

@@ -12,7 +12,7 @@ _SUPPORTED = "vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 
 def is_tested() -> bool:
-    """A nightly or a candidate is not: 0.35.1.dev12 is the main branch on its way to 0.36."""
+    """Whether this is a supported release. A nightly or a candidate is not: 0.35.1.dev12 leads to 0.36."""
     found = re.fullmatch(r"(\d+)\.(\d+)(\.\d+)*(\.post\d+)?(\+.*)?", vllm.__version__)
     return found is not None and OLDEST <= (int(found[1]), int(found[2])) <= NEWEST
 

@@ -1,24 +1,30 @@
-"""Changing a request that vLLM has already built."""
+"""Changes to a request that vLLM has already built."""
 
-from typing import Any
+import vllm.v1.request
+from vllm.sampling_params import SamplingParams
 
+from nixl_connector.engine import vllm_types
 from nixl_connector.engine.patches.release import unsupported
-from nixl_connector.engine.patches.tools import require
+from nixl_connector.engine.patches.tools import checked
+from nixl_connector.engine.vllm_types import Request
 
 
-def wants_all_computed(request: Any) -> bool:
+def wants_all_computed(request: Request) -> bool:
     """Whether vLLM takes no KV from a connector for the request, as when it asks for prompt logprobs."""
     if hasattr(request, "skip_reading_external_kv"):  # From 0.34 on.
         return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
+    return request.skip_reading_prefix_cache
 
 
-def allow_external_kv(request: Any) -> None:
-    request.skip_reading_prefix_cache, request.prefix_cache_hit_limit = False, None
+def allow_external_kv(request: Request) -> None:
+    """Makes `wants_all_computed` false."""
+    request.skip_reading_prefix_cache = False
+    if hasattr(request, "prefix_cache_hit_limit"):  # From 0.34 on.
+        request.prefix_cache_hit_limit = None
 
 
-def shorten_prompt(request: Any, tokens: int) -> None:
-    """Have the request stop after its first `tokens` tokens. A recurrent state cannot be wound back."""
+def shorten_prompt(request: Request, tokens: int) -> None:
+    """Has the request stop after its first `tokens` tokens, since a recurrent state cannot be wound back."""
     # New objects, because the control thread is still to read the whole prompt.
     for per_token in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
         if (whole := getattr(request, per_token)) is not None:
@@ -26,30 +32,32 @@ def shorten_prompt(request: Any, tokens: int) -> None:
     del request._all_token_ids[tokens:]
     request.num_prompt_tokens, request.max_tokens = tokens, 1
     request._prompt_embeds_per_block_hashes.clear()
-    rehash(request)
+    _rehash(request)
 
 
-def set_salt(request: Any, salt: str | None) -> None:
+def set_salt(request: Request, salt: str | None) -> None:
+    """Gives the request another cache salt. Only requests with the same salt can hit on its blocks."""
     request.cache_salt = salt
-    rehash(request)
+    _rehash(request)
 
 
-def rehash(request: Any) -> None:
+def _rehash(request: Request) -> None:
     del request.block_hashes[:]
     request.update_block_hashes()
 
 
 def check_requests() -> None:
-    """There is no request at start-up, so one is made, looked over, and put through each change."""
-    from vllm.sampling_params import SamplingParams
-    from vllm.v1.request import Request
+    """Tries each change on a request made for the purpose, since there is none at start-up."""
 
-    def hasher(request: Any) -> list[Any]:
+    def hasher(request: Request) -> list[object]:
         return [(request.num_tokens, request.cache_salt)]
 
     try:
-        request = Request("probe", [0, 0], SamplingParams(prompt_logprobs=1), None, block_hasher=hasher)
-        _look_over(request)
+        params = SamplingParams(prompt_logprobs=1)
+        request = checked(
+            vllm.v1.request.Request("probe", [0, 0], params, None, block_hasher=hasher), Request
+        )
+        checked(request.sampling_params, vllm_types.SamplingParams)
         wanted_all = wants_all_computed(request)
         allow_external_kv(request)
         shorten_prompt(request, 1)
@@ -60,14 +68,3 @@ def check_requests() -> None:
         raise unsupported(f"vLLM's request cannot be made or changed as it used to be: {error}") from error
     if outcome != (True, False, [(1, "salt")]):
         raise unsupported("vLLM's request does not heed a change of its prompt, salt or use of cached KV")
-
-
-def _look_over(request: Any) -> None:
-    require(request, "request", "request_id", "status", "is_finished()", "resumable", "abort_immediately")
-    require(request, "request", "kv_transfer_params", "cache_salt", "lora_request", "mm_features")
-    require(request, "request", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "max_tokens")
-    require(request, "request", "output_token_ids", "all_token_ids", "_all_token_ids", "num_tokens")
-    require(request, "request", "num_prompt_tokens", "num_computed_tokens", "num_in_flight_tokens")
-    require(request, "request", "block_hashes", "update_block_hashes()", "_prompt_embeds_per_block_hashes")
-    require(request, "request", "sampling_params", "structured_output_request", "ec_transfer_params")
-    require(request.sampling_params, "sampling parameters", "allowed_token_ids")

@@ -1,10 +1,11 @@
-"""The calls by which weights change, of which vLLM tells a connector nothing."""
+"""Knows which methods of vLLM's worker and engine core change the weights, and warns of new ones."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from nixl_connector.engine.patches.release import unsupported
+from nixl_connector.engine.vllm_types import EngineCore, Executor
 from nixl_connector.log import log
 
 STARTS = ("start_weight_update", "start_draft_weight_update")
@@ -14,7 +15,7 @@ _WORKER_CALLS = (*STARTS, SENDS, FINISHES, RELOADS, ZEROES)
 _CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|\w+_weight_transfer_engine")
 
 
-def unknown_worker_updates(executor: Any) -> list[str]:
+def unknown_worker_updates(executor: Executor) -> list[str]:
     """Checks that the workers have the calls that we listen for. Returns their others that may be updates."""
     methods = executor.collective_rpc(_methods_of_worker)[0]
     if methods and (missing := [name for name in _WORKER_CALLS if name not in methods]):
@@ -22,7 +23,8 @@ def unknown_worker_updates(executor: Any) -> list[str]:
     return _unknown_updates("worker", methods, _WORKER_CALLS)
 
 
-def unknown_core_updates(core: Any) -> list[str]:
+def unknown_core_updates(core: EngineCore) -> list[str]:
+    """The engine core's methods that we do not know and that may be updates."""
     return _unknown_updates("engine core", _methods_by_vllm(core), ["set_weight_version"])
 
 
@@ -41,12 +43,12 @@ def _unknown_updates(what: str, methods: Iterable[str], known: Iterable[str]) ->
 
 
 def _methods_of_worker(worker: Any) -> list[str]:
-    """Runs in the worker, as the engine core's process need not be able to import its class."""
+    """Lists a worker's methods. It runs there, as the engine core need not be able to import its class."""
     return _methods_by_vllm(getattr(worker, "worker", worker))  # Executors call through a wrapper.
 
 
-def _methods_by_vllm(owner: Any) -> list[str]:
-    """A plugin's own worker has none, nor does a trainer's extension. Their updates show by the label."""
+def _methods_by_vllm(owner: object) -> list[str]:
+    """The methods that vLLM's own classes define. Updates by a plugin's methods show only by their label."""
     classes = (cls for cls in type(owner).__mro__ if cls.__module__.startswith("vllm."))
     members = (vars(cls).items() for cls in classes if cls.__name__ != "WorkerBase")
     return [name for items in members for name, member in items if callable(member)]

@@ -1,4 +1,4 @@
-"""A trainer's commands to the engine, of which vLLM tells a connector nothing, or too late."""
+"""Tells the connector of resets, weight updates and sleeps. vLLM does so too late, or not at all."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,22 +10,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from nixl_connector.engine.patches import release, updates
 from nixl_connector.engine.patches.engine_loop import Engine
 from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
+from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import wrap
+from nixl_connector.engine.vllm_types import EngineCore, LoRARequest
 
 _Method = Callable[..., Any]
 
 
 class Listener(Protocol):
     def reset(self, do_it: Callable[[], bool], *, running: bool, external: bool) -> bool: ...
-
     def relabel(self, label: str) -> None: ...
-
     def begin_update(self) -> None: ...
-
     def end_update(self) -> None: ...
-
     def load_adapter(self, name: str, path: str) -> None: ...
-
     def prepare_to_sleep(self) -> None: ...
 
 
@@ -43,7 +40,7 @@ def listen_to_commands(engine: Engine, listener: Listener) -> None:
             external=reset_connector,
         )
 
-    wrap(engine.scheduler, "scheduler", "reset_prefix_cache", reset)
+    wrap(Patch.RESET, engine.scheduler, reset_prefix_cache=reset)
     _listen_to_updates(engine, listener)
     _listen_to_adapters(engine.core, listener)
     _listen_to_sleep(engine, listener)
@@ -52,7 +49,8 @@ def listen_to_commands(engine: Engine, listener: Listener) -> None:
 def _listen_to_updates(engine: Engine, listener: Listener) -> None:
     core, is_zeroed = engine.core, False
     whole_updates = (updates.RELOADS, *updates.unknown_worker_updates(core.model_executor))
-    # From 0.34 an update may borrow such a cache's memory. The workers then register anew, and tell nobody.
+    # From 0.34 an update may borrow an extensible cache's memory. The workers then register the cache anew,
+    # without a handshake.
     cache_config = core.vllm_config.cache_config
     lends_cache = getattr(cache_config, "enable_extensible_kv_cache", not release.predates(0, 34))
 
@@ -74,7 +72,7 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
                 _repeat_handshake(engine)
 
     def update(original: _Method, *args: Any, **kwargs: Any) -> Any:
-        begin()  # If it fails, it may have loaded some.
+        begin()  # Before the call: one that fails may have changed some of the weights.
         result = run(partial(original, *args, **kwargs), may_borrow=True)
         end()
         return result
@@ -94,19 +92,17 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
 
     def set_weight_version(original: _Method, weight_version: str, *args: Any, **kwargs: Any) -> Any:
         result = original(weight_version, *args, **kwargs)
-        if is_zeroed:  # A trainer's own extension has filled them again.
+        if is_zeroed:  # Then a trainer's own extension has filled the weights, unseen by us.
             end()
         listener.relabel(weight_version)
         return result
 
-    wrap(core, "engine core", "collective_rpc", collective_rpc)
-    wrap(core, "engine core", "set_weight_version", set_weight_version)
-    for name in updates.unknown_core_updates(core):
-        wrap(core, "engine core", name, update)
+    wrap(Patch.WEIGHT_UPDATES, core, collective_rpc=collective_rpc, set_weight_version=set_weight_version)
+    wrap(Patch.WEIGHT_UPDATES, core, **dict.fromkeys(updates.unknown_core_updates(core), update))
 
 
-def _listen_to_adapters(core: Any, listener: Listener) -> None:
-    def add_lora(original: _Method, lora_request: Any, *args: Any, **kwargs: Any) -> Any:
+def _listen_to_adapters(core: EngineCore, listener: Listener) -> None:
+    def add_lora(original: _Method, lora_request: LoRARequest, *args: Any, **kwargs: Any) -> Any:
         # Each API server adds the adapters given at start-up, and the workers load them once.
         is_repeat = not lora_request.load_inplace and lora_request.lora_int_id in core.list_loras()
         result = original(lora_request, *args, **kwargs)
@@ -114,11 +110,11 @@ def _listen_to_adapters(core: Any, listener: Listener) -> None:
             listener.load_adapter(lora_request.lora_name, lora_request.lora_path)
         return result
 
-    wrap(core, "engine core", "add_lora", add_lora)
+    wrap(Patch.ADAPTERS, core, add_lora=add_lora)
 
 
 def _listen_to_sleep(engine: Engine, listener: Listener) -> None:
-    """A sleep unmaps the cache, which voids its registration. vLLM has hooks for that from 0.33 on."""
+    """Drains writes before a sleep unmaps the cache. In 0.32, also ends and renews its registration."""
     executor = engine.core.model_executor
     has_hooks = all(
         hasattr(KVConnectorBase_V1, hook) for hook in ("unregister_kv_caches", "restore_kv_caches")
@@ -139,13 +135,13 @@ def _listen_to_sleep(engine: Engine, listener: Listener) -> None:
             _repeat_handshake(engine)
         return result
 
-    wrap(executor, "executor", "sleep", unmap)
-    wrap(executor, "executor", "discard", unmap)  # The engine core discards nothing but the cache.
+    wrap(Patch.SLEEP, executor, sleep=unmap, discard=unmap)  # The engine core discards only the cache.
     if not has_hooks:
-        wrap(executor, "executor", "wake_up", wake_up)
+        wrap(Patch.WAKE_UP, executor, wake_up=wake_up)
 
 
 def _repeat_handshake(engine: Engine) -> None:
+    """Gives the scheduler side the workers' endpoints again, if every worker has one."""
     by_worker = engine.core.model_executor.get_kv_connector_handshake_metadata()
     if all(by_worker):
         by_rank = {rank: metadata for found in by_worker for rank, metadata in found.items()}

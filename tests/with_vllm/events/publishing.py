@@ -1,4 +1,4 @@
-"""Harnesses that publish KV events over ZeroMQ. Entries inside a block need a recurrent layer, so one is added."""
+"""Harnesses that publish KV events over ZeroMQ, with recurrent layers for cache entries inside a block."""
 
 import uuid
 from contextlib import ExitStack
@@ -44,7 +44,7 @@ def publishing_harness(role, unit=None, hash_lookahead=0, **options):
         engine = seeing_harness(role, **options)
     engine.subscriber = Subscriber(endpoint)
     for _ in range(100):  # A publisher drops what it sends before it has learnt of a subscriber.
-        _publish_end_mark(engine)
+        _publish_sentinel(engine)
         if engine.subscriber.receive(0.2) is not None:
             return engine
     raise TimeoutError("the subscriber hears nothing")
@@ -52,18 +52,18 @@ def publishing_harness(role, unit=None, hash_lookahead=0, **options):
 
 def heard(engine):
     """The subscriber, once it has applied all that the engine has published."""
-    mark = _publish_end_mark(engine)
-    while (events := engine.subscriber.receive()) != mark:
+    sentinel = _publish_sentinel(engine)
+    while (events := engine.subscriber.receive()) != sentinel:
         for event in events:
             if isinstance(event, dict):
                 engine.subscriber.apply(event)
     return engine.subscriber
 
 
-def _publish_end_mark(engine):
-    mark = [uuid.uuid4().hex]
-    engine.scheduler.kv_event_publisher.publish(KVEventBatch(ts=0.0, events=mark))
-    return mark
+def _publish_sentinel(engine):
+    sentinel = [uuid.uuid4().hex]
+    engine.scheduler.kv_event_publisher.publish(KVEventBatch(ts=0.0, events=sentinel))
+    return sentinel
 
 
 def _hybrid_spec(options, layer):

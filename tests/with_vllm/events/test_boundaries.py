@@ -194,5 +194,5 @@ def test_a_vllm_without_the_wrapped_method_is_refused_at_start_up(monkeypatch):
 
     pool = BlockPool(4, enable_caching=True, hash_block_size=UNIT, enable_kv_cache_events=True)
     monkeypatch.delattr(BlockPool, "cache_partial_block")
-    with pytest.raises(SetupError, match="block pool has no cache_partial_block"):
+    with pytest.raises(SetupError, match="BlockPool has no cache_partial_block"):
         report_hash_boundaries(pool, SimpleNamespace(kv_cache_groups=[]))

@@ -16,9 +16,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from nixl_connector.engine import patches
 from nixl_connector.engine.kv_cache import describe
 from nixl_connector.engine.kv_cache.layer import Ranks
+from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.layout.planner import pair
 
 NUM_BLOCKS = 40
@@ -195,7 +195,7 @@ def _allocate(cache_config, layout, kernel_block):
     from vllm.v1.kv_cache_layout import KVCacheLayout
     from vllm.v1.worker.utils import allocate_kv_cache
 
-    groups = map(patches.cache_group, cache_config.kv_cache_groups)
+    groups = map(cache_group, cache_config.kv_cache_groups)
     sizes = [
         group.block_size if group.policy == "recurrent" else kernel_block or group.block_size
         for group in groups

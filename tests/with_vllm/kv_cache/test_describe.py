@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from nixl_connector.engine import patches
 from nixl_connector.engine.kv_cache import describe
+from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.errors import SetupError
 from nixl_connector.layout.geometry import Group, Incompatible, Kind
 from nixl_connector.layout.planner import pair
@@ -179,7 +179,7 @@ def test_a_state_table_names_the_block_that_the_kernels_use(engine, role, specul
     tables = describe.block_tables(hybrid.groups, hybrid.cache_config, ids, 599)
 
     index = [group.kind for group in hybrid.groups].index(Kind.STATE)
-    spec = next(iter(patches.cache_group(hybrid.cache_config.kv_cache_groups[index]).specs.values()))
+    spec = next(iter(cache_group(hybrid.cache_config.kv_cache_groups[index]).specs.values()))
     mode = [spec.mamba_cache_mode] if hasattr(spec, "mamba_cache_mode") else [prefix_caching, 0]
     used = mamba_get_block_table_tensor(torch.tensor([ids[index]]), torch.tensor([599]), spec, *mode)
     assert tables[index] == [used[0, 0]] != [0]
@@ -484,7 +484,7 @@ def test_a_self_addressed_cache_is_read_as_any_latent(engine):
 def test_an_unknown_field_stops_start_up_unless_it_has_its_default(engine, owner):
     (worker,) = engine("gemma3").workers
     groups = worker.cache_config.kv_cache_groups
-    group = patches.cache_group(groups[0])
+    group = cache_group(groups[0])
     old = {"spec": [*group.specs.values()][-1], "settings": group.settings, "group": groups[0]}[owner]
     known = type(old).__dataclass_fields__
     (novel,) = dataclasses.fields(dataclasses.make_dataclass("Novel", [("novel", int, 0)]))

@@ -1,4 +1,4 @@
-"""Facts taken from real vLLM configurations. test_official_vllm.py repeats this on the newest wheel."""
+"""Fingerprints of real vLLM configurations. test_official_vllm.py repeats this on the newest wheel."""
 
 import json
 import shutil
@@ -149,7 +149,7 @@ def test_a_control_thread_id_matches_a_copy_of_its_files():
 
 @pytest.fixture
 def publish(llama, tmp_path, monkeypatch):
-    """Lays a model out as a hub's cache does. The default cache starts empty, and the hub is not asked."""
+    """Lays a model out as Hugging Face's cache does. The default cache starts empty; nothing is fetched."""
     from huggingface_hub import constants
 
     llama(0), llama(1)  # Their tokenizer is in the real cache.
@@ -169,7 +169,7 @@ def publish(llama, tmp_path, monkeypatch):
 
 
 def online():
-    """Offline, vLLM would swap a hub's name for a path before it builds its configuration."""
+    """Offline, vLLM would swap a repository's name for a path before it builds its configuration."""
     return mock.patch.multiple("vllm.engine.arg_utils", get_model_path=lambda model, *_, **__: model)
 
 

@@ -88,14 +88,14 @@ def test_an_image_that_is_only_metadata_fails_alone_once_it_has_no_kv(
 
 
 def test_a_vllm_that_should_name_its_model_runner_and_does_not_is_refused(seeing, start, monkeypatch):
-    guard = seeing.versions.guard_encoder
+    guard = seeing.patches.guard_encoder
 
     def guard_without_the_name(vllm_config):
         with monkeypatch.context() as patch:
             patch.delattr(type(vllm_config), "use_v2_model_runner", raising=False)
             guard(vllm_config)
 
-    monkeypatch.setattr(seeing.versions, "guard_encoder", guard_without_the_name)
+    monkeypatch.setattr(seeing.patches, "guard_encoder", guard_without_the_name)
     monkeypatch.setattr("vllm.__version__", "0.33.0")
     with pytest.raises(SetupError, match="has no use_v2_model_runner"):
         start("kv_consumer")
