@@ -1,4 +1,4 @@
-"""The class that vLLM loads. Each hook is passed to the side that it belongs to."""
+"""The class that vLLM loads, in the scheduler and in each worker. It passes each hook to its side."""
 
 from typing import Any
 
@@ -17,8 +17,15 @@ from nixl_connector.engine.metadata import EmptyWorkerMetadata, NixlConnectorMet
 from nixl_connector.engine.prometheus import NixlKVConnectorStats, PrometheusMetrics
 from nixl_connector.engine.scheduler import NixlConnectorScheduler
 from nixl_connector.engine.setup import read_setup, read_worker_setup
+from nixl_connector.engine.vllm_types import (
+    KVCacheBlocks,
+    KVCacheConfig,
+    KVCacheManager,
+    KVConnectorOutput,
+    Request,
+    SchedulerOutput,
+)
 from nixl_connector.engine.worker import NixlConnectorWorker
-from nixl_connector.fallbacks import Reason
 
 
 class NixlConnector(KVConnectorBase_V1, SupportsHMA):
@@ -28,7 +35,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
     worker: NixlConnectorWorker
     _cache_hit_source = CacheHitSource.P2P
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.WORKER:
             self.worker = NixlConnectorWorker(
@@ -41,14 +48,14 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """Any layout works, but with heads outermost in a page, unequal TP still has long runs."""
+        """Ask for heads outermost in a page, which keeps writes long under unequal TP. Any layout works."""
         return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """Called from vLLM 0.34 on, whose default allocation UCX can neither register nor export.
+        """Ask for a cache that UCX can register and export. From vLLM 0.34 on, the default one is neither.
 
-        It is also the only call that a worker makes before it sizes an extensible cache.
+        No other hook runs before a worker sizes an extensible cache, so staging memory is reserved here.
         """
         from vllm.config.kv_transfer import KVCacheAccess
 
@@ -74,65 +81,75 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler side.
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         patches.guard_encoder(self._vllm_config)
         if self._setup.settings.report_all_hash_boundaries:
             patches.report_hash_boundaries(kv_cache_manager.block_pool, self._kv_cache_config)
-        engine = patches.Engine(kv_cache_manager)
-        self.scheduler = NixlConnectorScheduler(self._vllm_config, self._kv_cache_config, self._setup, engine)
+        self._engine = patches.Engine(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], NixlHandshakeMetadata]
     ) -> None:
-        self.scheduler.connect([metadata[rank] for rank in sorted(metadata)])
+        """The workers are ready, so the scheduler side can be built. They report again after a sleep."""
+        workers = [metadata[rank] for rank in sorted(metadata)]
+        if hasattr(self, "scheduler"):
+            self.scheduler.reconnect(workers)
+        else:
+            self.scheduler = NixlConnectorScheduler(
+                self._vllm_config, self._kv_cache_config, self._setup, self._engine, workers
+            )
 
-    def on_new_request(self, request: Any) -> None:
-        self.scheduler.arrive(request)
+    def on_new_request(self, request: Request) -> None:
+        self.scheduler.on_new_request(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self.scheduler.match(request, num_computed_tokens)
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self.scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         return describe.travelling_groups(self._kv_cache_config)
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self.scheduler.allocated(request, blocks, num_external_tokens)
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self.scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> NixlConnectorMetadata:
-        return self.scheduler.build_step(scheduler_output)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> NixlConnectorMetadata:
+        return self.scheduler.build_connector_meta(scheduler_output)
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        self.scheduler.complete_loads(connector_output)
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self.scheduler.update_connector_output(connector_output)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
-        self, request: Any, block_ids: tuple[list[int], ...]
+        self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         # vLLM frees the request at once. The blocks that a peer needs have been pinned since they were saved.
-        return False, self.scheduler.finish(request, block_ids)
+        return False, self.scheduler.request_finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
-        return self.scheduler.free_for_running()
+        return self.scheduler.has_pending_block_frees()
 
     def has_pending_push_work(self) -> bool:
-        return self.scheduler.has_work()
+        return self.scheduler.has_pending_push_work()
 
     def reset_cache(self) -> bool:
-        self.scheduler.saves.revoke_saved(Reason.RESET)
+        self.scheduler.reset_cache()
         return True
 
     def get_kv_connector_stats(self) -> NixlKVConnectorStats | None:
-        samples = self.scheduler.take_samples() if self.role == KVConnectorRole.SCHEDULER else None
+        samples = self.scheduler.core.take_samples() if self.role == KVConnectorRole.SCHEDULER else None
         return NixlKVConnectorStats(samples) if samples else None
 
     # The worker side.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self.worker.register(kv_caches)
+        self.worker.register_kv_caches(kv_caches)
 
     def unregister_kv_caches(self) -> None:
         self.worker.stop()
@@ -141,25 +158,25 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         self.worker.start()
 
     def get_handshake_metadata(self) -> NixlHandshakeMetadata | None:
-        return self.worker.introduce()
+        return self.worker.get_handshake_metadata()
 
     def bind_connector_metadata(self, connector_metadata: NixlConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self.worker.begin_step(connector_metadata)
+        self.worker.bind_connector_metadata(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads started when the metadata was bound. This hook would come only after the forward pass."""
+        """Nothing to do: `bind_connector_metadata` starts loads, as this hook can follow the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request is scheduled only once its whole load has landed."""
+        """Nothing to do: a request is scheduled only once its whole load has landed."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Saving goes by step, which leaves CUDA graphs whole."""
+        """Nothing to do: blocks are saved by step and not by layer, which leaves CUDA graphs whole."""
 
     def wait_for_save(self) -> None:
-        self.worker.end_step()
+        self.worker.wait_for_save()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         self.worker.end_forward()
@@ -167,9 +184,10 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=set(failed), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> EmptyWorkerMetadata | None:
-        return EmptyWorkerMetadata() if self.worker.take_wants_answer() else None
+        return self.worker.build_connector_worker_meta()
 
     def shutdown(self) -> None:
-        for side in (getattr(self, "scheduler", None), getattr(self, "worker", None)):
-            if side is not None:
-                side.stop()
+        if hasattr(self, "worker"):
+            self.worker.stop()
+        elif hasattr(self, "scheduler"):  # Start-up may have failed before it was built.
+            self.scheduler.shutdown()

@@ -4,7 +4,6 @@ Block tables are not among it: the control thread sends a worker those that it n
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -12,40 +11,30 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from nixl_connector.handoff.scheduler.core import RecvFence, SaveFence
 from nixl_connector.transport.endpoints import WorkerEndpoint
 
 
 @dataclass(frozen=True)
 class NixlHandshakeMetadata(KVConnectorHandshakeMetadata):
+    """What a worker tells the scheduler side at start-up."""
+
     endpoint: WorkerEndpoint
-    fingerprint: dict[str, str]  # As they stand in the worker's configuration, once the model is built.
-
-
-class SaveFence(NamedTuple):
-    """Blocks that the step makes final. They are offered once every worker has passed the fence."""
-
-    fence: int
-    cached: bool = False  # They were final before the step, and need not wait for its forward pass.
-
-
-class RecvFence(NamedTuple):
-    """A load. Its blocks are written once every worker has passed the fence, and so is done with them."""
-
-    fence: int
-    zero: tuple[tuple[int, int], ...] = ()  # (group, block) for pages that the load may fill only in part.
-    idle: bool = False  # No queued work touches the blocks, so the fence need not wait for the device.
+    fingerprint: dict[str, str]  # As it stands in the worker's configuration, once the model is built.
 
 
 @dataclass
 class NixlConnectorMetadata(KVConnectorMetadata):
+    """What `build_connector_meta` tells the workers about one step."""
+
     saves: list[SaveFence] = field(default_factory=list)
     recvs: list[RecvFence] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)  # Requests that every worker reports as failed.
-    wants_answer: bool = False
+    wants_output: bool = False  # Loads are under way, so the workers return an `EmptyWorkerMetadata`.
 
 
 class EmptyWorkerMetadata(KVConnectorWorkerMetadata):
-    """Says nothing. Without some output from a worker, vLLM skips the hook in which loads are completed."""
+    """Makes vLLM call `update_connector_output`, which it skips in a step where no worker has any output."""
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "EmptyWorkerMetadata":
         return self

@@ -1,215 +1,319 @@
-"""The connector inside vLLM's scheduler: it keeps the save set and the recv set in step with requests."""
+"""The connector inside vLLM's scheduler. It reads vLLM's objects, and drives the scheduler core with them."""
 
 import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from vllm.v1.request import RequestStatus
-
-from nixl_connector.engine import patches, prometheus
-from nixl_connector.engine.cache import Cache
-from nixl_connector.engine.kv_cache import fingerprint
+from nixl_connector.engine import next_token, patches, prometheus
+from nixl_connector.engine.cached_kv import VllmCachedKV, adapter_of
+from nixl_connector.engine.kv_cache import describe, fingerprint
+from nixl_connector.engine.kv_cache.specs import free_unread_blocks
 from nixl_connector.engine.lifecycle import EngineLifecycle
-from nixl_connector.engine.loading import Loader
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.prompts import prompt_of
-from nixl_connector.engine.saving import Saver
 from nixl_connector.engine.setup import Setup
-from nixl_connector.handoff import commands
-from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet
-from nixl_connector.handoff.scheduler.save_set import SaveSet
-from nixl_connector.handoff.scheduler.scheduling import Scheduling
-from nixl_connector.handoff.ticket import Ticket, is_set, write_ticket
+from nixl_connector.engine.unsafe import Feature
+from nixl_connector.engine.vllm_types import (
+    KVCacheBlock,
+    KVCacheBlocks,
+    KVCacheConfig,
+    KVConnectorOutput,
+    Request,
+    RequestStatus,
+    SchedulerOutput,
+)
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
+from nixl_connector.handoff.scheduler.recv_set import LoadResult
+from nixl_connector.handoff.scheduler.weights import Weights
+from nixl_connector.handoff.ticket import is_set, write_ticket
+from nixl_connector.layout.geometry import Kind
 from nixl_connector.log import log
-from nixl_connector.metrics import Samples
 from nixl_connector.transport.control.thread import ControlThread
 
-_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+_BlockIds = Sequence[Sequence[int]]  # By cache group.
 
 
 class NixlConnectorScheduler:
-    control_thread: ControlThread
-    _resolved_fingerprint: dict[str, str]
+    """Its public methods are vLLM's hooks, in the order in which a request meets them."""
 
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, setup: Setup, engine: patches.Engine) -> None:
-        self._vllm_config = vllm_config
-        self._setup, self._settings, self._engine = setup, setup.settings, engine
+    def __init__(
+        self,
+        vllm_config: Any,
+        kv_cache_config: KVCacheConfig,
+        setup: Setup,
+        engine: patches.Engine,
+        workers: Sequence[NixlHandshakeMetadata],
+    ) -> None:
+        self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
+        self._setup, self._engine = setup, engine
         for why in setup.switched_off.values():
             log.warning(why)
         prometheus.warn_if_unexported()
+        all_groups = describe.describe_groups(vllm_config, kv_cache_config)
+        self._groups = {index: all_groups[index] for index in describe.travelling_groups(kv_cache_config)}
+        self._tables = partial(describe.block_tables, all_groups, kv_cache_config)
+        self._has_drafter = fingerprint.drafting(vllm_config) is not None
+        self._lookahead_tokens = fingerprint.lookahead_tokens(vllm_config)
+        self._next_tokens: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # See next_token.py.
+
+        # Both are worked out only once, as reloading weights rewrites the configuration.
         self._fingerprint = fingerprint.model_fingerprint(vllm_config, setup.settings.model_id)
-        self._cache = cache = Cache(vllm_config, kv_cache_config)
-
-        self._scheduling = Scheduling(pins=engine, post=lambda command: self.control_thread.post(command))
-        self.saves = SaveSet(
-            self._scheduling, cache.groups, cache.lookahead_tokens, partial(secrets.token_hex, 12)
+        self._resolved_fingerprint = fingerprint.resolved_fingerprint(
+            vllm_config, self._fingerprint, [worker.fingerprint for worker in workers]
         )
-        self.recvs = RecvSet(self._scheduling)
-        self._lifecycle = EngineLifecycle(
+        weights = Weights(engine.weight_version, engine=secrets.token_hex(8))
+        self._cached = VllmCachedKV(engine, weights, allow_stale=setup.settings.allow_stale_kv)
+        self._workers = workers
+        self.control_thread = self._start_control_thread()
+        self.core = SchedulerCore(
+            self.control_thread,
             engine,
-            self.saves,
-            self.recvs,
-            lambda: self.control_thread.writes(),
-            allow_stale=setup.settings.allow_stale_kv,
+            groups=self._groups,
+            lookahead_tokens=self._lookahead_tokens,
+            settings=setup.settings,
+            trust=setup.trust,
+            weights=weights,
+            receives=setup.receives,
+            misses_fail=setup.misses_fail and not engine.recomputes_failures,
         )
-        self._saver = Saver(
-            self.saves,
-            cache,
-            setup,
-            engine,
-            self._lifecycle.weight_versions,
-            vllm_config.model_config.get_vocab_size(),
-        )
-        self._loader = Loader(self.recvs, cache, setup, engine, self._lifecycle.weight_versions)
-        self._workers: list[bytes] = []  # By their keys.
-        self._unplaced: tuple[Any, int] | None = None  # Looked up in this step but given no blocks; its hit.
-        engine.poll_before_each_step(lambda: self.recvs.is_active and bool(self.control_thread.events))
-        engine.sleep_while_loading(self.recvs.awaits_peer)
+        patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
+        engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
+        engine.sleep_while_loading(self.core.recvs.awaits_peer)
 
-    def connect(self, workers: Sequence[NixlHandshakeMetadata]) -> None:
-        """Called again on waking, when the workers may or may not have registered anew."""
-        keys = [worker.endpoint.key for worker in workers]
-        if keys == self._workers or len(keys) < len(self._workers):
-            return
-        if self._workers:
-            self._lifecycle.start_afresh()
-            self.stop()
-            self._scheduling.stats.merge(self.control_thread.take_samples())
-        else:  # Only once, as reloading weights rewrites the configuration.
-            by_worker = [worker.fingerprint for worker in workers]
-            self._resolved_fingerprint = fingerprint.resolved_fingerprint(
-                self._vllm_config, self._fingerprint, by_worker
-            )
-        self._workers = keys
-        self.control_thread = ControlThread(
-            [worker.endpoint for worker in workers],
-            fingerprint=self._fingerprint,
-            resolved_fingerprint=self._resolved_fingerprint,
-            settings=self._settings,
-            trust=self._setup.trust,
-            where=self._setup.side_channel,
-            lookahead_tokens=self._cache.lookahead_tokens,
-            on_news=self._engine.wake,
-        )
-        self.saves.offer_again()
-        guard = "with a secret" if self._setup.trust.secrets else "without a secret"
-        log.info(
-            "Side channel at %s, %s; transfer path %s.",
-            self.control_thread.address,
-            guard,
-            self._settings.transfer_path,
-        )
+    # A request's life.
 
-    def stop(self) -> None:
-        if hasattr(self, "control_thread"):
-            self.control_thread.stop()
-
-    # A request's life, in vLLM's order.
-
-    def arrive(self, request: Any) -> None:
+    def on_new_request(self, request: Request) -> None:
+        """Put the request in the save set, the recv set or both, as its `kv_transfer_params` say."""
         params = request.kv_transfer_params
         patches.drop_position_delta(params)
         prefills, decodes = is_set(params, "do_remote_decode"), is_set(params, "do_remote_prefill")
         if not (prefills or decodes) or request.resumable:  # A streamed input has no whole prompt to name.
             return
         if request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
-            self._loader.decline(request)
+            self.core.decline(params)
             return
         prompt = prompt_of(request)
         if prefills:
-            self._saver.offer(request, prompt)
-        continues = (
-            self._settings.bidirectional_kv_xfer and prefills and params.get("remote_host") is not None
-        )
-        if decodes or continues:
-            self._loader.ask(request, prompt, required=decodes)
+            self._offer(request, prompt)
+        # The prefill leg of a conversation's next turn carries a ticket for the KV of the last.
+        if decodes or (self._setup.settings.bidirectional_kv_xfer and params.get("remote_host") is not None):
+            can_run = self.core.ask(
+                request.request_id,
+                prompt,
+                params,
+                time.monotonic(),
+                adapter=adapter_of(request),
+                is_earlier_turn=not decodes,
+                is_asleep=self._engine.is_asleep,
+            )
+            if not can_run:
+                self._engine.fail(request)
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
-        self._take_events()
-        failing = self._engine.is_failing(request.request_id)
-        tokens = None if failing else self.recvs.match(request.request_id, local_tokens)
-        self._unplaced = None if tokens is None else (request, local_tokens)
-        return tokens
+    def get_num_new_matched_tokens(self, request: Request, local_tokens: int) -> int | None:
+        if self._engine.is_failing(request.request_id):
+            return None
+        return self.core.match(request.request_id, request.num_tokens, local_tokens, time.monotonic())
 
-    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
-        self._unplaced = None
-        self._lifecycle.allocated(request, for_load=bool(external_tokens))
-        self._saver.allocated(request)
-        self._loader.load(request, blocks, external_tokens)
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
+        self._cached.allocated(request, for_load=bool(external_tokens))
+        if (token := self._next_tokens.pop(request, None)) is not None:
+            next_token.sample_only(request, token)
+        recv = self.core.recvs.requests.get(request.request_id)
+        if recv is not None and external_tokens:
+            self._load(request, blocks, recv.local_tokens, external_tokens)
+        else:
+            self.core.compute_here(request.request_id)
 
-    def build_step(self, output: Any) -> NixlConnectorMetadata:
-        self._take_events()
-        self._lifecycle.weight_versions.end_step()
-        step = NixlConnectorMetadata(
-            self._saver.build_step(output, self._unplaced), self._loader.build_step()
-        )
-        self._unplaced = None
-        if self.recvs.is_active:
-            step.failed, step.wants_answer = list(self.recvs.take_reports(LoadResult.FAILED)), True
-        return step
+    def build_connector_meta(self, output: SchedulerOutput) -> NixlConnectorMetadata:
+        """Save the blocks that this step completes, and tell the workers which fences to set."""
+        core, now = self.core, time.monotonic()
+        core.take_events(now)
+        self._cached.end_step()
+        if core.saves.pinned:
+            core.preempted(output.preempted_req_ids or ())
+            for request_id in filter(core.saves.is_saving, output.num_scheduled_tokens):
+                self._save(self._engine.request(request_id), output)
+            if self._engine.is_shutting_down:
+                core.saves.evict_all()
+        saves, recvs = core.end_step(self._engine.free_blocks, is_empty=not output.num_scheduled_tokens)
+        if not core.recvs.is_active:
+            return NixlConnectorMetadata(saves, recvs)
+        failed = list(core.recvs.take_results(LoadResult.FAILED))
+        return NixlConnectorMetadata(saves, recvs, failed, wants_output=True)
 
-    def complete_loads(self, output: Any) -> None:
-        """The control thread knows of every rank, so a load need not wait a step for the workers to say so as well."""
-        self._take_events()
-        if reports := self.recvs.take_reports(LoadResult.LOADED, LoadResult.RECOMPUTE):
-            output.finished_recving = {*(output.finished_recving or ()), *reports}
-            for request_id, report in reports.items():
-                if report is LoadResult.RECOMPUTE:
+    def update_connector_output(self, output: KVConnectorOutput) -> None:
+        """Tell vLLM which loads have ended. Going through the workers, as is usual, would cost a step."""
+        if results := self.core.take_results(time.monotonic(), LoadResult.LOADED, LoadResult.RECOMPUTE):
+            output.finished_recving = {*(output.finished_recving or ()), *results}
+            for request_id, result in results.items():
+                if result is LoadResult.RECOMPUTE:
                     self._engine.recompute(request_id)
 
-    def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
-        # Out of both sets first: the params may be gone by now, and aborts come in every phase.
-        self.recvs.remove(request.request_id)
-        completed = request.status in _COMPLETED
-        hold = self.saves.finish(request.request_id, self._settings.kv_lease_duration if completed else None)
-        if hold is not None:
-            return self._ticket(request, *hold, for_decode=True)
-        if not completed:
+    def request_finished(self, request: Request, block_ids: _BlockIds) -> dict[str, Any] | None:
+        """Take the request out of both sets. Returns its `kv_transfer_params`: a ticket, if KV stays held."""
+        completed = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+        was_saving = request.request_id in self.core.saves.requests
+        conversation = partial(self._conversation, request, block_ids)
+        ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)
+        is_prefill = was_saving or is_set(request.kv_transfer_params, "do_remote_decode")
+        if ticket is None and completed and is_prefill:
+            ticket = self.core.ticket("none", 0, len(request.mm_features))  # Routers expect one all the same.
+        if ticket is None:
             return None
-        if is_set(request.kv_transfer_params, "do_remote_decode"):
-            # Routers expect one, even with nothing held.
-            return self._ticket(request, "none", 0, for_decode=True)
-        if self._settings.bidirectional_kv_xfer and is_set(request.kv_transfer_params, "do_remote_prefill"):
-            hold = self._saver.keep_conversation(request, block_ids)
-        return None if hold is None else self._ticket(request, *hold, for_decode=False)
-
-    # The engine's life.
-
-    def has_work(self) -> bool:
-        """Whether the engine must take a step for our sake."""
-        has_news = self._has_samples() or self._engine.has_unpublished_events
-        if self.control_thread.events or (has_news and not self._engine.is_paused):
-            return True
-        # The control thread serves a hold without any step, and wakes the engine to free it.
-        must_poll = not (self._engine.can_be_woken or self._engine.is_paused)
-        return bool(self.saves.pinned) and (self._engine.is_shutting_down or must_poll)
-
-    def free_for_running(self) -> bool:
-        return self._saver.free_for_running()
-
-    def take_samples(self) -> Samples:
-        if self.control_thread.has_samples:
-            self._scheduling.stats.merge(self.control_thread.take_samples())
-        return self._scheduling.stats.take()
-
-    def _has_samples(self) -> bool:
-        return self.control_thread.has_samples or bool(self._scheduling.stats.samples)
-
-    def _take_events(self) -> None:
-        while self.control_thread.events:
-            if isinstance(event := self.control_thread.events.popleft(), commands.HoldReleased):
-                self.saves.release(event.hold)
-                self._unplaced = None  # It may fit now.
-            else:
-                self.recvs.take(event, time.monotonic())
-
-    def _ticket(self, request: Any, hold: str, prompt_tokens: int, *, for_decode: bool) -> dict[str, Any]:
-        signature = self._setup.trust.sign(self.control_thread.address)
         return write_ticket(
-            Ticket(self.control_thread.address, signature, hold, prompt_tokens, len(request.mm_features)),
-            for_decode=for_decode,
+            ticket,
+            for_decode=is_prefill,
             engine_id=self._vllm_config.kv_transfer_config.engine_id,
             tp_size=self._vllm_config.parallel_config.tensor_parallel_size,
         )
+
+    # The engine's life.
+
+    def has_pending_block_frees(self) -> bool:
+        """vLLM asks when a running request lacks a block. If we can free one, it preempts nobody."""
+        if not self.core.saves.pinned:
+            return False
+        saving = map(self._engine.request, self.core.saves.requests)
+        preempted = [request.request_id for request in saving if request.status == RequestStatus.PREEMPTED]
+        return self.core.wait_for_room(preempted, time.monotonic())
+
+    def has_pending_push_work(self) -> bool:
+        """Whether an idle engine must take a step for our sake."""
+        engine, control_thread = self._engine, self.control_thread
+        has_news = control_thread.has_samples or self.core.stats.samples or engine.has_unpublished_events
+        if control_thread.has_events or (has_news and not engine.is_paused):
+            return True
+        # The control thread serves a hold without any step, and wakes the engine to free it.
+        must_poll = not (engine.can_be_woken or engine.is_paused)
+        return bool(self.core.saves.pinned) and (engine.is_shutting_down or must_poll)
+
+    def reset_cache(self) -> None:
+        self.core.saves.revoke_saved(Reason.RESET)
+
+    def reconnect(self, workers: Sequence[NixlHandshakeMetadata]) -> None:
+        """Replace the control thread if the workers have started new agents, as they do after a sleep."""
+        keys, known = ([worker.endpoint.key for worker in these] for these in (workers, self._workers))
+        if keys == known or len(keys) < len(known):
+            return
+        self.core.disconnect(self._cached, time.monotonic())
+        self.control_thread.stop()
+        self._workers = workers
+        self.control_thread = self._start_control_thread()
+        self.core.reconnect(self.control_thread)
+
+    def shutdown(self) -> None:
+        self.control_thread.stop()
+
+    def _start_control_thread(self) -> ControlThread:
+        setup = self._setup
+        started = ControlThread(
+            [worker.endpoint for worker in self._workers],
+            fingerprint=self._fingerprint,
+            resolved_fingerprint=self._resolved_fingerprint,
+            settings=setup.settings,
+            trust=setup.trust,
+            where=setup.side_channel,
+            lookahead_tokens=self._lookahead_tokens,
+            on_news=self._engine.wake,
+        )
+        guard = "with a secret" if setup.trust.secrets else "without a secret"
+        log.info(
+            "Side channel at %s, %s; transfer path %s.", started.address, guard, setup.settings.transfer_path
+        )
+        return started
+
+    # As a source.
+
+    def _offer(self, request: Request, prompt: Prompt) -> None:
+        if self.core.is_recurrent and patches.wants_all_computed(request):
+            return  # Stopping the prefill early would drop a prompt logprob.
+        tokens = self.core.offer(request.request_id, prompt)
+        if tokens < request.num_prompt_tokens:
+            token = next_token.token_at(request, tokens, self._vllm_config.model_config.get_vocab_size())
+            if self._lookahead_tokens and token is not None and request.sampling_params is not None:
+                self._next_tokens[request] = token
+            patches.shorten_prompt(request, tokens)
+
+    def _save(self, request: Request, output: SchedulerOutput) -> None:
+        request_id, computed = request.request_id, request.num_computed_tokens
+        block_ids = self._engine.manager.get_block_ids(request_id)
+        tables, adapter = partial(self._tables, block_ids), adapter_of(request)
+        is_first_step = not self.core.saves.requests[request_id].saved_tokens
+        if computed and is_first_step and self._is_hit_final(output, block_ids):
+            # A prefix hit can go out while the rest of the prompt is computed.
+            self.core.save(request_id, computed, tables, adapter, cached=True)
+        self.core.save(request_id, computed + output.num_scheduled_tokens[request_id], tables, adapter)
+
+    def _is_hit_final(self, output: SchedulerOutput, block_ids: _BlockIds) -> bool:
+        """Whether a hit's KV exists yet. vLLM also hits on blocks that others fill in this same step."""
+        if output.has_sync_kv_loads or self.core.is_recurrent:
+            return False
+        return len(output.num_scheduled_tokens) == 1 or all(map(self._engine.has_one_user, block_ids))
+
+    def _conversation(self, request: Request, block_ids: _BlockIds) -> Conversation | None:
+        """What a finished decode leg can keep for the next turn, if anything."""
+        params = request.kv_transfer_params
+        if not self._setup.settings.bidirectional_kv_xfer or not is_set(params, "do_remote_prefill"):
+            return None
+        if is_set(params, "do_remote_decode") or request.prompt_embeds is not None or request.resumable:
+            return None
+        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off:
+            return None
+        return Conversation(
+            prompt_of(request, with_output=True),
+            request.num_computed_tokens,
+            request.num_in_flight_tokens,
+            partial(self._tables, block_ids),
+            adapter_of(request),
+        )
+
+    # As a target.
+
+    def _load(self, request: Request, blocks: KVCacheBlocks, local_tokens: int, external_tokens: int) -> None:
+        manager, end = self._engine.manager, local_tokens + external_tokens
+        # A source with a prefix hit lacks the blocks that a drafter will never read. Left unfilled here,
+        # they would enter the prefix cache.
+        if free_unread_blocks(manager, request.request_id, end + self.core.kept_back_tokens):
+            blocks = manager.get_blocks(request.request_id)
+        tables = self._tables(blocks.get_block_ids(), end)
+        starts = {
+            index: _first_new_token(blocks.blocks[index], group.block_tokens, local_tokens)
+            for index, group in self._groups.items()
+            if group.kind is not Kind.STATE
+        }
+        # vLLM does not zero loaded blocks, and what another group left in the last one could read as NaN.
+        zeroes = self._kv_cache_config.needs_kv_cache_zeroing
+        zero = tuple((index, tables[index][-1]) for index in starts) if zeroes else ()
+        self.core.load(
+            request.request_id, external_tokens, tables, starts, zero=zero, idle=self._gets_idle_blocks()
+        )
+
+    def _gets_idle_blocks(self) -> bool:
+        """Whether no work that is queued on the device can touch a block that vLLM has just allocated."""
+        # A drafter still runs when its step's output is out, and zeroing is queued behind the step in flight.
+        is_touched = self._has_drafter or self._kv_cache_config.needs_kv_cache_zeroing
+        return not is_touched and self._engine.frees_only_idle_blocks
+
+
+def _first_new_token(blocks: Sequence[KVCacheBlock], block_tokens: int, local_tokens: int) -> int:
+    """Where the blocks start that vLLM has newly allocated in one group.
+
+    That is usually where the local hit ends, but a hit does not cover a group that is not prefix-cached.
+    """
+    position = local_tokens // block_tokens
+    # A block that was hit may have lost its hash since, and must not be written while others read it.
+    while (
+        position
+        and not (block := blocks[position - 1]).is_null
+        and block.block_hash is None
+        and block.ref_cnt == 1
+    ):
+        position -= 1
+    while position < len(blocks) and blocks[position].is_null:
+        position += 1
+    return position * block_tokens

@@ -1,4 +1,4 @@
-"""The connector inside a worker. The model's thread only sets fences; the worker agent does everything else."""
+"""The connector inside a worker. The model's thread only sets fences, and the worker agent does the rest."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from vllm.utils.network_utils import get_ip
 
 from nixl_connector.engine import headroom
 from nixl_connector.engine.kv_cache import describe, fingerprint
-from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
+from nixl_connector.engine.metadata import EmptyWorkerMetadata, NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.setup import WorkerSetup
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.transport.worker.agent import WorkerAgent
@@ -25,12 +25,12 @@ class NixlConnectorWorker:
         self._cache: tuple[RankGeometry, list[torch.Tensor]] | None = None
         self._reserved_bytes = 0
         self._agent: WorkerAgent | None = None
-        self._after_forward: list[int] = []
+        self._after_forward: list[int] = []  # Fences.
         self._failed: set[str] = set()
-        self._wants_answer = False
+        self._wants_output = False
 
-    def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
-        """Describe the cache, once: a sleep keeps its addresses, and it may wake before the weights."""
+    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        """Describe the cache and start the agent. A sleep keeps the addresses, so this is done only once."""
         self._cache = describe.describe_cache(self._vllm_config, self._kv_cache_config, kv_caches)
         self._reserved_bytes = headroom.release(self._vllm_config)
         self.start()
@@ -57,13 +57,16 @@ class NixlConnectorWorker:
             self._agent.stop()
             self._agent = None
 
-    def introduce(self) -> NixlHandshakeMetadata | None:
+    def get_handshake_metadata(self) -> NixlHandshakeMetadata | None:
         return None if self._agent is None else NixlHandshakeMetadata(self._agent.endpoint, self._fingerprint)
 
-    def begin_step(self, step: NixlConnectorMetadata) -> None:
-        """vLLM has queued its own zeroing and copying of blocks by now, but not the forward pass."""
+    def bind_connector_metadata(self, step: NixlConnectorMetadata) -> None:
+        """Set the fences that go before the forward pass: those of loads, and of prefix hits to save.
+
+        vLLM has queued its own zeroing and copying of blocks by now, so the fences come after those.
+        """
         self._failed.update(step.failed)
-        self._wants_answer = step.wants_answer
+        self._wants_output = step.wants_output
         if self._agent is None or not (step.saves or step.recvs):
             return
         for recv in step.recvs:
@@ -77,15 +80,15 @@ class NixlConnectorWorker:
         self._after_forward += [save.fence for save in step.saves if not save.cached]
 
     def end_forward(self) -> None:
-        """The model's own forward pass is queued. Only on the last stage can a drafter's follow.
+        """Stand in for `wait_for_save` on every pipeline stage but the last, where a drafter may follow.
 
-        With speculation, the V1 model runner of 0.32 and 0.33 never calls `wait_for_save` on the others.
+        With speculation, the V1 model runner of 0.32 and 0.33 never calls that hook on those stages.
         """
         if not self._is_last_stage:
-            self.end_step()
+            self.wait_for_save()
 
-    def end_step(self) -> None:
-        """The forward pass, and any drafter's, is queued."""
+    def wait_for_save(self) -> None:
+        """Set the fences for the blocks that this step computes. Despite vLLM's name, nothing waits."""
         if self._after_forward and self._agent is not None:
             self._agent.fence(self._after_forward)
         self._after_forward = []
@@ -94,6 +97,6 @@ class NixlConnectorWorker:
         failed, self._failed = self._failed, set()
         return failed
 
-    def take_wants_answer(self) -> bool:
-        wanted, self._wants_answer = self._wants_answer, False
-        return wanted
+    def build_connector_worker_meta(self) -> EmptyWorkerMetadata | None:
+        wanted, self._wants_output = self._wants_output, False
+        return EmptyWorkerMetadata() if wanted else None

@@ -10,6 +10,7 @@ from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.trust import Address
 
 NULL_BLOCK = 0  # As in vLLM, it stands in a block table where there is no block, and never holds KV.
+Tables = list[list[int]]  # Block ids by cache group and position. A recurrent group has one entry.
 
 
 def blocks_at(table: list[int], positions: range) -> tuple[int, ...] | None:
@@ -96,7 +97,7 @@ class LoadBlocks:
     fence: int
     start: int
     end: int
-    tables: list[list[int]]
+    tables: Tables
     starts: dict[int, int] = field(default_factory=dict)  # Of groups whose empty blocks start elsewhere.
 
 

@@ -43,7 +43,9 @@ class Connection:
             self.down.put("lost")
 
     def _to_source(self, message):
-        if not isinstance(message, wire.Hello):  # Cards cost more to decode than a whole schedule to run.
+        if not isinstance(
+            message, wire.Hello
+        ):  # Its engine info costs more to decode than a whole schedule to run.
             message = wire.decode_from_target(wire.encode(message))
         self.source.control_thread.from_target(self, message)
 
@@ -62,6 +64,7 @@ class Connection:
 class ControlThread:
     def __init__(self, world, engine):
         self._world, self._engine = world, engine
+        self.address = engine.address
         self.inbox, self.events, self.dials = deque(), deque(), {}
         self._ended_asks = set()
         self._bell = engine.queue("control", self._take_command)
@@ -73,6 +76,9 @@ class ControlThread:
     def post(self, command):
         self.inbox.append(command)
         self._bell.ring("command")
+
+    def take_event(self):
+        return self.events.popleft() if self.events else None
 
     # Inputs, in the real control thread's order.
 
@@ -111,7 +117,7 @@ class ControlThread:
         self.controller.tick(self._engine.now)
         invariants.check_controller(self.controller)
 
-    # The outlet.
+    # Outputs.
 
     def to_target(self, route, message):
         route.send(route.down, message)
@@ -133,7 +139,7 @@ class ControlThread:
 
     def emit(self, event):
         if isinstance(event, commands.AskEnded):
-            invariants.require(event.ask not in self._ended_asks, "one report", "an ask ended twice")
+            invariants.require(event.ask not in self._ended_asks, "one result", "an ask ended twice")
             self._ended_asks.add(event.ask)
         self._world.loop.note(f"{self._engine.name} control", event)
         self.events.append(event)

@@ -1,6 +1,8 @@
 """One life of one engine, with a shape, settings and a clock of its own."""
 
-from nixl_connector.config import Settings, TransferPath
+from dataclasses import replace
+
+from nixl_connector.config import TransferPath
 from nixl_connector.handoff import wire
 from tests.simulator import kv
 from tests.simulator.control_thread import ControlThread
@@ -8,7 +10,6 @@ from tests.simulator.loop import NEVER, Gate, Queue
 from tests.simulator.scheduler import Scheduler
 from tests.simulator.worker import Worker
 
-PATIENCE_S = 4.0  # Both the lease and the load timeout.
 MAX_PROMPT_TOKENS = 160
 _AREA = wire.Area(0, 0, None)
 
@@ -22,12 +23,10 @@ class Engine:
         self.tp, self.chunk_tokens = pick((1, 1, 1, 2)), pick((40, 64, 256, 256))
         self.checkpoint = int(world.faults.strikes("other model"))
         self.misses_fail = pick((False, True))
-        self.settings = Settings(
+        self.settings = replace(
+            world.settings,
             transfer_path=pick((TransferPath.AUTO, *TransferPath)),
             verify=world.loop.random() < 0.15,
-            kv_lease_duration=PATIENCE_S,
-            kv_load_timeout=PATIENCE_S,
-            engine_ttl=5 * PATIENCE_S,
         )
         self.info = self._draw_info(world)
         self.cache = kv.Cache(self.info.ranks[0].geometry)

@@ -7,7 +7,8 @@ from tests.simulator.loop import NEVER
 OF_MESSAGES = ("drop", "delay", "repeat")
 OF_WRITES = ("write late", "break link", "corrupt", "fail write")
 OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject")
-OF_ENGINES = ("abort", "preempt", "reset", "freeze", "stall", "partition", "disconnect", "crash", "lag")
+OF_SCHEDULERS = ("abort", "preempt", "reset", "update")
+OF_ENGINES = (*OF_SCHEDULERS, "freeze", "stall", "partition", "disconnect", "crash", "lag")
 KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model")
 DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
 
@@ -51,11 +52,16 @@ class Faults:
             engine.scheduler.call(engine.scheduler.abort, self._loop.pick(requests))
 
     def _preempt(self, engine):
-        for request in engine.scheduler.requests.values():
-            engine.scheduler.call(engine.scheduler.preempt, request)
+        engine.scheduler.call(engine.scheduler.run_short)
 
     def _reset(self, engine):
-        engine.scheduler.call(engine.scheduler.reset, self._loop.pick((0, 0, 1)))
+        engine.scheduler.call(engine.scheduler.reset)
+
+    def _update(self, engine):
+        """New weights without a reset, for one engine or for all. Each gets to it in its own time."""
+        generation = engine.scheduler.generation + 1
+        for updated in self._loop.pick(([engine], self._world.engines)):
+            updated.scheduler.call(updated.scheduler.update_weights, generation)
 
     def _freeze(self, engine):
         self._close(engine.gate)
@@ -66,8 +72,8 @@ class Faults:
     def _partition(self, engine):
         self._close(self._world.link(engine, self._loop.pick(self._world.engines)))
 
-    def _disconnect(self, _):
-        for connection in self._loop.pick(self._world.decoders).control_thread.dials.values():
+    def _disconnect(self, engine):
+        for connection in engine.control_thread.dials.values():
             connection.reset()
 
     def _lag(self, _):

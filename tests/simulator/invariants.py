@@ -1,7 +1,7 @@
 """What must hold after every step, and what must be left at the end: nothing.
 
 The fakes check the rest where it happens: "never wrong" in the forward pass, "one writer" as bytes land, and
-"one report" as vLLM hears of a load.
+"one result" as vLLM hears of a load.
 """
 
 from nixl_connector.handoff.control.asks import AskPhase
@@ -18,8 +18,8 @@ def require(condition, invariant, detail):
 
 
 def check_scheduler(scheduler):
-    pinned = sum(map(len, scheduler.saves.pinned.values())) + sum(
-        map(len, scheduler.recvs.quarantine.values())
+    pinned = sum(map(len, scheduler.core.saves.pinned.values())) + sum(
+        map(len, scheduler.core.recvs.quarantine.values())
     )
     require(pinned == sum(scheduler.cache.pins), "pins conserved", "a pin has no owner")
 
@@ -79,7 +79,7 @@ def _check_target(as_target, info):
 def hand_off_leftovers(engine):
     """The names of the tables that still hold something of a request."""
     controller, scheduler = engine.control_thread.controller, engine.scheduler
-    saves, recvs = scheduler.saves, scheduler.recvs
+    saves, recvs = scheduler.core.saves, scheduler.core.recvs
     tables = {
         "save set": saves.requests or saves.pinned,
         "recv set": recvs.requests or recvs.is_active,

@@ -5,8 +5,9 @@ from functools import partial
 
 from nixl_connector.handoff.names import STRIDE_TOKENS
 from nixl_connector.handoff.ticket import Ticket
+from tests.simulator.engine import MAX_PROMPT_TOKENS
 from tests.simulator.loop import Queue
-from tests.simulator.scheduler import Request
+from tests.simulator.scheduler import OUTPUT_TOKEN, Request
 
 PROMPT_TOKENS = (3, 17, 33, 50, 65, 70, 97, 140)
 
@@ -19,6 +20,8 @@ class Job:
     prompt: tuple
     decode_prompt: tuple
     due_tokens: int | None  # Where a load should end if nothing goes wrong. None: either will do.
+    has_next_turn: bool = False
+    last_turn: Ticket | None = None
     decoded: Request | None = None
 
 
@@ -44,6 +47,7 @@ class Router:
         self.jobs.append(job)
         if not (plain or self.is_concurrent) and self._loop.random() < 0.2:
             self._edit(job)
+        job.has_next_turn = not plain and self._world.keeps_conversations
         self._later(self._prefill, job)
         return job
 
@@ -56,11 +60,22 @@ class Router:
         if kept < len(job.prompt) and (self._world.model != "full" or not proven):
             job.due_tokens = None
 
+    def _next_turn(self, last, ticket):
+        if ticket is None or self._world.faults.strikes("lose ticket"):
+            return
+        prompt = (*last.decode_prompt, OUTPUT_TOKEN, *(98,) * self._loop.pick((3, 17)))
+        if len(prompt) <= MAX_PROMPT_TOKENS:
+            # After loading, P has only the window's own blocks, which need not fill D's larger ones.
+            due_tokens = len(prompt) - self._world.kept_back_tokens if self._world.model == "full" else None
+            self.jobs.append(Job(f"{last.name}-next", prompt, prompt, due_tokens, last_turn=ticket))
+            self._later(self._prefill, self.jobs[-1])
+
     def _later(self, action, *arguments):
         Queue(self._loop, "router", lambda work: work()).put(partial(action, *arguments))
 
     def _prefill(self, job):
-        engine, request = self._loop.pick(self._world.prefillers), Request(f"{job.name}-p", job.prompt)
+        engine = self._loop.pick(self._world.prefillers)
+        request = Request(f"{job.name}-p", job.prompt, is_prefill=True, ticket=job.last_turn)
         if self.is_concurrent:
             self._later(self._decode, job, Ticket(engine.address))
         else:
@@ -80,8 +95,10 @@ class Router:
 
     def _decode(self, job, ticket):
         engine = self._loop.pick(self._world.decoders)
-        job.decoded = request = Request(f"{job.name}-d", job.decode_prompt, ticket)
-        if self._world.model != "state" and self._loop.random() < 0.25:
+        job.decoded = request = Request(f"{job.name}-d", job.decode_prompt, is_prefill=False, ticket=ticket)
+        if job.has_next_turn:  # It gets no prefix hit, as this model of a scheduler has no KV for one.
+            request.keeps_conversation, request.on_finish = True, partial(self._next_turn, job)
+        elif self._world.model != "state" and self._loop.random() < 0.25:
             blocks = (len(job.decode_prompt) - 1) // engine.cache.block_tokens
             request.local_tokens = self._loop.pick(range(blocks + 1)) * engine.cache.block_tokens
         scheduler = engine.scheduler

@@ -1,4 +1,4 @@
-"""In place of vLLM's scheduler and `engine.scheduler`: drives the real save set and recv set.
+"""A model of vLLM's scheduler, which drives the real scheduler core as `engine/scheduler.py` does.
 
 As under asynchronous scheduling, blocks are freed and given out again while earlier steps have yet to run.
 """
@@ -8,18 +8,20 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
-from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff import commands, orders
+from nixl_connector.handoff import orders
 from nixl_connector.handoff.commands import NULL_BLOCK
 from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
-from nixl_connector.handoff.scheduler.save_set import SaveSet
-from nixl_connector.handoff.scheduler.scheduling import Scheduling
-from nixl_connector.handoff.ticket import Ticket
+from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
+from nixl_connector.handoff.scheduler.recv_set import LoadResult
+from nixl_connector.handoff.scheduler.weights import Weights
+from nixl_connector.handoff.ticket import Ticket, write_ticket
 from nixl_connector.layout.geometry import Kind
+from nixl_connector.trust import Trust
 from tests.simulator.invariants import check_scheduler, require
 from tests.simulator.kv import right_kv
+
+OUTPUT_TOKEN = 77  # The one that every decode leg samples.
 
 
 class State(Enum):
@@ -32,10 +34,14 @@ class State(Enum):
 class Request:
     id: str
     token_ids: tuple
-    ticket: Ticket | None = None  # None on the prefill leg.
+    is_prefill: bool
+    ticket: Ticket | None = None  # On a prefill leg, that of the conversation's last turn.
     local_tokens: int = 0  # Its hit in the prefix cache.
     on_finish: object = field(default=lambda ticket: None, repr=False)
+    keeps_conversation: bool = False
     state: State = State.WAITING
+    lacks_block: bool = False  # In its next step.
+    is_mixed: bool = False  # Its KV is of several sets of weights.
     end_token: int = 0  # It finishes when this many are computed.
     computed: int = 0
     tables: list = field(default_factory=list)
@@ -47,6 +53,10 @@ class Request:
         return f"{self.id} ({len(self.token_ids)} tokens, {self.local_tokens} cached, {self.ticket})"
 
 
+def _params(ticket):
+    return write_ticket(ticket, for_decode=True, engine_id="", tp_size=1)
+
+
 def _hit_in(group, local_tokens):
     """How much of a prefix hit a group has."""
     return 0 if group.replayed else local_tokens
@@ -56,14 +66,21 @@ class Scheduler:
     def __init__(self, world, engine):
         self._world, self._engine, self.cache = world, engine, engine.cache
         self._groups = travelling_groups(engine.info)
-        self._is_recurrent = any(group.kind is Kind.STATE for group in self._groups.values())
-        self.scheduling = Scheduling(engine.cache, engine.control_thread.post)
         hold_ids = (f"{engine.info.engine}h{number}" for number in itertools.count())
-        self.saves = SaveSet(self.scheduling, self._groups, world.lookahead_tokens, hold_ids.__next__)
-        self.recvs = RecvSet(self.scheduling)
+        self.generation = 0  # Of the weights.
+        self.core = SchedulerCore(
+            engine.control_thread,
+            engine.cache,
+            groups=self._groups,
+            lookahead_tokens=world.lookahead_tokens,
+            settings=engine.settings,
+            trust=Trust(insecure=True),
+            weights=Weights("0", engine.info.engine),
+            misses_fail=engine.misses_fail,
+            new_hold_id=hold_ids.__next__,
+        )
         self.requests = {}
         self.granted = {}  # By ask: the blocks that it may fill, each with its life at the time.
-        self.weights = 0
         self._thread = engine.queue("scheduler", self._run)
 
     def call(self, method, *arguments):
@@ -81,63 +98,90 @@ class Scheduler:
 
     def arrive(self, request):
         self.requests[request.id], prompt = request, Prompt(request.token_ids)
-        tokens = len(request.token_ids) - self._world.kept_back_tokens
-        request.end_token = len(request.token_ids)
+        request.end_token = (
+            self.core.offer(request.id, prompt) if request.is_prefill else len(prompt.token_ids)
+        )
         if request.ticket is not None:
-            spec = RecvSpec(tokens, required=self._engine.misses_fail, weights=str(self.weights))
-            self.recvs.add(request.id, spec, request.ticket, prompt)
-            return
-        if self._is_recurrent:
-            request.end_token = tokens
-        self.saves.add(request.id, prompt, tokens, request.end_token)
+            params, now = _params(request.ticket), self._engine.now
+            self.core.ask(request.id, prompt, params, now, is_earlier_turn=request.is_prefill)
 
     def reject(self, request):
         request.outcome = "aborted"
-        self.scheduling.post(commands.DeclineTicket(request.ticket))
+        self.core.decline(_params(request.ticket))
 
     def abort(self, request):
         if request.id in self.requests and not request.outcome:
             self._finish(request, "aborted")
 
-    def preempt(self, request):
-        if request.state is State.RUNNING and not request.outcome:
+    def run_short(self):
+        for request in self._in_state(State.RUNNING):
+            request.lacks_block = True
+
+    def reset(self):
+        self.core.reset(self, self._engine.now)
+        for request in self._in_state(State.RUNNING):
             self._free(request)
-            self.saves.restart(request.id, Reason.PREEMPTED)
+        self.core.weights.forget_all()
 
-    def reset(self, new_weights):
-        self.saves.revoke_saved(Reason.RESET)
-        self.recvs.discard_all(Reason.RESET, self._engine.now)
-        for request in self.requests.values():
-            self.preempt(request)
-        self.weights += new_weights
+    def update_weights(self, generation):
+        if self.core.weights.relabel(str(generation)):
+            self.generation = generation
+            for request in self._in_state(State.RUNNING):
+                request.is_mixed |= bool(request.computed)
+            self.core.weights_changed(self, self._engine.now)
 
-    # One step.
+    # The core's `CachedKV`. A prefix hit here is only a number, so there is no cache to empty.
+
+    def take_back_loads(self):
+        for request in self._in_state(State.LOADING):
+            self._free(request)
+            request.state = State.LOADING  # vLLM still waits for the load's result.
+        return 0
+
+    def outdate(self, adapter):
+        return [request.id for request in self._in_state(State.RUNNING) if request.computed]
+
+    def is_empty(self):
+        return True
+
+    # One step, in vLLM's order.
 
     def _step(self):
         """Returns whether the next step may have something to do."""
-        reports = self.recvs.take_reports(*LoadResult)
-        for request_id, report in reports.items():
-            self._hear(self.requests.get(request_id), report)
-        self._take_events()
-        running = [request for request in self.requests.values() if request.state is State.RUNNING]
+        core, now = self.core, self._engine.now
+        for request_id, result in core.take_results(now, *LoadResult).items():
+            self._hear(self.requests.get(request_id), result)
+        running, preempted, scheduled = self._in_state(State.RUNNING), [], {}
         for request in running:
-            self._compute(request)
-        admitted = self._admit()
-        return bool(running or admitted or self.recvs.reports)
+            if request.computed == request.end_token:
+                self._finish(request, "done")
+            elif not request.lacks_block:
+                scheduled[request] = self._schedule(request)
+            elif not core.wait_for_room(preempted, now):
+                self._free(request)
+                preempted.append(request.id)
+            request.lacks_block = False
+        admitted = not preempted and self._admit()
 
-    def _take_events(self):
-        events = self._engine.control_thread.events
-        while events:
-            if isinstance(event := events.popleft(), commands.HoldReleased):
-                self.saves.release(event.hold)
-            else:
-                self.recvs.take(event, self._engine.now)
+        core.preempted(preempted)
+        for request in scheduled:
+            if core.saves.is_saving(request.id):
+                core.save(request.id, request.computed, partial(self._tables, request))
+        saves, recvs = core.end_step(len(self.cache.free), is_empty=not (running or admitted))
+        self._set_fences([*recvs, *(save for save in saves if save.cached)])
+        for stretches in scheduled.values():
+            self._on_workers(self._forward, stretches)
+        self._set_fences([save for save in saves if not save.cached])
+        return bool(running or admitted or core.recvs.results)
+
+    def _in_state(self, state):
+        return [request for request in self.requests.values() if request.state is state]
 
     def _admit(self):
         admitted = False
-        for request in [request for request in self.requests.values() if request.state is State.WAITING]:
+        for request in self._in_state(State.WAITING):
             local = request.local_tokens
-            if (external := self.recvs.match(request.id, local)) is None:
+            if (external := self.core.match(request.id, request.end_token, local, self._engine.now)) is None:
                 continue
             if not self._allocate(request, local + external):
                 break
@@ -145,7 +189,7 @@ class Scheduler:
             if external:
                 self._load(request, local, local + external)
             else:
-                self.recvs.remove(request.id)
+                self.core.compute_here(request.id)
                 request.state, request.computed = State.RUNNING, local
                 self._on_workers(self._wipe, [block for table in request.tables for block in table])
         return admitted
@@ -158,8 +202,7 @@ class Scheduler:
             else (group.needed(0, present_tokens)[0] // size, -(-request.end_token // size))
             for group in self._groups.values()
         ]
-        if (lacking := sum(end - first for first, end in spans) - len(self.cache.free)) > 0:
-            self.saves.make_room(lacking)
+        if sum(end - first for first, end in spans) > len(self.cache.free):
             return False
         request.tables = [
             [NULL_BLOCK] * first + [self.cache.allocate() for _ in range(first, end)] for first, end in spans
@@ -168,7 +211,7 @@ class Scheduler:
 
     def _load(self, request, start, end):
         request.state, request.computed = State.LOADING, end
-        request.ask, tables = self.recvs.requests[request.id].ask, self._tables(request, end)
+        request.ask, tables = self.core.recvs.requests[request.id].ask, self._tables(request, end)
         starts = {index: _hit_in(group, start) for index, group in self._groups.items()}
         self.granted[request.ask] = {
             block: self.cache.lives[block]
@@ -176,50 +219,49 @@ class Scheduler:
             for block in table[starts[index] // self.cache.block_tokens :]
             if block
         }
-        self._fence(self.recvs.load(request.id, end - start, tables, starts))
+        self.core.load(request.id, end - start, tables, starts)
 
-    def _hear(self, request, report):
-        require(request and request.state is State.LOADING, "one report", "vLLM was not waiting for it")
+    def _hear(self, request, result):
+        require(request and request.state is State.LOADING, "one result", "vLLM was not waiting for it")
         if request.outcome:
             self._free(self.requests.pop(request.id))
-        elif report is LoadResult.LOADED:
+        elif result is LoadResult.LOADED:
             del self.granted[request.ask]
             request.state, request.loaded_tokens = State.RUNNING, request.computed - request.local_tokens
             self._on_workers(self._check, self._stretches(request, request.local_tokens, request.computed))
         else:
             self._free(request)
-            if report is LoadResult.FAILED:
-                require(self._engine.misses_fail, "one report", "a request failed under the recompute policy")
+            if result is LoadResult.FAILED:
+                require(self._engine.misses_fail, "one result", "a request failed under the recompute policy")
                 self._finish(request, "failed")
 
-    def _compute(self, request):
+    def _schedule(self, request):
+        """Returns what the forward pass is to write."""
         start, size = request.computed, self.cache.block_tokens
-        if start == request.end_token:
-            self._finish(request, "done")
-            return
         for group, table in zip(self._groups.values(), request.tables, strict=True):
             if group.kind is Kind.WINDOW:
                 behind = group.needed(0, start)[0] // size
                 self.cache.release(table[:behind])
                 table[:behind] = [NULL_BLOCK] * behind
         request.computed = end = min(start + self._engine.chunk_tokens, request.end_token)
-        self._on_workers(self._forward, self._stretches(request, start, end, whole=True))
-        if self.saves.is_saving(request.id):
-            self._fence(self.saves.save(request.id, end, partial(self._tables, request), str(self.weights)))
+        return self._stretches(request, start, end, whole=True)
 
     def _finish(self, request, outcome):
         request.outcome = outcome
-        self.recvs.remove(request.id)
-        lease_s = self._engine.settings.kv_lease_duration if outcome == "done" else None
-        hold = self.saves.finish(request.id, lease_s)
-        if request.state is not State.LOADING:  # Else vLLM keeps its blocks until the load is reported.
+        conversation = partial(self._conversation, request) if request.keeps_conversation else None
+        ticket = self.core.finish(request.id, completed=outcome == "done", conversation=conversation)
+        if request.state is not State.LOADING:  # Else vLLM keeps its blocks until the load has a result.
             self._free(self.requests.pop(request.id))
-        request.on_finish(hold and Ticket(self._engine.address, "", *hold))
+        request.on_finish(ticket)
+
+    def _conversation(self, request):
+        prompt = Prompt((*request.token_ids, OUTPUT_TOKEN))
+        return Conversation(prompt, request.computed, 0, partial(self._tables, request), None)
 
     def _free(self, request):
         for table in request.tables:
             self.cache.release(table)
-        request.state, request.tables = State.WAITING, []
+        request.state, request.tables, request.is_mixed = State.WAITING, [], False
 
     def _tables(self, request, tokens):
         return [table[: -(-tokens // self.cache.block_tokens)] for table in request.tables]
@@ -234,7 +276,8 @@ class Scheduler:
             if group.kind is not Kind.STATE:
                 first = start if whole else first
                 table = table[first // self.cache.block_tokens :]
-            right = right_kv(request.token_ids, index, self._engine.checkpoint, self.weights)
+            generation = -1 if request.is_mixed else self.generation
+            right = right_kv(request.token_ids, index, self._engine.checkpoint, generation)
             found.append((index, table[:], first, right[first:end]))
         return found
 
@@ -242,12 +285,12 @@ class Scheduler:
         for worker in self._engine.workers:
             worker.model.put(partial(work, argument))
 
-    def _fence(self, fence):
-        if fence is not None:
-            self._on_workers(self._pass, fence)
+    def _set_fences(self, fences):
+        if fences:
+            self._on_workers(self._pass, tuple(fence.fence for fence in fences))
 
-    def _pass(self, fence, worker):
-        worker.reports.put(orders.FencesPassed((fence,)))
+    def _pass(self, fences, worker):
+        worker.reports.put(orders.FencesPassed(fences))
 
     def _wipe(self, blocks, worker):
         for head in worker.heads:

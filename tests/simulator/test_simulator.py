@@ -11,9 +11,11 @@ from nixl_connector.handoff.control.grants import PartTransfer
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
-from nixl_connector.handoff.names import Name
-from nixl_connector.handoff.scheduler.recv_set import RecvSet
+from nixl_connector.handoff.names import Name, Prompt
+from nixl_connector.handoff.scheduler.core import SchedulerCore
+from nixl_connector.handoff.scheduler.recv_set import RecvPhase, RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
+from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.log import log
 from tests.simulator import faults
 from tests.simulator.invariants import Violation
@@ -39,11 +41,14 @@ def test_the_invariants_hold():
             error.add_note(f"Replay it with: python -m tests.simulator --replay {seed}")
             raise
         seen += world.summary()
-    reasons = "checksum expired mismatch peer_lost peer_stalled reset timeout transport unknown unreachable"
+    reasons = "checksum expired mismatch peer_lost peer_stalled reset timeout transport unknown"
+    reasons += " unreachable weights"
     assert set(seen) >= {
         *(f"fault: {kind}" for kind in faults.KINDS),
         *(f"fallback: {reason}" for reason in reasons.split()),
         *(f"path: {path}" for path in ("direct", "staged", "host")),
+        "next turn: loaded",
+        "timeouts: default",
     }
     assert seen["request: loaded"] > SCHEDULES
 
@@ -101,7 +106,7 @@ def checksums_are_ignored(real):
 def aborted_loads_are_not_reported(real):
     def remove(recvs, request_id):
         if request_id in recvs.requests:
-            recvs.requests[request_id].phase = None
+            recvs.requests[request_id].phase = RecvPhase.AVAILABLE
         real(recvs, request_id)
 
     return remove
@@ -120,7 +125,27 @@ def everything_is_recomputed(_):
 
 
 def a_hit_is_taken_to_cover_every_group(real):
-    return lambda recvs, request_id, tokens, tables, starts: real(recvs, request_id, tokens, tables)
+    return lambda recvs, request_id, tokens, tables, _, fence: real(
+        recvs, request_id, tokens, tables, {}, fence
+    )
+
+
+def kv_of_mixed_weights_passes_for_new(_):
+    return lambda weights, request_id, adapter: weights.version(adapter)
+
+
+def loads_survive_a_weight_update(_):
+    return lambda core, cached, now: core.weights.outdate_all(cached.outdate(None), is_cached=False)
+
+
+def a_conversation_includes_its_last_token(real):
+    return lambda core, request_id, found: real(
+        core,
+        request_id,
+        found._replace(
+            prompt=Prompt((*found.prompt.token_ids, 98)), computed_tokens=found.computed_tokens + 1
+        ),
+    )
 
 
 PLANTED = [
@@ -133,6 +158,9 @@ PLANTED = [
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
     (Target, "commit_finished", checksums_are_ignored, "never wrong"),
     (RecvSet, "load", a_hit_is_taken_to_cover_every_group, "never wrong"),
+    (Weights, "of", kv_of_mixed_weights_passes_for_new, "never wrong"),
+    (SchedulerCore, "weights_changed", loads_survive_a_weight_update, "never wrong"),
+    (SchedulerCore, "_keep_conversation", a_conversation_includes_its_last_token, "never wrong"),
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
     (Source, "keep_hold", holds_never_expire, "never stranded"),
     (Target, "_time_out", loads_never_time_out, "never stuck"),
@@ -143,6 +171,8 @@ NEEDED_FAULTS = {
     repeated_claims_are_written: ["repeat"],
     silence_proves_death: ["write late"],
     blocks_are_not_quarantined: ["write late", "abort"],
+    kv_of_mixed_weights_passes_for_new: ["update"],
+    loads_survive_a_weight_update: ["update"],
 }
 
 

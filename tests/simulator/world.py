@@ -4,18 +4,22 @@ import random
 from collections import Counter, defaultdict
 from functools import partial
 
+from nixl_connector.config import Settings
 from nixl_connector.handoff import wire
 from nixl_connector.metrics import Metric
 from nixl_connector.trust import Address
 from tests.simulator import faults, invariants, kv
-from tests.simulator.engine import PATIENCE_S, Engine
+from tests.simulator.engine import Engine
 from tests.simulator.invariants import require
 from tests.simulator.loop import Gate, Loop, Queue
 from tests.simulator.router import Router
 
 CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption happens.
 MAX_STEPS = 50_000
-MAX_WAIT_S = 300
+MAX_WAIT_LEASES = 75
+SHORT_TIMEOUTS = Settings(
+    kv_lease_duration=4, kv_load_timeout=4, engine_ttl=20, decoder_kv_blocks_ttl=8, kv_recompute_threshold=0
+)
 
 
 class World:
@@ -24,14 +28,16 @@ class World:
         self.is_calm = loop.random() < CALM_SHARE
         kinds = ["preempt"] if self.is_calm else loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
         self.faults = faults.Faults(self, kinds if self.is_calm else only_faults or kinds)
+        self.settings = loop.pick((SHORT_TIMEOUTS, SHORT_TIMEOUTS, Settings()))
+        self.keeps_conversations = loop.random() < 0.2
         self.model = loop.pick(list(kv.MODELS))
         self.lookahead_tokens = loop.pick((0, 0, 0, 2))
         self.kept_back_tokens = max(1, self.lookahead_tokens)
         self.link_cost = wire.LinkCost(loop.pick((1e5, 1e9)), loop.pick((0, 5e-6, 1e-3)))
         self.engines_by_id = {}  # The dead too.
         self._links = defaultdict(Gate)
-        self.prefillers = [self._start(f"P{n}", Address("p", n)) for n in range(loop.pick((1, 1, 2)))]
-        self.decoders = [self._start(f"D{n}", Address("d", n)) for n in range(loop.pick((1, 1, 2)))]
+        self.prefillers = [self._start(f"P{n}", Address("p", n + 1)) for n in range(loop.pick((1, 1, 2)))]
+        self.decoders = [self._start(f"D{n}", Address("d", n + 1)) for n in range(loop.pick((1, 1, 2)))]
         self.router = Router(self)
 
     @property
@@ -39,7 +45,7 @@ class World:
         return self.prefillers + self.decoders
 
     def engine_at(self, address):
-        return self.prefillers[address.port]
+        return next(engine for engine in self.engines if engine.address == address)
 
     def link(self, one, other):
         return self._links[frozenset((one.address, other.address))]
@@ -47,7 +53,7 @@ class World:
     def restart(self, engine, after_s):
         def start(_):
             role = self.prefillers if engine in self.prefillers else self.decoders
-            role[engine.address.port] = self._start(engine.name + "'", engine.address)
+            role[role.index(engine)] = self._start(engine.name + "'", engine.address)
 
         Queue(self.loop, engine.name, start, Gate(self.loop.now + after_s)).put("RESTART")
 
@@ -71,7 +77,8 @@ class World:
             self._require_no_expiry()
         elif not self.faults.struck["other model"] and self.loop.random() < 0.25:
             self._require_recovery()
-        self._run_until_none(partial(self._leftovers, invariants.peer_leftovers), "bounded", pace_s=21)
+        peers = partial(self._leftovers, invariants.peer_leftovers)
+        self._run_until_none(peers, "bounded", pace_s=self.settings.engine_ttl + 1)
 
     def _require_recovery(self):
         gates = [*self._links.values()]
@@ -81,10 +88,10 @@ class World:
             gate.closed_until = 0
         self._run_until_none(lambda: self.loop.is_held_up, "never stuck")
         for _ in range(2):  # For a heartbeat to be answered, and then to be noticed.
-            self.advance(PATIENCE_S / 4)
+            self.advance(self.settings.kv_lease_duration / 4)
             self._settle()
         for engine in self.engines:
-            engine.scheduler.weights = 0
+            engine.scheduler.update_weights(0)
         job = self.router.submit(plain=True)
         self._run_until_none(lambda: self.router.open_legs, "never stuck")
         self._require_transfers([job])
@@ -103,7 +110,7 @@ class World:
     def _require_no_expiry(self):
         # A concurrent leg can end before its hold is offered: it needed no KV, or had it before a preemption.
         all_loaded = all(job.decoded.loaded_tokens for job in self.router.jobs)
-        if self.router.is_concurrent and (self.faults.struck or not all_loaded):
+        if self.keeps_conversations or (self.router.is_concurrent and (self.faults.struck or not all_loaded)):
             return
         for engine in self.prefillers:
             counted = engine.control_thread.controller.context.stats.samples
@@ -113,9 +120,11 @@ class World:
     def _leftovers(self, of_engine):
         return [name for engine in self.engines if not engine.is_dead for name in of_engine(engine)]
 
-    def _run_until_none(self, pending, invariant, pace_s=PATIENCE_S / 3):
+    def _run_until_none(self, pending, invariant, pace_s=None):
         """At the usual pace, a heartbeat is always in time: no wait ends merely because the clock jumped."""
-        deadline = self.loop.now + MAX_WAIT_S
+        lease_s = self.settings.kv_lease_duration
+        pace_s = pace_s or lease_s / 3
+        deadline = self.loop.now + MAX_WAIT_LEASES * lease_s + 4 * pace_s
         self._settle()
         while found := pending():
             require(self.loop.now < deadline, invariant, found)
@@ -139,11 +148,13 @@ class World:
         """What this schedule exercised."""
         seen = Counter({f"fault: {kind}": count for kind, count in self.faults.struck.items()})
         seen["steps"] = self.loop.steps
+        seen[f"timeouts: {'short' if self.settings is SHORT_TIMEOUTS else 'default'}"] = 1
         for _, request in self.router.legs:
             if request.ticket is not None:
-                seen[f"request: {'loaded' if request.loaded_tokens else request.outcome or 'crashed'}"] += 1
+                leg = "next turn" if request.is_prefill else "request"
+                seen[f"{leg}: {'loaded' if request.loaded_tokens else request.outcome or 'crashed'}"] += 1
         for engine in self.engines_by_id.values():
-            fallbacks = engine.scheduler.scheduling.stats.samples.get(Metric.FALLBACKS.name, {})
+            fallbacks = engine.scheduler.core.stats.samples.get(Metric.FALLBACKS.name, {})
             seen.update(f"fallback: {reason}" for reason in fallbacks)
             received = engine.control_thread.controller.context.stats.samples.get(Metric.RECEIVED.name, {})
             seen.update(f"path: {path}" for path in received)

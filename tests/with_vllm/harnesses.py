@@ -63,8 +63,10 @@ def leftovers(engine):
     tables = {
         "blocks": engine.used_blocks,
         "requests": len(engine.scheduler.requests),
-        "save set": len(side.saves.requests) + len(side.saves.pinned),
-        "recv set": len(side.recvs.requests) + len(side.recvs.quarantine) + side.recvs.is_active,
+        "save set": len(side.core.saves.requests) + len(side.core.saves.pinned),
+        "recv set": len(side.core.recvs.requests)
+        + len(side.core.recvs.quarantine)
+        + side.core.recvs.is_active,
         "holds": len(list(controller.as_source.holds)) + len(controller.as_source.leases),
         "asks": len(controller.as_target.asks),
         "slots": controller.as_target.grants.granted_slot_bytes,
@@ -93,7 +95,7 @@ def fallbacks(engine):
 
 @contextmanager
 def recorded_saves(engine):
-    """Collects every `Save` that the scheduler side gives its control thread."""
+    """Collects every `SaveBlocks` that the scheduler side gives its control thread."""
     control_thread, saves = engine.connector.scheduler.control_thread, []
 
     def post(command):

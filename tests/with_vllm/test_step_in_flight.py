@@ -57,10 +57,10 @@ def test_it_gets_no_block_of_a_request_that_was_aborted_in_that_step(start):
 @pytest.mark.parametrize("cause", ["a drafter", "zeroing", "partial hits", "frees that are not deferred"])
 def test_it_does_where_queued_work_may(start, monkeypatch, cause):
     p, d = start("kv_producer", DIRECT), start("kv_consumer", DIRECT, async_scheduling=True)
-    cache = d.connector.scheduler._cache
+    side = d.connector.scheduler
     change = {
-        "a drafter": (cache, "has_drafter", True),
-        "zeroing": (type(cache.config), "needs_kv_cache_zeroing", property(lambda _: True)),
+        "a drafter": (side, "_has_drafter", True),
+        "zeroing": (type(side._kv_cache_config), "needs_kv_cache_zeroing", property(lambda _: True)),
         "partial hits": (d.scheduler.kv_cache_manager.coordinator, "enable_partial_hash_hits", True),
         "frees that are not deferred": (d.scheduler, "defer_block_free", False),
     }
@@ -78,4 +78,4 @@ def test_it_does_on_an_untested_vllm(start, monkeypatch):
 def test_it_does_beside_another_connector(monkeypatch):
     monkeypatch.setitem(CONNECTORS, "multi", {"kv_connector": "MultiConnector"})
     with harness("kv_both", children("ours-first", model_id="harness"), connector="multi") as d:
-        assert not d.connector.sub_connectors[0].scheduler._loader._gets_idle_blocks()
+        assert not d.connector.sub_connectors[0].scheduler._gets_idle_blocks()

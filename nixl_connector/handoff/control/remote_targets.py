@@ -49,11 +49,12 @@ class RemoteTarget:
     def hear(self, route: bytes, now: float) -> None:
         self.route, self.heard_at = route, now
 
-    def connect(self, rank: int, cost: wire.LinkCost | None, *, of_ranks: int) -> None:
-        """One more of our workers has connected. With the last, the session is open."""
+    def connect(self, rank: int, cost: wire.LinkCost | None, *, of_ranks: int) -> bool:
+        """One more of our workers has connected. Returns whether it is the last, which opens the session."""
         self.costs[rank] = cost
         if len(self.costs) == of_ranks:
             self.phase = move(TARGET_MOVES, self.phase, TargetPhase.OPEN)
+        return self.phase is TargetPhase.OPEN
 
     def end(self) -> None:
         self.phase = move(TARGET_MOVES, self.phase, TargetPhase.ENDING)
@@ -118,9 +119,7 @@ class RemoteTargets:
         if report.error:
             self._refuse(target.route, target.session, Reason.TRANSPORT, report.error)
             self.forget(target)
-            return
-        target.connect(rank, report.cost, of_ranks=len(self._context.info.ranks))
-        if target.phase is TargetPhase.OPEN:
+        elif target.connect(rank, report.cost, of_ranks=len(self._context.info.ranks)):
             self._welcome(target)
 
     def forget(self, target: RemoteTarget) -> None:

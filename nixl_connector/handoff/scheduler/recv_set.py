@@ -1,19 +1,22 @@
-"""The requests whose KV is to come from a peer, and what vLLM must be told about each.
+"""The recv set: the requests whose KV is to come from a source, and what vLLM must be told about each.
 
-Every load that vLLM has allocated for ends in exactly one report, whatever else happens to its request.
+Every load that vLLM has allocated blocks for ends in exactly one result, whatever happens to its request.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.commands import AskOutcome
+from nixl_connector.handoff.commands import AskOutcome, Tables
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.handoff.scheduler.scheduling import Scheduling, Tables
+from nixl_connector.handoff.phases import move
+from nixl_connector.handoff.scheduler.pins import Pins
+from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import Ticket
-from nixl_connector.metrics import Metric
+from nixl_connector.metrics import Metric, Stats
 
 MAX_ATTEMPTS = 16
 _USUAL_BETWEEN_TURNS = (Reason.MISMATCH, Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN)
@@ -27,134 +30,165 @@ class LoadResult(Enum):
 
 class RecvPhase(Enum):
     ASKING = auto()
-    AVAILABLE = auto()
-    LOADING = auto()
+    AVAILABLE = auto()  # The source has said how much it can supply.
+    LOADING = auto()  # vLLM has allocated the blocks, and waits for a result.
     MISSED = auto()  # To be computed here.
-    DOOMED = auto()  # To fail. vLLM fails only loads, so it is given one that ends at once.
+    DOOMED = auto()  # To fail. vLLM can fail only a load, so the request gets one that ends at once.
+
+
+_ASK_AGAIN_OR_MISS = {RecvPhase.ASKING, RecvPhase.MISSED, RecvPhase.DOOMED}
+RECV_MOVES = {
+    RecvPhase.ASKING: {RecvPhase.AVAILABLE, RecvPhase.LOADING, *_ASK_AGAIN_OR_MISS},
+    RecvPhase.AVAILABLE: {RecvPhase.LOADING, *_ASK_AGAIN_OR_MISS},
+    RecvPhase.LOADING: _ASK_AGAIN_OR_MISS,
+    RecvPhase.MISSED: set(),
+    RecvPhase.DOOMED: set(),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class RecvSpec:
-    """What a request wants from a peer."""
+    """What a request wants from a source."""
 
+    prompt: Prompt
     tokens: int
     required: bool  # A miss is an error, under `kv_load_failure_policy: fail`.
     least_tokens: int = 1  # Fewer are not worth a load.
-    weights: str | None = None
-    is_earlier_turn: bool = False  # A conversation's KV, which the peer may well have let go.
+    adapter: str | None = None
+    weights: str | None = None  # None: KV of any version will do.
+    is_earlier_turn: bool = False  # A conversation's KV, which the source may well have let go.
 
 
 @dataclass(slots=True, eq=False)
-class _Receiving:
+class Recv:
     request_id: str
     spec: RecvSpec
-    question: tuple[Ticket, Prompt] | None
+    ticket: Ticket | None  # None if the request missed before it could ask.
     phase: RecvPhase = RecvPhase.ASKING
     ask: int = -1
     attempts: int = 0
-    tokens: int = 0  # The source's word, or until then the ticket's.
+    tokens: int = 0  # How many the source can supply. Before it answers this is a guess, or 0 for unknown.
     weights: str = ""  # Of the KV on offer.
-    local_tokens: int = 0
+    local_tokens: int = 0  # The request's hit in the prefix cache.
     is_put_off: bool = False  # vLLM has looked it up, and been told to try again.
     blocks: list[int] = field(default_factory=list)  # Those being loaded.
+    reason: Reason | None = None  # Why it missed.
+    detail: str = ""
+
+    def open_ask(self, ask: int) -> commands.OpenAsk:
+        assert self.ticket is not None
+        self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
+        # Waiting for the source's answer would cost a whole engine step. So the first attempt believes a
+        # ticket whose length fits, and vLLM allocates at once. A wrong guess costs only another attempt.
+        fits = not self.ticket.concurrent and self.ticket.prompt_tokens == len(self.spec.prompt.token_ids)
+        self.tokens = self.spec.tokens if fits and not self.attempts else 0
+        self.ask, self.blocks, self.is_put_off = ask, [], False
+        self.attempts += 1
+        spec = self.spec
+        return commands.OpenAsk(ask, self.request_id, self.ticket, spec.prompt, spec.tokens, spec.weights)
+
+    def take_answer(self, available: commands.KVAvailable) -> None:
+        self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
+        if self.phase is RecvPhase.ASKING:
+            self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
+
+    def match(self, local_tokens: int) -> int | None:
+        if self.spec.tokens - local_tokens < self.spec.least_tokens:
+            return 0
+        self.local_tokens = local_tokens
+        if self.phase is RecvPhase.ASKING and not self.tokens:
+            self.is_put_off = True
+            return None
+        lacking = self.tokens - local_tokens
+        return lacking if lacking >= self.spec.least_tokens else 0
+
+    def load(self, tables: Tables) -> None:
+        self.phase = move(RECV_MOVES, self.phase, RecvPhase.LOADING)
+        self.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
+
+    def miss(self, reason: Reason, detail: str) -> None:
+        doomed = self.spec.required and reason.is_failure
+        self.phase = move(RECV_MOVES, self.phase, RecvPhase.DOOMED if doomed else RecvPhase.MISSED)
+        self.tokens = self.spec.tokens if doomed else 0
+        self.reason, self.detail = reason, detail
 
 
-@dataclass(slots=True)
 class RecvSet:
-    scheduling: Scheduling
-    requests: dict[str, _Receiving] = field(default_factory=dict)
-    reports: dict[str, LoadResult] = field(default_factory=dict)  # Not yet given to vLLM.
-    quarantine: dict[int, tuple[int, ...]] = field(default_factory=dict)  # Pinned blocks, by ask.
-    # Told of each load that lands, with its weight version. Returns whether that is not the engine's own.
-    accept: Callable[[str, str], bool] = lambda request_id, weights: False
-    _asks: dict[int, _Receiving] = field(default_factory=dict)  # Those whose `Ended` still matters.
-    _warnings: Warnings = field(default_factory=Warnings)
+    def __init__(
+        self, pins: Pins, post: Callable[[commands.Command], None], stats: Stats, weights: Weights
+    ) -> None:
+        self._pins, self._post, self._stats, self._weights = pins, post, stats, weights
+        self.requests: dict[str, Recv] = {}
+        self.results: dict[str, LoadResult] = {}  # Not yet given to vLLM.
+        self.quarantine: dict[int, tuple[int, ...]] = {}  # Pinned blocks that a source may write, by ask.
+        self._asks: dict[int, Recv] = {}  # Those whose `AskEnded` still matters.
+        self._ask_numbers = itertools.count()
+        self._warnings = Warnings()
 
     @property
     def is_active(self) -> bool:
-        """Whether a report is due, or may fall due without another request."""
-        return bool(self._asks or self.reports)
+        """Whether a result is due, or may fall due without another request."""
+        return bool(self._asks or self.results)
 
     def awaits_peer(self, request_id: str) -> bool:
         """Whether the request can go no further until the control thread has news of it."""
-        receiving = self.requests.get(request_id)
-        if receiving is None or request_id in self.reports:
+        recv = self.requests.get(request_id)
+        if recv is None or request_id in self.results:
             return False
-        return receiving.phase is RecvPhase.LOADING or (
-            receiving.phase is RecvPhase.ASKING and receiving.is_put_off
-        )
+        return recv.phase is RecvPhase.LOADING or (recv.phase is RecvPhase.ASKING and recv.is_put_off)
 
-    def add(self, request_id: str, spec: RecvSpec, ticket: Ticket, prompt: Prompt) -> None:
-        receiving = self.requests[request_id] = _Receiving(request_id, spec, (ticket, prompt))
-        self._ask(receiving)
-        # Waiting for the source's answer would cost a whole engine step. A wrong guess costs little more.
-        if not ticket.concurrent and ticket.prompt_tokens == len(prompt.token_ids):
-            receiving.tokens = spec.tokens
+    def add(self, request_id: str, spec: RecvSpec, ticket: Ticket) -> None:
+        self.requests[request_id] = Recv(request_id, spec, ticket)
+        self._ask(self.requests[request_id])
 
     def add_missed(self, request_id: str, spec: RecvSpec, reason: Reason, detail: str, now: float) -> None:
-        receiving = self.requests[request_id] = _Receiving(request_id, spec, None)
-        self._miss(receiving, reason, detail, now)
+        self.requests[request_id] = Recv(request_id, spec, None)
+        self._miss(self.requests[request_id], reason, detail, now)
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
-        """How many tokens to load after those in the local cache. None: not known yet."""
-        receiving = self.requests.get(request_id)
-        if receiving is None or receiving.spec.tokens - local_tokens < receiving.spec.least_tokens:
-            return 0
-        receiving.local_tokens = local_tokens
-        if receiving.phase is RecvPhase.ASKING and not receiving.tokens:
-            receiving.is_put_off = True
-            return None
-        lacking = receiving.tokens - local_tokens
-        return lacking if lacking >= receiving.spec.least_tokens else 0
+        """How many tokens to load after those in the prefix cache. None if that is not known yet."""
+        return self.requests[request_id].match(local_tokens) if request_id in self.requests else 0
 
-    def load(
-        self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int] | None = None
-    ) -> int | None:
-        """vLLM has allocated for `tokens` matched tokens. Returns the fence to pass before writing.
+    def load(self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int], fence: int) -> bool:
+        """vLLM has allocated for `tokens` matched tokens. Returns False if the request has missed since.
 
-        `starts` has, by group, the first token of the blocks to fill. By default that is where the hit ends.
+        `starts` has the first token to fill for each group. For one that it lacks, that is the hit's end.
         """
-        receiving = self.requests[request_id]
-        if receiving.phase in (RecvPhase.MISSED, RecvPhase.DOOMED):
-            self._report_miss(receiving)
-            return None
-        receiving.phase, start, fence = (
-            RecvPhase.LOADING,
-            receiving.local_tokens,
-            next(self.scheduling.numbers),
-        )
-        receiving.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
-        self.scheduling.post(
-            commands.LoadBlocks(receiving.ask, fence, start, start + tokens, tables, starts or {})
-        )
-        return fence
+        recv = self.requests[request_id]
+        if recv.reason is not None:
+            self._give_up_load(recv)
+            return False
+        recv.load(tables)
+        start = recv.local_tokens
+        self._post(commands.LoadBlocks(recv.ask, fence, start, start + tokens, tables, starts))
+        return True
 
     def remove(self, request_id: str) -> None:
-        """The request has finished, or goes ahead without a load. The source is released at once."""
-        receiving = self.requests.pop(request_id, None)
-        if receiving is not None and receiving.ask in self._asks:
-            self.scheduling.post(commands.CancelAsk(receiving.ask))
-            if receiving.phase is not RecvPhase.LOADING:
-                del self._asks[receiving.ask]
+        """The request has finished, or goes ahead without a load. Its source is released at once."""
+        recv = self.requests.pop(request_id, None)
+        if recv is not None and recv.ask in self._asks:
+            self._post(commands.CancelAsk(recv.ask))
+            if recv.phase is not RecvPhase.LOADING:
+                del self._asks[recv.ask]
 
     def discard_all(self, reason: Reason, now: float) -> None:
-        """Give up every hand-off now, without waiting for the control thread. The requests are computed here."""
-        for receiving in list(self._asks.values()):
-            self.scheduling.post(commands.CancelAsk(receiving.ask))
-            # Until the control thread says which of them can still be written, all of them can.
-            self._set_quarantine(receiving.ask, tuple(receiving.blocks))
-            self._end(commands.AskEnded(receiving.ask, AskOutcome.MISSED, reason), now)
-        for request_id, report in self.reports.items():
-            if report is LoadResult.LOADED:
-                self.reports[request_id] = LoadResult.RECOMPUTE
-                self.scheduling.stats.add(Metric.FALLBACKS, label=reason.value)
+        """Give up every hand-off without waiting for the control thread. The requests are computed here."""
+        for recv in list(self._asks.values()):
+            self._post(commands.CancelAsk(recv.ask))
+            # Until the control thread says which of the blocks can still be written, all of them can.
+            self._set_quarantine(recv.ask, tuple(recv.blocks))
+            self._end(commands.AskEnded(recv.ask, AskOutcome.MISSED, reason), now)
+        for request_id, result in self.results.items():
+            if result is LoadResult.LOADED:
+                self.results[request_id] = LoadResult.RECOMPUTE
+                self._stats.add(Metric.FALLBACKS, label=reason.value)
 
     def end_quarantine(self) -> None:
-        """No peer can reach the cache any more."""
+        """No source can reach the cache any more."""
         for ask in list(self.quarantine):
             self._set_quarantine(ask, ())
 
-    def take(
+    def take_event(
         self, event: commands.KVAvailable | commands.AskEnded | commands.QuarantineEnded, now: float
     ) -> None:
         if isinstance(event, commands.QuarantineEnded):
@@ -162,79 +196,64 @@ class RecvSet:
         elif isinstance(event, commands.AskEnded):
             self._set_quarantine(event.ask, event.quarantined)
             self._end(event, now)
-        elif (receiving := self._asks.get(event.ask)) is not None:
-            receiving.tokens, receiving.weights = min(event.tokens, receiving.spec.tokens), event.weights
-            if receiving.phase is RecvPhase.ASKING:
-                receiving.phase = RecvPhase.AVAILABLE
+        elif event.ask in self._asks:
+            self._asks[event.ask].take_answer(event)
 
-    def take_reports(self, *kinds: LoadResult) -> dict[str, LoadResult]:
-        taken = {request_id: report for request_id, report in self.reports.items() if report in kinds}
+    def take_results(self, *kinds: LoadResult) -> dict[str, LoadResult]:
+        taken = {request_id: result for request_id, result in self.results.items() if result in kinds}
         for request_id in taken:
-            del self.reports[request_id]
+            del self.results[request_id]
         return taken
 
-    def _ask(self, receiving: _Receiving) -> None:
-        assert receiving.question is not None
-        receiving.phase, receiving.ask = RecvPhase.ASKING, next(self.scheduling.numbers)
-        receiving.tokens, receiving.blocks, receiving.is_put_off = 0, [], False
-        receiving.attempts += 1
-        self._asks[receiving.ask] = receiving
-        spec = receiving.spec
-        ask = commands.OpenAsk(
-            receiving.ask, receiving.request_id, *receiving.question, spec.tokens, spec.weights
-        )
-        self.scheduling.post(ask)
+    def _ask(self, recv: Recv) -> None:
+        command = recv.open_ask(next(self._ask_numbers))
+        self._asks[command.ask] = recv
+        self._post(command)
 
     def _end(self, ended: commands.AskEnded, now: float) -> None:
-        if (receiving := self._asks.pop(ended.ask, None)) is None:
+        if (recv := self._asks.pop(ended.ask, None)) is None:
             return
-        request_id, was_loading = receiving.request_id, receiving.phase is RecvPhase.LOADING
-        if self.requests.get(request_id) is not receiving:
-            self.reports[request_id] = (
-                LoadResult.RECOMPUTE
-            )  # It was aborted, and vLLM waits to free its blocks.
+        request_id, was_loading = recv.request_id, recv.phase is RecvPhase.LOADING
+        if self.requests.get(request_id) is not recv:
+            # It was aborted while it loaded, and vLLM waits for a result before it frees the blocks.
+            self.results[request_id] = LoadResult.RECOMPUTE
         elif ended.outcome is AskOutcome.LOADED:
-            self.reports[request_id] = LoadResult.LOADED
-            if self.accept(request_id, receiving.weights):
-                self.scheduling.stats.add(Metric.STALE)
+            self.results[request_id] = LoadResult.LOADED
+            if self._weights.accept(recv.weights, recv.spec.adapter):
+                self._stats.add(Metric.STALE)
             del self.requests[request_id]
-        elif ended.outcome is AskOutcome.ASK_AGAIN and receiving.attempts < MAX_ATTEMPTS:
+        elif ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS:
             if was_loading:
-                self.reports[request_id] = LoadResult.RECOMPUTE
-            self._ask(receiving)
+                self.results[request_id] = LoadResult.RECOMPUTE
+            self._ask(recv)
         else:
-            self._miss(receiving, ended.reason or Reason.PREEMPTED, ended.detail, now)
+            self._miss(recv, ended.reason or Reason.PREEMPTED, ended.detail, now)
             if was_loading:
-                self._report_miss(receiving)
+                self._give_up_load(recv)
 
-    def _miss(self, receiving: _Receiving, reason: Reason, detail: str, now: float) -> None:
-        doomed = receiving.spec.required and reason.is_failure
-        receiving.phase = RecvPhase.DOOMED if doomed else RecvPhase.MISSED
-        receiving.tokens = receiving.spec.tokens if doomed else 0
-        self.scheduling.stats.add(Metric.FALLBACKS, label=reason.value)
-        if receiving.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
+    def _miss(self, recv: Recv, reason: Reason, detail: str, now: float) -> None:
+        recv.miss(reason, detail)
+        self._stats.add(Metric.FALLBACKS, label=reason.value)
+        if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
             return
         if reason.is_failure:
-            self.scheduling.stats.add(Metric.FAILED)
+            self._stats.add(Metric.FAILED)
         if reason is Reason.EXPIRED:
-            self.scheduling.stats.add(Metric.DECLINED)
-        source = f" from {receiving.question[0].address}" if receiving.question else ""
-        fate = "fails" if doomed else "is computed here"
-        self._warnings.warn(
-            reason, now, f"Request {receiving.request_id!r} got no KV{source} and {fate}", detail
-        )
+            self._stats.add(Metric.DECLINED)
+        source = f" from {recv.ticket.address}" if recv.ticket else ""
+        fate = "fails" if recv.phase is RecvPhase.DOOMED else "is computed here"
+        self._warnings.warn(reason, now, f"Request {recv.request_id!r} got no KV{source} and {fate}", detail)
 
-    def _report_miss(self, receiving: _Receiving) -> None:
-        self.reports[receiving.request_id] = (
-            LoadResult.FAILED if receiving.phase is RecvPhase.DOOMED else LoadResult.RECOMPUTE
-        )
-        del self.requests[receiving.request_id]
+    def _give_up_load(self, recv: Recv) -> None:
+        is_doomed = recv.phase is RecvPhase.DOOMED
+        self.results[recv.request_id] = LoadResult.FAILED if is_doomed else LoadResult.RECOMPUTE
+        del self.requests[recv.request_id]
 
     def _set_quarantine(self, ask: int, blocks: tuple[int, ...]) -> None:
         before = self.quarantine.pop(ask, ())
         if blocks:
             self.quarantine[ask] = blocks
         if blocks or before:
-            self.scheduling.pins.pin(blocks)
-            self.scheduling.pins.unpin(before)
-            self.scheduling.stats.add(Metric.QUARANTINED, sum(map(len, self.quarantine.values())))
+            self._pins.pin(blocks)
+            self._pins.unpin(before)
+            self._stats.add(Metric.QUARANTINED, sum(map(len, self.quarantine.values())))

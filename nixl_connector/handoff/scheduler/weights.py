@@ -1,24 +1,27 @@
-"""Which weights an engine runs, as a text that two engines can compare."""
+"""Which weights an engine runs, as a text that two engines can compare, and which of its KV is older."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-MAX_TEXT_CHARS = 200
+MAX_VERSION_CHARS = 200
 
 
 @dataclass(slots=True)
 class Weights:
-    """The checkpoint that an engine started from is compared at pairing. This is what has happened since."""
+    """The updates since start-up. The checkpoint that an engine started from is compared at pairing."""
 
     label: str  # The trainer's word, which vLLM calls the weight version.
     engine: str  # Unique to this engine.
     updates: int = 0  # Since the label last changed.
     is_updating: bool = False
     adapters: dict[str, str] = field(default_factory=dict)  # What each LoRA's name stands for.
+    outdated: set[str] = field(default_factory=set)  # The requests that have KV of earlier weights.
+    is_cache_stale: bool = False  # The prefix cache may have such KV. It matters only with `allow_stale_kv`.
 
     @property
     def mixed(self) -> str:
-        """For KV that is not of one set of weights. It equals nothing that another engine can say."""
+        """The version of KV that several sets of weights went into. No other engine's version equals it."""
         return f"mixed weights on {self.engine}"
 
     def version(self, adapter: str | None = None) -> str:
@@ -27,27 +30,54 @@ class Weights:
         text = repr(self.label) + (f" + {self.updates} updates" if self.updates else "")
         if adapter in self.adapters:
             text += f" with LoRA {self.adapters[adapter]}"
-        return text if len(text) <= MAX_TEXT_CHARS else hashlib.sha256(text.encode()).hexdigest()
+        return text if len(text) <= MAX_VERSION_CHARS else hashlib.sha256(text.encode()).hexdigest()
 
-    # Each of these returns whether the KV computed so far has gone out of date.
+    def of(self, request_id: str, adapter: str | None) -> str:
+        """The version of a request's KV."""
+        return self.mixed if request_id in self.outdated else self.version(adapter)
+
+    # The trainer's commands.
 
     def relabel(self, label: str) -> bool:
+        """Returns whether the label is new, and so the KV computed so far is out of date."""
         if label == self.label:  # Saying it again must not hide an update.
             return False
         self.label, self.updates = label, 0
         return True
 
-    def begin_update(self) -> bool:
+    def begin_update(self) -> None:
         self.is_updating = True
-        return True
 
-    def end_update(self) -> bool:
+    def end_update(self) -> None:
         self.is_updating = False
         self.updates += 1
-        return True
 
     def load_adapter(self, name: str, digest: str | None) -> bool:
-        """Without a digest of its content, an adapter is known by how often it has been loaded."""
+        """Returns whether it replaces other content. Without a digest, each load counts as new content."""
         before = self.adapters.get(name)
         self.adapters[name] = digest or hashlib.sha256((before or "").encode()).hexdigest()[:16]
         return before not in (None, self.adapters[name])
+
+    # The KV of earlier weights.
+
+    def outdate(self, request_id: str) -> None:
+        self.outdated.add(request_id)
+
+    def outdate_all(self, request_ids: Iterable[str], *, is_cached: bool) -> None:
+        """The weights have changed while these requests, and perhaps the prefix cache, had KV."""
+        self.outdated.update(request_ids)
+        self.is_cache_stale = is_cached or bool(self.outdated)
+
+    def accept(self, version: str, adapter: str | None) -> bool:
+        """KV of this version has been loaded. Returns whether it is stale."""
+        is_stale = version != self.version(adapter)
+        self.is_cache_stale |= is_stale
+        return is_stale
+
+    def forget(self, request_id: str) -> None:
+        self.outdated.discard(request_id)
+
+    def forget_all(self) -> None:
+        """A reset has succeeded, so no KV is left."""
+        self.outdated.clear()
+        self.is_cache_stale = False

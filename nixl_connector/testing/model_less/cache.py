@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nixl_connector.handoff.scheduler.scheduling import Tables
+from nixl_connector.handoff.commands import Tables
 from nixl_connector.layout.geometry import Field, Kind, RankGeometry
 from nixl_connector.testing.reference import Places, places
 

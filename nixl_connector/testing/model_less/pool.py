@@ -4,8 +4,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from nixl_connector.handoff.commands import NULL_BLOCK
-from nixl_connector.handoff.scheduler.scheduling import Tables
+from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.layout.geometry import Kind, RankGeometry
 
 

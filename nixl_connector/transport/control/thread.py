@@ -52,10 +52,14 @@ class ControlThread:
         )
         self._loop = _Loop(workers, self.info, settings, trust, where, lookahead_tokens, on_news)
         self.address = self._loop.channel.address
-        self.events = self._loop.events  # The scheduler takes them from the left.
+        self._events = self._loop.events  # The loop appends, and the scheduler's thread takes.
         self.controller = self._loop.controller  # For tests to look at. It belongs to the control thread.
         self._thread = threading.Thread(target=self._loop.run, name="nixl-control", daemon=True)
         self._thread.start()
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
 
     @property
     def has_samples(self) -> bool:
@@ -63,6 +67,9 @@ class ControlThread:
 
     def post(self, command: commands.Command) -> None:
         self._loop.post(command)
+
+    def take_event(self) -> commands.Event | None:
+        return self._events.popleft() if self._events else None
 
     def writes(self) -> commands.Writes:
         """Ask for the writes under way, as they stand after every command posted so far."""

@@ -14,9 +14,10 @@ from nixl_connector.handoff.control.remote_sources import SOURCE_MOVES
 from nixl_connector.handoff.control.remote_targets import TARGET_MOVES
 from nixl_connector.handoff.names import name_of
 from nixl_connector.handoff.phases import IllegalMove
+from nixl_connector.handoff.scheduler.recv_set import RECV_MOVES
 from tests.unit.handoff.controllers import PROMPT
 
-TABLES = (HOLD_MOVES, LEASE_MOVES, TARGET_MOVES, ASK_MOVES, TRANSFER_MOVES, SOURCE_MOVES)
+TABLES = (HOLD_MOVES, LEASE_MOVES, TARGET_MOVES, ASK_MOVES, TRANSFER_MOVES, SOURCE_MOVES, RECV_MOVES)
 MUTATORS = {"add", "append", "clear", "discard", "extend", "pop", "popleft", "remove", "setdefault", "update"}
 
 
@@ -42,7 +43,7 @@ def is_anothers_field(node):
 
 
 def test_no_object_writes_anothers_fields():
-    files = Path(handoff.__file__).parent.joinpath("control").rglob("*.py")
+    files = Path(handoff.__file__).parent.rglob("*.py")
     assert [(file.name, write) for file in files for write in foreign_writes(file.read_text())] == []
 
 

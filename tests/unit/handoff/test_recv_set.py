@@ -14,6 +14,7 @@ from nixl_connector.handoff.commands import (
 )
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
+from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.trust import Address
 from tests.unit.handoff.scheduling import Recorder
@@ -24,22 +25,22 @@ TABLES = [[11, 12, 13, 14, 15]]
 
 def asking(ticket=TICKET, required=False, **spec):
     recorder = Recorder()
-    recvs = RecvSet(recorder.scheduling)
-    recvs.add("r", RecvSpec(69, required, **spec), ticket, Prompt(range(70)))
+    recvs = RecvSet(recorder, recorder.post, recorder.stats, Weights("", "engine"))
+    recvs.add("r", RecvSpec(Prompt(range(70)), 69, required, **spec), ticket)
     return recvs, recorder
 
 
 def loading(**options):
     recvs, recorder = asking(**options)
-    recvs.load("r", recvs.match("r", 16), TABLES)
+    recvs.load("r", recvs.match("r", 16), TABLES, {}, 1)
     return recvs, recorder
 
 
 def test_a_load_starts_on_the_tickets_word_and_is_reported_once():
     recvs, recorder = loading()
     assert recorder.posted(LoadBlocks) == [LoadBlocks(ask=0, fence=1, start=16, end=69, tables=TABLES)]
-    recvs.take(AskEnded(0, AskOutcome.LOADED), 0)
-    assert [recvs.take_reports(*LoadResult) for _ in range(2)] == [{"r": LoadResult.LOADED}, {}]
+    recvs.take_event(AskEnded(0, AskOutcome.LOADED), 0)
+    assert [recvs.take_results(*LoadResult) for _ in range(2)] == [{"r": LoadResult.LOADED}, {}]
     assert (recvs.requests, recvs.is_active, recvs.match("r", 0)) == ({}, False, 0)
 
 
@@ -48,7 +49,7 @@ def test_a_load_starts_on_the_tickets_word_and_is_reported_once():
 def test_other_tickets_wait_for_the_sources_word(ticket, offered, matched):
     recvs, _ = asking(ticket)
     assert recvs.match("r", 16) is None
-    recvs.take(KVAvailable(0, offered, ""), 0)
+    recvs.take_event(KVAvailable(0, offered, ""), 0)
     assert recvs.match("r", 16) == matched
 
 
@@ -57,10 +58,10 @@ def test_a_request_awaits_the_control_thread_only_when_no_step_could_move_it_on(
     steps = [
         lambda: None,  # Its own prefix cache may yet have it all.
         lambda: recvs.match("r", 16),
-        lambda: recvs.take(KVAvailable(0, 69, ""), 0),
-        lambda: recvs.load("r", recvs.match("r", 16), TABLES),
-        lambda: recvs.take(AskEnded(0, AskOutcome.ASK_AGAIN), 0),
-        lambda: recvs.take_reports(*LoadResult),
+        lambda: recvs.take_event(KVAvailable(0, 69, ""), 0),
+        lambda: recvs.load("r", recvs.match("r", 16), TABLES, {}, 1),
+        lambda: recvs.take_event(AskEnded(0, AskOutcome.ASK_AGAIN), 0),
+        lambda: recvs.take_results(*LoadResult),
     ]
     assert [(step(), recvs.awaits_peer("r"))[1] for step in steps] == [False, True, False, True, False, False]
 
@@ -81,46 +82,46 @@ def test_too_few_tokens_are_not_worth_a_load():
 )
 def test_the_failure_policy(required, reason, report):
     recvs, recorder = loading(required=required)
-    recvs.take(AskEnded(0, AskOutcome.MISSED, reason), 0)
-    assert recvs.take_reports(*LoadResult) == {"r": report}
-    assert recorder.scheduling.stats.samples["FALLBACKS"] == {reason.value: [1]}
+    recvs.take_event(AskEnded(0, AskOutcome.MISSED, reason), 0)
+    assert recvs.take_results(*LoadResult) == {"r": report}
+    assert recorder.stats.samples["FALLBACKS"] == {reason.value: [1]}
 
 
 def test_an_early_miss_is_failed_through_a_load_that_never_starts():
     recvs, recorder = asking(required=True)
-    recvs.take(AskEnded(0, AskOutcome.MISSED, Reason.UNKNOWN), 0)
-    assert recvs.load("r", recvs.match("r", 0), TABLES) is None
-    assert (recvs.take_reports(*LoadResult), recorder.posted(LoadBlocks)) == ({"r": LoadResult.FAILED}, [])
+    recvs.take_event(AskEnded(0, AskOutcome.MISSED, Reason.UNKNOWN), 0)
+    assert recvs.load("r", recvs.match("r", 0), TABLES, {}, 1) is False
+    assert (recvs.take_results(*LoadResult), recorder.posted(LoadBlocks)) == ({"r": LoadResult.FAILED}, [])
 
 
 @pytest.mark.parametrize(("start", "reports"), [(asking, {}), (loading, {"r": LoadResult.RECOMPUTE})])
 def test_an_abort_is_reported_only_if_vllm_has_allocated(start, reports):
     recvs, recorder = start()
     recvs.remove("r")
-    assert (recorder.posted(CancelAsk), recvs.take_reports(*LoadResult)) == ([CancelAsk(0)], {})
-    recvs.take(AskEnded(0, AskOutcome.CANCELLED), 0)
-    assert (recvs.take_reports(*LoadResult), recvs.is_active) == (reports, False)
+    assert (recorder.posted(CancelAsk), recvs.take_results(*LoadResult)) == ([CancelAsk(0)], {})
+    recvs.take_event(AskEnded(0, AskOutcome.CANCELLED), 0)
+    assert (recvs.take_results(*LoadResult), recvs.is_active) == (reports, False)
 
 
-def test_a_reset_pins_every_block_until_the_control_thread_says_which_are_exposed():
+def test_a_reset_pins_every_block_until_the_control_thread_says_which_may_be_written():
     recvs, recorder = loading(required=True)
     recvs.discard_all(Reason.RESET, 0)
-    assert (recvs.take_reports(*LoadResult), recorder.pinned) == ({"r": LoadResult.RECOMPUTE}, TABLES[0])
-    recvs.take(AskEnded(0, AskOutcome.CANCELLED, quarantined=(13,)), 0)
-    assert (recvs.take_reports(*LoadResult), recorder.pinned) == ({}, [13])
-    recvs.take(QuarantineEnded(0), 0)
+    assert (recvs.take_results(*LoadResult), recorder.pinned) == ({"r": LoadResult.RECOMPUTE}, TABLES[0])
+    recvs.take_event(AskEnded(0, AskOutcome.CANCELLED, quarantined=(13,)), 0)
+    assert (recvs.take_results(*LoadResult), recorder.pinned) == ({}, [13])
+    recvs.take_event(QuarantineEnded(0), 0)
     assert recorder.pinned == []
 
 
 def test_a_reset_discards_a_load_that_vllm_has_not_heard_of():
     recvs, _ = loading()
-    recvs.take(AskEnded(0, AskOutcome.LOADED), 0)
+    recvs.take_event(AskEnded(0, AskOutcome.LOADED), 0)
     recvs.discard_all(Reason.RESET, 0)
-    assert recvs.take_reports(*LoadResult) == {"r": LoadResult.RECOMPUTE}
+    assert recvs.take_results(*LoadResult) == {"r": LoadResult.RECOMPUTE}
 
 
 def test_a_request_asks_sixteen_times_at_most():
     recvs, recorder = asking()
     for _ in range(20):
-        recvs.take(AskEnded(recorder.posted(OpenAsk)[-1].ask, AskOutcome.ASK_AGAIN), 0)
+        recvs.take_event(AskEnded(recorder.posted(OpenAsk)[-1].ask, AskOutcome.ASK_AGAIN), 0)
     assert (len(recorder.posted(OpenAsk)), recvs.match("r", 0), recvs.is_active) == (16, 0, False)

@@ -13,14 +13,21 @@ TABLE = [11, 12, 13, 14, 15]
 
 def saving(*groups, lookahead=0, tokens=69, prefill_tokens=70):
     recorder = Recorder()
-    saves = SaveSet(recorder.scheduling, dict(enumerate(groups)), lookahead, iter(("h0", "h1")).__next__)
+    saves = SaveSet(
+        recorder,
+        recorder.post,
+        recorder.stats,
+        dict(enumerate(groups)),
+        lookahead,
+        iter(("h0", "h1")).__next__,
+    )
     saves.add("r", Prompt(range(tokens + 1)), tokens, prefill_tokens)
     return saves, recorder
 
 
 def compute(saves, steps, *tables):
     for computed in steps:
-        saves.save("r", computed, lambda _: tables, "weights")
+        saves.save("r", computed, lambda _: tables, "weights", fence=0)
 
 
 def saved(recorder):
@@ -55,7 +62,7 @@ def test_of_a_window_only_the_end_is_saved_and_null_blocks_are_not_pinned():
 def test_a_finished_request_keeps_its_pins_until_the_control_thread_lets_go():
     saves, recorder = saving(FULL)
     compute(saves, [70], TABLE)
-    assert saves.finish("r", lease_s=30) == ("h0", 70)
+    assert saves.remove("r", lease_s=30).hold == "h0"
     assert (recorder.log[-1], recorder.pinned, saves.requests) == (KeepHold("h0", 30), TABLE, {})
     saves.release("h0")
     saves.release("h0")
@@ -65,8 +72,8 @@ def test_a_finished_request_keeps_its_pins_until_the_control_thread_lets_go():
 @pytest.mark.parametrize(
     ("end", "reason"),
     [
-        (lambda saves: saves.finish("r", lease_s=None), Reason.ABORTED),
-        (lambda saves: saves.finish("r", lease_s=30), Reason.ABORTED),
+        (lambda saves: saves.remove("r", lease_s=None), Reason.ABORTED),
+        (lambda saves: saves.remove("r", lease_s=30), Reason.ABORTED),
         (lambda saves: saves.revoke_saved(Reason.RESET), Reason.RESET),
     ],
 )
@@ -80,9 +87,9 @@ def test_the_control_thread_is_told_before_any_block_is_unpinned(end, reason):
 
 def test_a_preempted_request_starts_a_new_hold():
     saves, recorder = saving(FULL)
-    assert not saves.restart("r", Reason.PREEMPTED)
+    assert not saves.restart("r")
     compute(saves, [20], TABLE)
-    assert saves.restart("r", Reason.PREEMPTED)
+    assert saves.restart("r")
     compute(saves, [20], [31, 32])
     assert ([offer.hold for offer in recorder.posted(AddHold)], recorder.pinned) == (["h0", "h1"], [31])
 

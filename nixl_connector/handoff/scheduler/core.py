@@ -1,0 +1,331 @@
+"""The scheduler core: what each event of a request's life does to the save set and the recv set.
+
+It knows nothing of vLLM, so the connector, the model-less engine and the simulator all drive this one class.
+It never waits: it posts commands to the control thread, and reads that thread's events when it is called.
+"""
+
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from nixl_connector.config import Settings
+from nixl_connector.errors import BadInput
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import commands
+from nixl_connector.handoff.commands import Tables
+from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.scheduler.pins import Pins
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
+from nixl_connector.handoff.scheduler.save_set import Save, SaveSet
+from nixl_connector.handoff.scheduler.weights import Weights
+from nixl_connector.handoff.ticket import Ticket, read_ticket
+from nixl_connector.layout.geometry import Group, Kind
+from nixl_connector.metrics import Metric, Samples, Stats
+from nixl_connector.trust import Address, Trust
+
+
+class Control(Protocol):
+    """The control thread, as the scheduler's thread sees it."""
+
+    address: Address
+
+    def post(self, command: commands.Command) -> None: ...
+
+    def take_event(self) -> commands.Event | None: ...
+
+    def writes(self) -> commands.Writes: ...
+
+    def take_samples(self) -> Samples: ...
+
+
+class CachedKV(Protocol):
+    """The KV that the engine itself keeps track of, which a reset or a weight update must reach too."""
+
+    def take_back_loads(self) -> int:
+        """Free the blocks of each load whose request has not run yet. Returns how many had succeeded."""
+
+    def outdate(self, adapter: str | None) -> list[str]:
+        """Keep new requests from finding KV of the old weights. Returns the requests that have some."""
+
+    def is_empty(self) -> bool: ...
+
+
+class SaveFence(NamedTuple):
+    """A step completes some blocks. They are offered once every worker has passed this fence."""
+
+    fence: int
+    cached: bool = False  # They were final before the step, and need not wait for its forward pass.
+
+
+class RecvFence(NamedTuple):
+    """A load has got its blocks. They are written once every worker has passed this fence."""
+
+    fence: int
+    zero: tuple[tuple[int, int], ...] = ()  # (group, block) for pages that the load may fill only in part.
+    idle: bool = False  # No queued work touches the blocks, so the fence need not wait for the device.
+
+
+class Conversation(NamedTuple):
+    """A finished request whose KV the next turn's prefill may want back."""
+
+    prompt: Prompt  # With its output.
+    computed_tokens: int
+    in_flight_tokens: int  # Of those, the ones in steps that have not ended.
+    tables: Callable[[int], Tables]
+    adapter: str | None
+
+
+class SchedulerCore:
+    def __init__(
+        self,
+        control: Control,
+        pins: Pins,
+        *,
+        groups: dict[int, Group],
+        lookahead_tokens: int,
+        settings: Settings,
+        trust: Trust,
+        weights: Weights,
+        receives: bool = True,
+        misses_fail: bool = False,
+        new_hold_id: Callable[[], str] = lambda: secrets.token_hex(12),
+    ) -> None:
+        """Hold ids must be unguessable, since whoever knows one can end its hold."""
+        self.control, self.weights, self.stats = control, weights, Stats()
+        self.saves = SaveSet(pins, self._post, self.stats, groups, lookahead_tokens, new_hold_id)
+        self.recvs = RecvSet(pins, self._post, self.stats, weights)
+        self.is_recurrent = any(group.kind is Kind.STATE for group in groups.values())
+        # The target computes the last token itself, to sample from it. A drafter's KV needs what follows.
+        self.kept_back_tokens = max(1, lookahead_tokens)
+        self._groups, self._settings, self._trust = groups, settings, trust
+        self._receives, self._misses_fail = receives, misses_fail
+        self._fence_numbers = itertools.count()
+        self._save_fences: list[SaveFence] = []  # For the next step's metadata, like the next.
+        self._recv_fences: list[RecvFence] = []
+        self._unplaced_tokens: int | None = None  # Of a request that was looked up but has got no blocks.
+
+    # A request arrives.
+
+    def offer(self, request_id: str, prompt: Prompt) -> int:
+        """Put a prefill leg in the save set. Returns how many of its tokens the engine is to compute."""
+        whole = len(prompt.token_ids)
+        tokens = whole - self.kept_back_tokens
+        # A recurrent state cannot be wound back, so the prefill stops where the hand-off ends.
+        prefill_tokens = tokens if self.is_recurrent else whole
+        cuts_media = any(item.first_token + item.tokens > tokens for item in prompt.media)
+        if tokens <= 0 or (self.is_recurrent and cuts_media):
+            return whole
+        self.saves.add(request_id, prompt, tokens, prefill_tokens)
+        return prefill_tokens
+
+    def ask(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: Mapping[str, Any],
+        now: float,
+        *,
+        adapter: str | None = None,
+        is_earlier_turn: bool = False,
+        is_asleep: bool = False,
+    ) -> bool:
+        """Put a request with a ticket in the recv set. Returns False if it must fail, whatever the policy."""
+        save = self.saves.requests.get(request_id)
+        # A prefill that stops early must still be left something to compute.
+        own_tokens = save.tokens if save is not None and self.is_recurrent else len(prompt.token_ids)
+        spec = RecvSpec(
+            prompt,
+            tokens=own_tokens - self.kept_back_tokens,
+            required=self._misses_fail and not is_earlier_turn,
+            least_tokens=max(1, self._settings.kv_recompute_threshold) if is_earlier_turn else 1,
+            adapter=adapter,
+            weights=None if self._settings.allow_stale_kv else self.weights.version(adapter),
+            is_earlier_turn=is_earlier_turn,
+        )
+        miss = partial(self.recvs.add_missed, request_id, now=now)
+        try:
+            ticket = read_ticket(params)
+        except BadInput as problem:
+            miss(spec, Reason.BAD_TICKET, str(problem))
+            return True
+        if not is_earlier_turn and ticket.finds_media_missing(prompt):
+            # Computing it here would read the placeholders as text, and answer wrongly.
+            miss(replace(spec, required=True), Reason.MISMATCH, "it came without its media")
+            self.decline(params)
+            return False
+        if not self._trust.may_dial(ticket.address, ticket.signature):
+            miss(spec, Reason.UNTRUSTED, f"the ticket names {ticket.address}")
+        elif not self._receives:
+            miss(spec, Reason.WRONG_ROLE, "")
+        elif is_asleep:
+            miss(spec, Reason.RESET, "the engine is asleep")
+        elif spec.tokens > 0:
+            self.recvs.add(request_id, spec, ticket)
+        return True
+
+    def decline(self, params: Mapping[str, Any]) -> None:
+        """Tell the source that a ticket's request will never run, so that it can release the hold."""
+        with suppress(BadInput):
+            ticket = read_ticket(params)
+            if self._trust.may_dial(ticket.address, ticket.signature):
+                self._post(commands.DeclineTicket(ticket))
+
+    # A step is scheduled.
+
+    def match(self, request_id: str, tokens: int, local_tokens: int, now: float) -> int | None:
+        """How many of a waiting request's tokens to load after its local hit. None if not known yet."""
+        self.take_events(now)
+        external_tokens = self.recvs.match(request_id, local_tokens)
+        self._unplaced_tokens = None if external_tokens is None else tokens - local_tokens
+        return external_tokens
+
+    def compute_here(self, request_id: str) -> None:
+        """The request has got blocks, and loads nothing into them."""
+        self._unplaced_tokens = None
+        self.recvs.remove(request_id)
+
+    def load(
+        self,
+        request_id: str,
+        tokens: int,
+        tables: Tables,
+        starts: dict[int, int],
+        *,
+        zero: tuple[tuple[int, int], ...] = (),
+        idle: bool = False,
+    ) -> None:
+        """The request has got blocks for the tokens that `match` promised."""
+        self._unplaced_tokens = None
+        fence = next(self._fence_numbers)
+        if self.recvs.load(request_id, tokens, tables, starts, fence):
+            self._recv_fences.append(RecvFence(fence, zero, idle))
+
+    def save(
+        self,
+        request_id: str,
+        computed_tokens: int,
+        tables: Callable[[int], Tables],
+        adapter: str | None = None,
+        *,
+        cached: bool = False,
+    ) -> None:
+        """After this step a request in the save set has so many tokens. With `cached`, it has them now."""
+        fence = next(self._fence_numbers)
+        if self.saves.save(request_id, computed_tokens, tables, self.weights.of(request_id, adapter), fence):
+            self._save_fences.append(SaveFence(fence, cached))
+
+    def preempted(self, request_ids: Iterable[str]) -> bool:
+        """These requests have lost their blocks. Returns whether that unpins any."""
+        return sum(map(self.saves.restart, request_ids)) > 0
+
+    def wait_for_room(self, preempted: Iterable[str], now: float) -> bool:
+        """A running request lacks a block. Returns whether to wait for one, rather than preempt another."""
+        self.saves.make_room(1)
+        # Preempting a request frees none of its saved blocks until they are unpinned here.
+        return self.preempted(preempted) or self.saves.may_make_room(now)
+
+    def end_step(self, free_blocks: int, *, is_empty: bool) -> tuple[list[SaveFence], list[RecvFence]]:
+        """Evict holds if a waiting request found no room. Returns the fences that the workers must set."""
+        if self._unplaced_tokens is not None and self.saves.pinned:
+            # An estimate. It may be too low, since the next step evicts more.
+            growing = [group for group in self._groups.values() if group.kind is Kind.FULL]
+            needed = sum(self._unplaced_tokens // group.block_tokens for group in growing) + len(self._groups)
+            # With blocks to spare the request may have met the token budget instead, unless nothing runs.
+            if needed > free_blocks or is_empty:
+                self.saves.make_room(max(needed - free_blocks, 1))
+        fences = self._save_fences, self._recv_fences
+        self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None
+        return fences
+
+    # The control thread has news.
+
+    def take_events(self, now: float) -> None:
+        while event := self.control.take_event():
+            if isinstance(event, commands.HoldReleased):
+                self.saves.release(event.hold)
+                self._unplaced_tokens = None  # It may fit now.
+            else:
+                self.recvs.take_event(event, now)
+
+    def take_results(self, now: float, *kinds: LoadResult) -> dict[str, LoadResult]:
+        """The loads that have ended in one of these ways, by request."""
+        self.take_events(now)
+        return self.recvs.take_results(*kinds)
+
+    def take_samples(self) -> Samples:
+        self.stats.merge(self.control.take_samples())
+        return self.stats.take()
+
+    # A request finishes.
+
+    def finish(
+        self,
+        request_id: str,
+        *,
+        completed: bool,
+        conversation: Callable[[], Conversation | None] | None = None,
+    ) -> Ticket | None:
+        """Take a request out of both sets, whatever its phase. Returns the ticket for KV that stays held."""
+        self.recvs.remove(request_id)
+        save = self.saves.remove(request_id, self._settings.kv_lease_duration if completed else None)
+        if completed and save is None and conversation is not None and (found := conversation()):
+            save = self._keep_conversation(request_id, found)
+        self.weights.forget(request_id)
+        if not completed or save is None:
+            return None
+        return self.ticket(save.hold, len(save.prompt.token_ids), len(save.prompt.media))
+
+    def ticket(self, hold: str, prompt_tokens: int, media: int) -> Ticket:
+        address = self.control.address
+        return Ticket(address, self._trust.sign(address), hold, prompt_tokens, media)
+
+    def _keep_conversation(self, request_id: str, conversation: Conversation) -> Save | None:
+        prompt, computed = conversation.prompt, conversation.computed_tokens
+        tokens = min(computed - conversation.in_flight_tokens, len(prompt.token_ids) - self.kept_back_tokens)
+        state_moved_on = self.is_recurrent and computed != tokens
+        is_useless = request_id in self.weights.outdated and not self._settings.allow_stale_kv
+        if tokens <= 0 or state_moved_on or is_useless:
+            return None
+        self.saves.add(request_id, prompt, tokens, tokens)
+        self.save(request_id, tokens, conversation.tables, conversation.adapter, cached=True)
+        return self.saves.remove(request_id, self._settings.decoder_kv_blocks_ttl, is_optional=True)
+
+    # The operator or a trainer steps in.
+
+    def reset(self, cached: CachedKV, now: float) -> None:
+        """Give up all KV, ahead of a reset of the prefix cache that preempts every running request."""
+        # Restarting comes first, so that those requests' targets hear `preempted` and ask again.
+        self.preempted(list(self.saves.requests))
+        self.saves.revoke_saved(Reason.RESET)
+        self._discard_loads(cached, Reason.RESET, now)
+
+    def weights_changed(self, cached: CachedKV, now: float, adapter: str | None = None) -> None:
+        """Holds stay: they name their weights, and a target that has yet to be updated can use them."""
+        if not self._settings.allow_stale_kv:
+            self._discard_loads(cached, Reason.WEIGHTS, now)
+        self.weights.outdate_all(cached.outdate(adapter), is_cached=not cached.is_empty())
+
+    def disconnect(self, cached: CachedKV, now: float) -> None:
+        """End every hand-off, because the workers have new agents. No peer can reach the cache any more."""
+        self.saves.revoke_saved(Reason.RESET)
+        self._discard_loads(cached, Reason.RESET, now)
+        self.recvs.end_quarantine()
+        self._save_fences, self._recv_fences = [], []  # Only the old control thread knows their numbers.
+
+    def reconnect(self, control: Control) -> None:
+        """Go on with a new control thread, once the old one has stopped."""
+        self.stats.merge(self.control.take_samples())
+        self.control = control
+        self.saves.offer_again()
+
+    def _discard_loads(self, cached: CachedKV, reason: Reason, now: float) -> None:
+        self.recvs.discard_all(reason, now)  # This pins what may still be written, before the next frees it.
+        if landed := cached.take_back_loads():
+            self.stats.add(Metric.FALLBACKS, landed, reason.value)
+
+    def _post(self, command: commands.Command) -> None:
+        self.control.post(command)
