@@ -1,5 +1,6 @@
 """The manual, held to the code."""
 
+import ast
 import dataclasses
 import re
 from pathlib import Path
@@ -53,3 +54,21 @@ def test_every_alert_has_a_row():
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w/-]+\.md)", PAGES[0].read_text()))
     assert listed == {str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]}
+
+
+def test_the_architecture_names_real_files_classes_and_hooks():
+    package = ROOT / "nixl_connector"
+    page = (ROOT / "docs" / "internals" / "architecture.md").read_text()
+    paths = re.findall(r"`((?:engine|handoff|transport|layout)/[\w./]*)`", page)
+    assert paths and [path for path in paths if not (package / path).exists()] == []
+    methods = {
+        f"{owner.name}.{member.name}"
+        for path in package.rglob("*.py")
+        for owner in ast.parse(path.read_text()).body
+        if isinstance(owner, ast.ClassDef)
+        for member in owner.body
+        if isinstance(member, ast.FunctionDef)
+    }
+    named = re.findall(r"`([A-Z]\w+\.\w+)`", page)
+    hooks = [f"NixlConnector.{hook}" for hook in re.findall(r"\*\*`(\w+)`\*\*", page)]
+    assert named and hooks and {*named, *hooks} - methods == set()

@@ -26,6 +26,11 @@ def names(cell):
     return re.findall(r"`([\w.]+)`", cell)
 
 
+def imported(module):
+    (path,) = HANDOFF.rglob(f"{module}.py")
+    return import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+
+
 @pytest.mark.parametrize(("side", "messages"), [("target", wire.FromTarget), ("source", wire.FromSource)])
 def test_every_message_is_listed_with_its_fields(side, messages):
     listed = {names(kind)[0]: ("session", *names(fields)) for kind, fields, _ in rows(f"From the {side}")}
@@ -44,6 +49,14 @@ def test_the_timers_and_limits_are_the_codes():
     assert {f"wire.{name}" for name in vars(wire) if name.startswith("MAX_")} <= set(listed)
     for constant, value in listed.items():
         module, name = constant.split(".")
-        (path,) = HANDOFF.rglob(f"{module}.py")
-        dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        assert getattr(import_module(dotted), name) == value, constant
+        assert getattr(imported(module), name) == value, constant
+
+
+def test_the_phases_are_the_codes():
+    with_tables = {path.stem for path in HANDOFF.rglob("*.py") if "_MOVES = " in path.read_text()}
+    listed = {names(record)[0].split(".")[0]: moves for record, _, moves in rows("Record")}
+    assert set(listed) == with_tables
+    for module, moves in listed.items():
+        (table,) = (value for name, value in vars(imported(module)).items() if name.endswith("_MOVES"))
+        found = {(start, end) for start, *ends in map(names, moves.split(";")) for end in ends}
+        assert found == {(start.name, end.name) for start in table for end in table[start] if end != start}
