@@ -1,8 +1,9 @@
 """What passes between the scheduler's thread and the control thread: commands one way, events the other."""
 
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.names import Prompt
@@ -30,8 +31,7 @@ class TableSlice(NamedTuple):
 # Commands for the engine as a source.
 
 
-@dataclass(frozen=True, slots=True)
-class AddHold:
+class AddHold(Struct, frozen=True):
     """A request has arrived whose first `tokens` tokens are to be handed over."""
 
     hold: str
@@ -39,8 +39,7 @@ class AddHold:
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class SaveBlocks:
+class SaveBlocks(Struct, frozen=True):
     """With these further blocks, the first `tokens` tokens are final once the workers pass `fence`."""
 
     hold: str
@@ -50,8 +49,7 @@ class SaveBlocks:
     weights: str
 
 
-@dataclass(frozen=True, slots=True)
-class KeepHold:
+class KeepHold(Struct, frozen=True):
     """The request has finished. Its hold lasts this long, unless a peer renews it."""
 
     hold: str
@@ -59,16 +57,14 @@ class KeepHold:
     is_optional: bool = False  # A kept conversation, which can be evicted even while it is renewed.
 
 
-@dataclass(frozen=True, slots=True)
-class RevokeHold:
+class RevokeHold(Struct, frozen=True):
     """The hold's blocks may be reused from now on."""
 
     hold: str
     reason: Reason
 
 
-@dataclass(frozen=True, slots=True)
-class EvictHolds:
+class EvictHolds(Struct, frozen=True):
     """Evict holds until they pin no more than this. As it is a level, a repeat evicts nothing further."""
 
     down_to_blocks: int
@@ -77,8 +73,7 @@ class EvictHolds:
 # Commands for the engine as a target.
 
 
-@dataclass(frozen=True, slots=True)
-class OpenAsk:
+class OpenAsk(Struct, frozen=True):
     """Find out how many of the prompt's first `tokens` tokens the ticket's engine can supply."""
 
     ask: int
@@ -89,8 +84,7 @@ class OpenAsk:
     weights: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class LoadBlocks:
+class LoadBlocks(Struct, frozen=True):
     """Fill these block tables with tokens [start, end) once the workers pass `fence`."""
 
     ask: int
@@ -101,13 +95,11 @@ class LoadBlocks:
     starts: dict[int, int] = field(default_factory=dict)  # Of groups whose empty blocks start elsewhere.
 
 
-@dataclass(frozen=True, slots=True)
-class CancelAsk:
+class CancelAsk(Struct, frozen=True):
     ask: int
 
 
-@dataclass(frozen=True, slots=True)
-class DeclineTicket:
+class DeclineTicket(Struct, frozen=True):
     """The ticket's request never started, so its hold can go."""
 
     ticket: Ticket
@@ -129,13 +121,11 @@ Command = (
 # Events, from the control thread.
 
 
-@dataclass(frozen=True, slots=True)
-class HoldReleased:
+class HoldReleased(Struct, frozen=True):
     hold: str
 
 
-@dataclass(frozen=True, slots=True)
-class KVAvailable:
+class KVAvailable(Struct, frozen=True):
     ask: int
     tokens: int
     weights: str
@@ -148,8 +138,7 @@ class AskOutcome(Enum):
     MISSED = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class AskEnded:
+class AskEnded(Struct, frozen=True):
     """Exactly one for each ask. The source may write the `quarantined` blocks until `QuarantineEnded`."""
 
     ask: int
@@ -159,8 +148,7 @@ class AskEnded:
     quarantined: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class QuarantineEnded:
+class QuarantineEnded(Struct, frozen=True):
     ask: int
 
 

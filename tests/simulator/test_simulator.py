@@ -2,10 +2,9 @@
 
 import logging
 from collections import Counter
-from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace as replace_field
+from msgspec.structs import replace
 
 from nixl_connector.handoff.control.grants import PartTransfer
 from nixl_connector.handoff.control.remote_sources import RemoteSource
@@ -100,7 +99,7 @@ def the_ticket_is_believed(_):
 
 
 def checksums_are_ignored(real):
-    return lambda as_target, report, now: real(as_target, replace_field(report, intact=True), now)
+    return lambda as_target, report, now: real(as_target, replace(report, intact=True), now)
 
 
 def aborted_loads_are_not_reported(real):

@@ -1,4 +1,4 @@
-"""Processes with one model-less engine each, forked from one that has imported torch, and so quick to start."""
+"""Processes with one model-less engine each. They start quickly, forked from one that has imported torch."""
 
 import os
 import pickle

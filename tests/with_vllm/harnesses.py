@@ -18,7 +18,7 @@ SOON_S = 15  # Ample on a slow host, and too short for a lease or a load to time
 def harness_class():
     from nixl_connector.testing.harness.engine import Harness
 
-    gc.freeze()  # As vLLM does. A collection over all its modules would stop every control thread for a second.
+    gc.freeze()  # As vLLM does. Collecting over all its modules would stop each control thread for a second.
     return Harness
 
 

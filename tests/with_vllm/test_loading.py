@@ -300,8 +300,9 @@ def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monk
     assert fallbacks(d) == {"checksum": 1}
 
 
-@pytest.mark.parametrize("aborted", [False, True])
-def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executor, aborted):
+@pytest.fixture
+def landed(start, executor):
+    """A served engine, and its request whose load has landed since the last step."""
     p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
     hand_off(p, d, range(1000, 1005))
     ticket, asks = prefill(p, range(100)), d.connector.scheduler.control_thread.controller.as_target.asks
@@ -309,9 +310,19 @@ def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(start, executo
         job = d.add(range(100), ticket)
         run_until(claims, d)
     run_until(lambda: not asks)
-    if aborted:
-        d.abort(job)
-        return
+    return d, job
+
+
+def test_a_request_that_is_aborted_as_its_load_lands_gives_its_blocks_back(landed):
+    d, job = landed
+    assert d.used_blocks
+    d.abort(job)
+    run_until(lambda: not d.has_work, d)
+    assert (d.used_blocks, job.request.num_output_tokens, d.scheduler.requests) == (0, 0, {})
+
+
+def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(landed):
+    d, job = landed
     d.step()
     assert job.request.num_computed_tokens == 100
     assert outcome(finish(job, d)) == ("length", 99)

@@ -1,4 +1,4 @@
-"""Resets, pauses and sleep with hand-offs under way. The harnesses run the `fail` policy unless told otherwise.
+"""Resets, pauses and sleep with hand-offs under way. The failure policy is `fail` unless given.
 
 The weights change unseen before each reset, so the forward pass raises if any KV outlives it.
 """

@@ -1,1 +1,1 @@
-"""Engines without vLLM: the real control thread, worker agents, save set and recv set, over a cache of tagged values."""
+"""Engines without vLLM: the real scheduler core, control thread and worker agents, over tagged KV."""

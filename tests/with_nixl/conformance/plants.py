@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+from msgspec.structs import replace as replace_field
+
 from nixl_connector.cli import main
 from nixl_connector.handoff.control import context
 from nixl_connector.handoff.control import source as source_module
@@ -69,9 +71,9 @@ def sent_too_early():
         hold = self.holds.get(save.hold)
         for table in (hold.tables.setdefault(group, []) for group in range(3)):
             table += [block for block in range(1, 64) if block not in table][:20]
-        self.saved(replace(save, tokens=hold.tokens), now)
+        self.save_fence_passed(replace_field(save, tokens=hold.tokens), now)
 
-    return wrap(source_module.Source, "save", save)
+    return wrap(source_module.Source, "save_blocks", save)
 
 
 def never_released():

@@ -59,7 +59,7 @@ def run_first_case(section, words):
     ("sender_lie", "receiver_lie", "passing"),
     [
         pytest.param("", "", set(PATHS), id="nothing"),
-        pytest.param("default", "", set(), id="the prefill's mark"),
+        pytest.param("default", "", set(), id="the prefill's fence"),
         pytest.param("side", "", {"direct"}, id="the gather"),
         pytest.param("", "side", {"direct"}, id="the scatter"),
     ],
