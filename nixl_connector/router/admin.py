@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -23,28 +22,20 @@ MAX_TEXT_CHARS = 2000
 _SWITCH = {"true": "true", "1": "true", "false": "false", "0": "false"}
 
 
-@dataclass(frozen=True)
-class Command:
-    """An admin route. A client gives its options in the query or in a JSON object."""
-
-    options: Mapping[str, Mapping[str, str] | None]  # The values that each takes, or None for any text.
-    decode_first: bool = False
-
-
-# Prefill engines pause, reset and change version first, or they could fill the decode engines with stale
-# KV again. They resume last, when the decode engines can take their KV.
-COMMANDS = {
-    "/reset_prefix_cache": Command({"reset_running_requests": _SWITCH, "reset_external": _SWITCH}),
-    "/pause": Command({"mode": {mode: mode for mode in ("abort", "wait", "keep")}, "clear_cache": _SWITCH}),
-    "/resume": Command({}, decode_first=True),
-    "/update_weight_version": Command({"new_version": None}),
+# The options of each route, with the values that each takes, or None for any text. A client gives them in the
+# query or in a JSON object.
+COMMANDS: dict[str, dict[str, dict[str, str] | None]] = {
+    "/reset_prefix_cache": {"reset_running_requests": _SWITCH, "reset_external": _SWITCH},
+    "/pause": {"mode": {mode: mode for mode in ("abort", "wait", "keep")}, "clear_cache": _SWITCH},
+    "/resume": {},
+    "/update_weight_version": {"new_version": None},
 }
 
 
 def engine_request(path: str, query: Mapping[str, str], data: bytes) -> tuple[str, bytes]:
     """Checks the client's options, and returns the path and body to send to each engine."""
     body = bodies.parse_request(data) if data.strip() else {}
-    known = COMMANDS[path].options
+    known = COMMANDS[path]
     if unknown := {*query, *body} - known.keys():
         logger.warning("%s ignores %.200r; it takes %s", path, sorted(unknown), ", ".join(known) or "nothing")
     options = {}
@@ -75,13 +66,17 @@ def _check(name: str, value: Any, choices: Mapping[str, str] | None) -> str:
     return choice
 
 
-async def fan_out(fleet: Fleet, command: Command, call: Call, body: bytes) -> tuple[int, dict[str, Any]]:
+async def fan_out(fleet: Fleet, path: str, call: Call, body: bytes) -> tuple[int, dict[str, Any]]:
     """Sends the command to one side and then the other, going on past any engine that fails it."""
-    sides = (fleet.decode, fleet.prefill) if command.decode_first else (fleet.prefill, fleet.decode)
+    # Prefill engines pause, reset and change version first, or they could fill the decode engines with stale
+    # KV again. They resume last, when the decode engines can take their KV.
+    sides = (fleet.decode, fleet.prefill) if path == "/resume" else (fleet.prefill, fleet.decode)
     results: list[dict[str, Any]] = []
     for pool in sides:
         results += await asyncio.gather(*(_send(engine, call, body) for engine in pool.engines))
-    return _status(results), {"success": all(result["success"] for result in results), "engines": results}
+    # As in vLLM, a declined reset is a 200 that says `"success": false`.
+    status = 200 if all(result["status"] == 200 for result in results) else 502
+    return status, {"success": all(result["success"] for result in results), "engines": results}
 
 
 async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
@@ -104,8 +99,3 @@ async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
     if leg.status == 404:
         result["error"] = "The engine lacks this route. Start it with VLLM_SERVER_DEV_MODE=1."
     return result
-
-
-def _status(results: Sequence[Mapping[str, Any]]) -> int:
-    """The status for the client. As in vLLM, a declined reset is a 200 that says `"success": false`."""
-    return 200 if all(result["status"] == 200 for result in results) else 502

@@ -18,6 +18,7 @@ from nixl_connector.router.errors import ApiError
 from nixl_connector.router.leg import Call, Leg, new_session, passed_on
 from nixl_connector.router.memory import Conversation, Table, Turn, digest
 from nixl_connector.router.pool import Rank
+from nixl_connector.values import MIB
 
 MAX_IN_FLIGHT = 16_384
 BODY_TIMEOUT_S = 120
@@ -49,7 +50,7 @@ class Router:
 
     def runner(self, shutdown_timeout_s: float) -> web.AppRunner:
         limits = {"max_field_size": MAX_HEADER_BYTES}
-        app = web.Application(client_max_size=self._max_body_mib * 2**20, handler_args=limits)
+        app = web.Application(client_max_size=self._max_body_mib * MIB, handler_args=limits)
         app.cleanup_ctx.append(self._watching_engines)
         app.router.add_route("*", "/{path:.*}", self._handle)
         # When a client hangs up its handler is cancelled, which closes the legs and so aborts them.
@@ -101,20 +102,21 @@ class Router:
                 pass
         conversation = Conversation(body, request.headers)
         key = conversation.key_of_last_turn() if self._turns else None
-        last_turn = self._turns.pop(key) if key else None
+        last_turn = self._turns.pop(key, None) if key else None
         body.pop("conversation_id", None)  # The router's own field, unknown to vLLM.
         home = last_turn.decode if last_turn else self._home_of(bodies.field(body, "previous_response_id"))
 
-        def remember(rank: Rank, ticket: bodies.Ticket) -> None:
+        def remember(ticket: bodies.Ticket) -> None:
             key = conversation.key_of_this_turn()
             if key and ticket.get("do_remote_decode") and not self._commanding.locked():
-                self._turns.put(key, Turn(rank, ticket))
+                self._turns.put(key, Turn(leg.rank, ticket))
 
         request_id = request.headers.get("X-Request-Id") or uuid.uuid4().hex
         call = _as_json(self._call(request, path), request_id)
-        dispatch = Dispatch(self._fleet, call, path, body, request_id)
+        earlier_turn = last_turn.ticket if last_turn else None
+        dispatch = Dispatch(self._fleet, call, path, body, request_id, earlier_turn, home)
         try:
-            leg = await dispatch.run(last_turn.ticket if last_turn else None, home)
+            leg = await dispatch.run()
             if path == bodies.RESPONSES and (response_id := events.response_id(leg.opening)):
                 self._stored_responses.put(digest(response_id), leg.rank)
             response = await _relay(request, leg, remember)
@@ -134,7 +136,7 @@ class Router:
         rank = pick_decode(self._fleet, self._home_of(stored[1] if stored else None))
         with contextlib.closing(Leg(self._call(request, request.rel_url.raw_path), rank, data)) as leg:
             await leg.begun
-            return await _relay(request, leg, on_ticket=lambda rank, ticket: None)
+            return await _relay(request, leg, on_ticket=lambda ticket: None)
 
     async def _command(self, request: web.Request, path: str) -> web.Response:
         """Sends an admin command to every engine. New requests wait until it is done."""
@@ -148,7 +150,7 @@ class Router:
         async def run() -> web.Response:
             async with self._commanding:
                 self._turns.clear()  # Or a prefill engine could take stale KV back from a decode engine.
-                status, report = await admin.fan_out(self._fleet, admin.COMMANDS[path], call, body)
+                status, report = await admin.fan_out(self._fleet, path, call, body)
                 for engine in self._fleet.prefill.engines:
                     engine.forget_addresses()  # No decode leg may wait on a prefill engine that is paused.
             return web.json_response(report, status=status)
@@ -188,27 +190,21 @@ def _as_json(call: Call, request_id: str) -> Call:
 
 
 async def _relay(
-    request: web.Request, leg: Leg, on_ticket: Callable[[Rank, bodies.Ticket], None]
+    request: web.Request, leg: Leg, on_ticket: Callable[[bodies.Ticket], None]
 ) -> web.StreamResponse:
     """Gives the client the answer as it comes, but without tickets, which hold engines' addresses."""
-
-    def visible(data: bytes) -> bytes:
-        data, ticket = events.take_ticket(data) if leg.is_stream else bodies.take_ticket(data)
-        if ticket:
-            on_ticket(leg.rank, ticket)
-        return data
-
     if leg.status >= 400 and bodies.parse_object(leg.opening) is None:  # From a proxy on the way, say.
         raise ApiError(leg.status, f"The engine answered: {leg.opening[:500].decode(errors='replace')}")
     if not leg.is_stream:
-        return web.Response(status=leg.status, headers=leg.headers, body=visible(leg.opening))
+        body = bodies.hide_ticket(leg.opening, on_ticket)
+        return web.Response(status=leg.status, headers=leg.headers, body=body)
     response = web.StreamResponse(status=leg.status, headers=leg.headers)
     with contextlib.suppress(ConnectionError):  # The client has gone.
         await response.prepare(request)
         data = leg.opening
         try:
             while data:
-                await response.write(visible(data))
+                await response.write(events.hide_tickets(data, on_ticket))
                 data = await leg.next_events()
         except ApiError as error:
             await response.write(b"data: " + error.to_json() + events.END)

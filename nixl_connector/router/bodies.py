@@ -4,6 +4,7 @@ Only the top level of a body is parsed. Prompts and media pass through as the cl
 """
 
 import codecs
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -61,7 +62,7 @@ def field(body: Body, key: str) -> Any:
 
 
 def gains_from_prefill(body: Body) -> bool:
-    """Whether to send a prefill leg: not if the decode engine must compute the prompt, or alone has it."""
+    """Whether a prefill leg helps. It cannot if the decode engine must run the prompt or has its history."""
     wants_logprobs = field(body, "logprobs") is not None and field(body, "logprobs") is not False
     return not (
         field(body, "prompt_logprobs") is not None
@@ -106,9 +107,11 @@ def early_ticket(ticket: Ticket) -> Ticket | None:
     return {**address, "do_remote_prefill": True}
 
 
-def take_ticket(answer: bytes) -> tuple[bytes, Ticket | None]:
-    """Splits an engine's JSON into what a client may see, and the ticket."""
+def hide_ticket(answer: bytes, on_ticket: Callable[[Ticket], None]) -> bytes:
+    """Returns an engine's JSON without its ticket, which goes to `on_ticket`."""
     body = parse_object(answer) if f'"{PARAMS}"'.encode() in answer else None
     if body is None or not isinstance(ticket := field(body, PARAMS), dict):
-        return answer, None
-    return encode({**body, PARAMS: None}), ticket or None
+        return answer
+    if ticket:
+        on_ticket(ticket)
+    return encode({**body, PARAMS: None})

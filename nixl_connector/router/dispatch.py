@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nixl_connector.router import bodies
 from nixl_connector.router.errors import ApiError, EngineLost
@@ -13,7 +13,7 @@ from nixl_connector.router.pool import Engine, Pool, Rank
 logger = logging.getLogger(__name__)
 
 MAX_PREFILL_ENGINES = 2
-# How long a prefill leg may outlast the answer. It is nearly done, and its ticket updates P's address.
+# How long a prefill leg may outlast the answer. It is nearly done, and its ticket updates the early ticket.
 PREFILL_LINGER_S = 2.0
 _BUSY_STATUSES = (408, 429)
 
@@ -35,30 +35,29 @@ class PrefillFailed(Exception):
     """The prefill leg brought no ticket, through no fault of the client."""
 
 
+@dataclass
 class Dispatch:
     """Sends one client request. The client sees nothing before `run` returns, so a leg can be sent again.
 
-    - If the decode engine fails the request, its load has most likely failed. The leg is sent again in the
-      next slower way: after an early ticket with the real one, and after that with none.
+    - If the decode engine fails the request, its load has most likely failed. A leg that had an early ticket
+      is sent again with the real one, and a leg that had the real one is sent again with none.
     - If the prefill leg fails, one other prefill engine is tried, and then the request goes without.
     - If the decode engine is lost, the request is sent again only once, as it may be what kills engines.
     """
 
-    def __init__(self, fleet: Fleet, call: Call, path: str, body: bodies.Body, request_id: str) -> None:
-        self._fleet = fleet
-        self._call = call
-        self._path = path
-        self._body = body
-        self._request_id = request_id
-        self._earlier_turn: bodies.Ticket | None = None
-        self._home: Rank | None = None
-        self._failed: list[Engine] = []
-        self._prefill: Leg | None = None
-        self._decode: Leg | None = None
+    fleet: Fleet
+    call: Call
+    path: str
+    body: bodies.Body
+    request_id: str
+    earlier_turn: bodies.Ticket | None  # For the KV that a decode engine kept from the conversation.
+    home: Rank | None  # The decode rank to prefer.
+    _failed: list[Engine] = field(default_factory=list)
+    _prefill: Leg | None = None
+    _decode: Leg | None = None
 
-    async def run(self, earlier_turn: bodies.Ticket | None, home: Rank | None) -> Leg:
-        """Returns the leg whose answer goes to the client. `home` is the decode rank to prefer."""
-        self._earlier_turn, self._home = earlier_turn, home
+    async def run(self) -> Leg:
+        """Returns the leg whose answer goes to the client."""
         try:
             return await self._attempt()
         except EngineLost as error:
@@ -81,8 +80,8 @@ class Dispatch:
             self._prefill = None
 
     async def _attempt(self) -> Leg:
-        while bodies.gains_from_prefill(self._body) and len(self._failed) < MAX_PREFILL_ENGINES:
-            rank = self._fleet.prefill.pick(avoid=self._failed)
+        while bodies.gains_from_prefill(self.body) and len(self._failed) < MAX_PREFILL_ENGINES:
+            rank = self.fleet.prefill.pick(avoid=self._failed)
             if rank is None:
                 break
             try:
@@ -132,23 +131,23 @@ class Dispatch:
 
     def _send_prefill(self, rank: Rank) -> tuple[Leg, bodies.Ticket | None]:
         """Starts the prefill leg. Also returns an early ticket if the decode leg may leave at once."""
-        body = bodies.for_prefill(self._path, self._body, self._earlier_turn)
-        self._earlier_turn = None  # Its hold is released once claimed, so it serves one leg only.
-        prefill = self._prefill = Leg(self._call, rank, body)
+        body = bodies.for_prefill(self.path, self.body, self.earlier_turn)
+        self.earlier_turn = None  # Its hold is released once claimed, so it serves one leg only.
+        prefill = self._prefill = Leg(self.call, rank, body)
         # vLLM 0.32 ignores the rank header on the Responses API.
-        if not self._fleet.concurrent or (self._path == bodies.RESPONSES and len(rank.engine.ranks) > 1):
+        if not self.fleet.concurrent or (self.path == bodies.RESPONSES and len(rank.engine.ranks) > 1):
             return prefill, None
         prefill.begun.add_done_callback(lambda _: _learn_address(prefill))
         # In the background mode the answer comes before the work, and would end the prefill leg.
-        return prefill, None if bodies.field(self._body, "background") else rank.early_ticket
+        return prefill, None if bodies.field(self.body, "background") else rank.early_ticket
 
     def _send_decode(self, ticket: bodies.Ticket | None) -> Leg:
-        rank = self._decode.rank if self._decode else pick_decode(self._fleet, self._home)
-        self._decode = Leg(self._call, rank, bodies.for_decode(self._body, ticket))
+        rank = self._decode.rank if self._decode else pick_decode(self.fleet, self.home)
+        self._decode = Leg(self.call, rank, bodies.for_decode(self.body, ticket))
         return self._decode
 
     def _warn(self, engine: Engine, what: str) -> None:
-        logger.warning("request %.80r: %s: %s", self._request_id, engine, what)
+        logger.warning("request %.80r: %s: %s", self.request_id, engine, what)
 
 
 def pick_decode(fleet: Fleet, home: Rank | None) -> Rank:

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ _HAS_TICKET = re.compile(rb'"kv_transfer_params":\s*\{')
 
 
 class Opening(enum.Enum):
-    """What the first events of a stream amount to. vLLM says 200 before the KV has loaded."""
+    """What a stream's first events show. Its status cannot tell, as vLLM sends 200 before the KV loads."""
 
     PREAMBLE = enum.auto()
     OUTPUT = enum.auto()
@@ -46,19 +47,11 @@ def _is_preamble(event: dict[str, Any]) -> bool:
     return False
 
 
-def take_ticket(events: bytes) -> tuple[bytes, bodies.Ticket | None]:
-    """Splits whole events into what a client may see, and the last ticket among them."""
+def hide_tickets(events: bytes, on_ticket: Callable[[bodies.Ticket], None]) -> bytes:
+    """Returns whole events without their tickets, which go to `on_ticket`."""
     if not _HAS_TICKET.search(events):
-        return events, None
-    last = None
-
-    def strip(match: re.Match[bytes]) -> bytes:
-        nonlocal last
-        visible, ticket = bodies.take_ticket(match[2])
-        last = ticket or last
-        return match[1] + visible
-
-    return _DATA.sub(strip, events), last
+        return events
+    return _DATA.sub(lambda event: event[1] + bodies.hide_ticket(event[2], on_ticket), events)
 
 
 def response_id(opening: bytes) -> str | None:

@@ -12,7 +12,7 @@ from yarl import URL
 
 from nixl_connector.router import events
 from nixl_connector.router.errors import ApiError, EngineLost
-from nixl_connector.router.pool import Health, Rank, loaded
+from nixl_connector.router.pool import Health, Rank
 
 T = TypeVar("T")
 Headers = list[tuple[str, str]]
@@ -88,12 +88,13 @@ class Leg:
         self.failed = False  # The engine answered, but with an error of its own.
         self._pending = bytearray()
         self._resources = contextlib.ExitStack()
-        self._resources.enter_context(loaded(rank))
+        rank.legs.add(self)
+        self._resources.callback(rank.legs.remove, self)
         self.begun = asyncio.create_task(self._begin(call, body))
 
     def close(self) -> None:
         if not self.begun.cancel() and not self.begun.cancelled():
-            self.begun.exception()  # Seen, so that asyncio does not report it.
+            self.begun.exception()  # Or asyncio would log that it was never retrieved.
         self._resources.close()
 
     async def next_events(self) -> bytes:
@@ -155,6 +156,6 @@ class Leg:
                 finally:
                     engine.waits.discard(wait)
         except (aiohttp.ClientError, TimeoutError) as error:
-            if engine.health is Health.UP and not self.status:  # Until a probe finds it well.
+            if engine.health is Health.UP and not self.status:  # The next good probe brings it back.
                 engine.mark_unhealthy(Health.DOWN, describe(error))
             raise EngineLost(engine.side, describe(error)) from error

@@ -4,7 +4,7 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -16,29 +16,14 @@ T = TypeVar("T")
 MAX_ENTRIES = 50_000
 
 
-class Table(Generic[T]):
+class Table(OrderedDict[bytes, T]):
     """A map that forgets its oldest entry when full. Keys are digests, so clients cannot make them large."""
 
-    def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, T] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def put(self, key: bytes, value: T) -> None:
-        self._entries[key] = value
-        self._entries.move_to_end(key)
-        if len(self._entries) > MAX_ENTRIES:
-            self._entries.popitem(last=False)
-
-    def get(self, key: bytes) -> T | None:
-        return self._entries.get(key)
-
-    def pop(self, key: bytes) -> T | None:
-        return self._entries.pop(key, None)
-
-    def clear(self) -> None:
-        self._entries.clear()
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > MAX_ENTRIES:
+            self.popitem(last=False)
 
 
 @dataclass(frozen=True)
@@ -59,7 +44,7 @@ def digest(*parts: str | msgspec.Raw) -> bytes:
 
 
 class Conversation:
-    """Which conversation a request belongs to: the one it names, or else the one its messages continue.
+    """Works out a request's conversation: the one that it names, or else the one that its messages continue.
 
     A wrong guess costs only time, since the prefill engine takes just the prefix proven to match.
     """

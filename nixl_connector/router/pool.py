@@ -1,12 +1,11 @@
 """The engines of one side, their health and load, and the choice among them. No I/O."""
 
 import asyncio
-import contextlib
 import enum
 import itertools
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from nixl_connector.router.bodies import Ticket
 
@@ -27,7 +26,7 @@ class Rank:
 
     engine: "Engine"
     index: int
-    in_flight: int = 0
+    legs: set[object] = field(default_factory=set)  # Those in flight, which are its load.
     picked_turn: int = 0
     early_ticket: Ticket | None = None
 
@@ -43,7 +42,7 @@ class Engine:
         self.ranks = [Rank(self, index) for index in range(dp_size or 1)]
         self.health = Health.DOWN
         self.reason = "not asked yet"
-        # One for each wait on this engine, so that all can be ended when it stays silent.
+        # A timeout for each pending read from this engine. `health.watch` fires them if it stays silent.
         self.waits: set[asyncio.Timeout] = set()
 
     def __str__(self) -> str:
@@ -90,14 +89,4 @@ class Pool:
 
 
 def _load(rank: Rank) -> tuple[int, int]:
-    return rank.in_flight, rank.picked_turn
-
-
-@contextlib.contextmanager
-def loaded(rank: Rank) -> Iterator[None]:
-    """Counts a leg as in flight on this rank."""
-    rank.in_flight += 1
-    try:
-        yield
-    finally:
-        rank.in_flight -= 1
+    return len(rank.legs), rank.picked_turn

@@ -260,7 +260,7 @@ class RoutedMocks:
                 return error.code, json.load(error)
 
     def legs_in_flight(self):
-        return sum(rank.in_flight for engine in self.router._fleet.engines for rank in engine.ranks)
+        return sum(len(rank.legs) for engine in self.router._fleet.engines for rank in engine.ranks)
 
 
 _CLIENT = openai.OpenAI(
