@@ -12,7 +12,7 @@ from nixl_connector.log import log
 from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.values import MIB
 
-# A series that first appears with the value 1 shows no increase, so alerts would miss its first event.
+# These series are created at zero: one that first appears at 1 shows no increase, and alerts miss that event.
 _LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.FALLBACKS: list(Reason),
     Metric.DROPPED: ["handshake", "malformed", "oversized", "flood", "repeated"],
@@ -21,6 +21,7 @@ _LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.PHASE: ["queue", "wire", "exposed"],
     Metric.PEERS: ["source", "target"],
 }
+_RECORD = {MetricType.COUNTER: "inc", MetricType.GAUGE: "set", MetricType.HISTOGRAM: "observe"}
 
 
 def warn_if_unexported() -> None:
@@ -78,11 +79,8 @@ class PrometheusMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, by_label in transfer_stats_data.items():
             metric = Metric[name]
-            method = {MetricType.COUNTER: "inc", MetricType.GAUGE: "set", MetricType.HISTOGRAM: "observe"}[
-                metric.value.type
-            ]
             for label, found in by_label.items():
-                record = getattr(self._series(metric, engine_idx, label), method)
+                record = getattr(self._series(metric, engine_idx, label), _RECORD[metric.value.type])
                 for value in found:
                     record(value)
 

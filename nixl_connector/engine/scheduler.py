@@ -15,7 +15,6 @@ from nixl_connector.engine.lifecycle import EngineLifecycle
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
-from nixl_connector.engine.unsafe import Feature
 from nixl_connector.engine.vllm_types import (
     KVCacheBlock,
     KVCacheBlocks,
@@ -51,8 +50,6 @@ class NixlConnectorScheduler:
     ) -> None:
         self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
         self._setup, self._engine = setup, engine
-        for why in setup.switched_off.values():
-            log.warning(why)
         prometheus.warn_if_unexported()
         all_groups = describe.describe_groups(vllm_config, kv_cache_config)
         self._groups = {index: all_groups[index] for index in describe.travelling_groups(kv_cache_config)}
@@ -258,11 +255,9 @@ class NixlConnectorScheduler:
     def _conversation(self, request: Request, block_ids: _BlockIds) -> Conversation | None:
         """What a finished decode leg can keep for the next turn, if anything."""
         params = request.kv_transfer_params
-        if not self._setup.settings.bidirectional_kv_xfer or not is_set(params, "do_remote_prefill"):
+        if not self._setup.keeps_conversations or not is_set(params, "do_remote_prefill"):
             return None
         if is_set(params, "do_remote_decode") or request.prompt_embeds is not None or request.resumable:
-            return None
-        if Feature.KEEPING_CONVERSATIONS in self._setup.switched_off:
             return None
         return Conversation(
             prompt_of(request, with_output=True),

@@ -30,13 +30,13 @@ from nixl_connector.trust import Trust
 RAY_COPIES_VARIABLE = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 # Memory that stays in UCX's registration cache, or mapped in a peer by CUDA IPC, is not freed by a sleep.
 _UCX_FOR_SLEEP = {"RCACHE_ENABLE": "n", "TLS": "^cuda_ipc"}
+_warn_once = cache(log.warning)  # vLLM looks our class up many times.
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerSetup:
     settings: Settings
     receives: bool
-    switched_off: dict[unsafe.Feature, str]  # With the reason.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,7 @@ class Setup(WorkerSetup):
     trust: Trust
     side_channel: SideChannelConfig
     misses_fail: bool
+    keeps_conversations: bool
 
 
 def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> WorkerSetup:
@@ -53,11 +54,11 @@ def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = 
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
-    switched_off = unsafe.check(vllm_config, groups, settings, patches.sibling_names())
+    unsafe.check(vllm_config, groups, settings, patches.sibling_names())
     path = transfer_path(transfer, vllm_config.device_config.device_type, settings.transfer_path)
     settings = dataclasses.replace(settings, transfer_path=path)
     settings = dataclasses.replace(settings, ucx_backend_params=_ucx_params(vllm_config, settings))
-    return WorkerSetup(settings, transfer.is_kv_consumer, switched_off)
+    return WorkerSetup(settings, transfer.is_kv_consumer)
 
 
 def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> Setup:
@@ -67,7 +68,9 @@ def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -
         common.settings, trust, os.environ, vllm_config.parallel_config.data_parallel_index
     )
     misses_fail = vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
-    return Setup(common.settings, common.receives, common.switched_off, trust, side_channel, misses_fail)
+    groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
+    keeps = common.settings.bidirectional_kv_xfer and unsafe.can_keep_conversations(vllm_config, groups)
+    return Setup(common.settings, common.receives, trust, side_channel, misses_fail, keeps)
 
 
 def check_while_configuring() -> None:
@@ -119,7 +122,7 @@ def _have_ray_copy(variable: str) -> None:
 
 
 def _ucx_params(vllm_config: Any, settings: Settings) -> dict[str, str]:
-    """The operator's parameters, and what a sleep needs where UCX is given GPU memory."""
+    """Returns `ucx_backend_params`, plus what sleep mode needs to free GPU memory that UCX has registered."""
     params, model = dict(settings.ucx_backend_params), vllm_config.model_config
     registers_gpu = (
         vllm_config.device_config.device_type == "cuda" and settings.transfer_path is not TransferPath.HOST
@@ -140,9 +143,3 @@ def _ucx_params(vllm_config: Any, settings: Settings) -> dict[str, str]:
 def _allows_cuda_ipc(transports: str) -> bool:
     is_listed = bool({"all", "cuda", "cuda_ipc"} & set(transports.removeprefix("^").split(",")))
     return is_listed != transports.startswith("^")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    """Logs each message once, although vLLM looks our class up many times."""
-    log.warning(message)

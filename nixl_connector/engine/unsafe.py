@@ -1,12 +1,12 @@
 """Refuses features that are unsafe together. vLLM refuses some more itself: see docs/features.md."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import Any
 
 from nixl_connector.config import Settings
 from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.errors import SetupError
+from nixl_connector.log import log
 
 # These answer the same kv_transfer_params. Two tickets for one request end the engine.
 _HAND_OFF_CONNECTORS = {
@@ -18,16 +18,8 @@ _HAND_OFF_CONNECTORS = {
 }
 
 
-class Feature(Enum):
-    """What can be switched off, where the rest works without it."""
-
-    KEEPING_CONVERSATIONS = auto()
-
-
-def check(
-    vllm_config: Any, cache_groups: Sequence[Any], settings: Settings, siblings: list[str]
-) -> dict[Feature, str]:
-    """Raises SetupError, or returns what must stay off and why. `siblings` has our own name too."""
+def check(vllm_config: Any, cache_groups: Sequence[Any], settings: Settings, siblings: list[str]) -> None:
+    """Raises SetupError for an unsafe combination. `siblings` names a MultiConnector's children, ours too."""
     if vllm_config.parallel_config.prefill_context_parallel_size > 1:
         raise SetupError(
             "KV cannot be handed off under prefill context parallelism. "
@@ -38,7 +30,7 @@ def check(
             "KV cannot be handed off from or to HiSparse's host pool. Remove hisparse_config from "
             "--attention-config, and HiSparseConnector from --kv-transfer-config."
         )
-    if _numbers_media(vllm_config):
+    if _lacks_media_hashes(vllm_config):
         raise SetupError(
             "With prefix caching off and --mm-processor-cache-gb 0, vLLM does not hash images, so one could "
             "be given another's KV. Set --mm-processor-cache-gb above 0, or turn prefix caching on."
@@ -52,16 +44,21 @@ def check(
         raise SetupError(
             'With bidirectional_kv_xfer a prefill engine loads KV too. Set kv_role to "kv_both".'
         )
-    has_state = (cache_group(group).policy in ("recurrent", "ring") for group in cache_groups)
-    if settings.bidirectional_kv_xfer and vllm_config.speculative_config is not None and any(has_state):
-        return {
-            Feature.KEEPING_CONVERSATIONS: "This engine keeps no conversations for bidirectional_kv_xfer: "
+
+
+def can_keep_conversations(vllm_config: Any, cache_groups: Sequence[Any]) -> bool:
+    """Whether a finished request's KV is fit for the conversation's next turn. If not, it logs why."""
+    has_state = any(cache_group(group).policy in ("recurrent", "ring") for group in cache_groups)
+    if has_state and vllm_config.speculative_config is not None:
+        log.warning(
+            "This engine keeps no conversations for bidirectional_kv_xfer: "
             "speculative decoding leaves a recurrent state past the last accepted token."
-        }
-    return {}
+        )
+        return False
+    return True
 
 
-def _numbers_media(vllm_config: Any) -> bool:
+def _lacks_media_hashes(vllm_config: Any) -> bool:
     """Whether vLLM identifies media by a counter that starts alike on every engine, and not by a hash."""
     model = vllm_config.model_config
     if model is None or model.multimodal_config is None or vllm_config.cache_config.enable_prefix_caching:

@@ -26,7 +26,7 @@ def read_setup(configs):
 
 
 def test_prefill_context_parallelism_is_refused(configs):
-    assert not read_setup(configs).switched_off
+    assert read_setup(configs).keeps_conversations
     configs[0].parallel_config.prefill_context_parallel_size = 2
     with pytest.raises(SetupError, match="--prefill-context-parallel-size"):
         read_setup(configs)
