@@ -14,7 +14,7 @@ from typing import Any
 from nixl_connector.engine.kv_cache.layer import Layer, dtype_name
 from nixl_connector.layout.geometry import Field
 
-# These store what they advertise, and so can exchange KV with each other.
+# These store what they advertise, and so can exchange KV with each other. Any other's pages move whole.
 PLAIN_BACKENDS = frozenset(
     {
         "FLASH_ATTN",
@@ -40,12 +40,10 @@ PLAIN_BACKENDS = frozenset(
         "TRITON_MLA",
     }
 )
-# These are plain too, but peers of the first release know them only as whole pages. Further ones go here.
+# These are plain too, but this package's first release described them as whole pages. Add new ones here.
 REVISED_PLAIN_BACKENDS = frozenset(
     {"FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"}
 )
-# Any other moves whole. Of those that vLLM picks by default on CUDA, this is why.
-WHOLE_PAGE_BACKENDS = {"TURBOQUANT": "it packs keys and values in a format of its own"}
 # Every TP rank computes the same pages for these, although vLLM does not say so in every version.
 REPLICATED_BACKENDS = frozenset(
     {
@@ -75,7 +73,8 @@ def attention_fields(layer: Layer, vllm_config: Any, *, fine: bool, revised: boo
     """Describes one layer's pages.
 
     `fine` cuts them as small as we know how, which is slower but suits more peers.
-    `revised` uses what the first release did not know. Without it, a field must stay as that described it.
+    `revised` gives the best description that we have. Without it the fields must stay as this package's first
+    release described them, because its engines compare theirs with ours.
     """
     scales = _scales(layer)
     if not _has_scales_by_head(layer):
@@ -114,10 +113,10 @@ def _pages(layer: Layer, vllm_config: Any, content: str, fine: bool, revised: bo
 
 
 def _scales(layer: Layer) -> dict[str, list[float]]:
-    """The checkpoint's scales for this rank: one, or one for each head. Those per token are in the page."""
+    """Reads this rank's K and V scales: one each, or one per head. Per-token scales move with the page."""
     if layer.spec.kv_quant_mode.name == "NONE":
         return {}
-    # vLLM updates the host's copy in this hook. Of several scales, it copies only the largest.
+    # `_k_scale_float` is current only in layers with this hook, and has only the largest of several scales.
     is_copied = hasattr(layer.module, "process_weights_after_loading")
     scales = {}
     for name in ("k_scale", "v_scale"):
@@ -131,7 +130,7 @@ def _scales(layer: Layer) -> dict[str, list[float]]:
 
 
 def _has_scales_by_head(layer: Layer) -> bool:
-    """Whether the checkpoint has a scale for each head. Counting them fails where a rank has one head."""
+    """Whether the checkpoint has a scale for each head. A rank with one head cannot tell by counting."""
     scheme = getattr(getattr(layer.module, "quant_config", None), "kv_cache_scheme", None) or {}
     return layer.spec.kv_quant_mode.name == "FP8_PER_TENSOR" and scheme.get("strategy") == "attn_head"
 
@@ -210,11 +209,11 @@ def _platform() -> str:
 
 
 def _head_shards(layer: Layer, vllm_config: Any) -> int:
-    """Into how many different sets tensor parallelism divides the layer's heads.
+    """Counts the different sets of the layer's heads among the TP ranks. Other ranks hold copies.
 
-    vLLM says so for MLA only. Otherwise a rank with a single head may hold a copy of another rank's, which
-    we believe only if the model's configuration leaves no other reading. Taking copies for different heads
-    is safe: it can only get a pair with unequal TP refused.
+    vLLM gives this number for MLA only. Elsewhere a rank with a single head may hold a copy of another's, and
+    we assume so only if the model's configuration allows just one head count. Too high a result is safe: at
+    worst, a pair with unequal TP is refused.
     """
     tp_size = layer.ranks.tp_size
     if layer.spec.max_tp_shards is not None:

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 SAMPLE_BYTES = 4096
-TOTAL_SAMPLES = 32768
-"""Shared among the tensors, but each gets at least one."""
+TOTAL_SAMPLES = 32768  # Shared among the tensors, but each gets at least one.
 MAX_SAMPLES_PER_TENSOR = 64
-MAX_HEADER_BYTES = 100_000_000
-"""The limit of the safetensors format."""
+MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 _ARCHIVE_TAIL_BYTES = 1 << 20
-_READERS = 16
-"""Network file systems answer many small reads at once far sooner than one after another."""
+_READERS = 16  # Network file systems answer many small reads at once far sooner than one after another.
 _NOT_WEIGHTS = {"training_args", "optimizer", "scheduler", "scaler"}
 
 
@@ -55,7 +52,7 @@ def weights_digest(files: list[Path]) -> str:
 def _tensors(path: Path) -> list[_Tensor]:
     size = path.stat().st_size
     if path.suffix != ".safetensors":
-        # Read as slices. PyTorch's archives end in a directory that has a checksum of every tensor.
+        # Sample it in slices, and read all of its tail, where PyTorch keeps a checksum of every tensor.
         step = max(size // MAX_SAMPLES_PER_TENSOR, SAMPLE_BYTES)
         tail = range(max(size - _ARCHIVE_TAIL_BYTES, 0), size, SAMPLE_BYTES)
         slices = [(start, step) for start in range(0, size, step)] + [(start, SAMPLE_BYTES) for start in tail]
@@ -89,7 +86,7 @@ def _digests(path: Path, tensors: list[_Tensor], samples: int) -> list[bytes]:
 
 
 def _sample_ranges(size: int, samples: int) -> list[tuple[int, int]]:
-    """Evenly spread (offset, length) pairs. The end is one, as added tokens change only the last rows."""
+    """Spreads (offset, length) pairs evenly. One is always at the end, where added tokens change the rows."""
     if size <= samples * SAMPLE_BYTES:
         return [(0, size)]
     last = size - SAMPLE_BYTES

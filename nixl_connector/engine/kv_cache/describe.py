@@ -47,7 +47,8 @@ def travelling_groups(kv_cache_config: KVCacheConfig) -> tuple[int, ...]:
 def _require_known(vllm_group: Any) -> None:
     """Refuses a group with a class that we do not know, or with a new field that is in use."""
     group = specs.cache_group(vllm_group)
-    unknown = [type(spec).__name__ for spec in group.specs.values() if not specs.is_known_spec(spec)]
+    classes = [type(spec).__name__ for spec in group.specs.values()]
+    unknown = [name for name in classes if name not in specs.PAGE_CLASSES]
     for name in [group.class_name] if group.policy is None else unknown:
         if name in specs.REFUSED_CLASSES:
             raise SetupError(f"vLLM's {name} cannot be handed off: {specs.REFUSED_CLASSES[name]}")
@@ -63,7 +64,7 @@ def _require_known(vllm_group: Any) -> None:
 def _describe_group(group: specs.CacheGroup, shards: int, interleave: int, caching: bool) -> Group:
     if group.policy == "recurrent":
         return Group(Kind.STATE, group.block_size)
-    if group.policy == "ring":  # One block for the life of the request, right only for the latest length.
+    if group.policy == "ring":  # One block, overwritten in a circle: like a state, it fits one length only.
         return Group(Kind.STATE, MAX_TOKENS)
 
     window = 0
@@ -105,7 +106,7 @@ def block_tables(
 
 
 def current_ranks() -> Ranks:
-    """This worker's place among those that share its layers."""
+    """Reads this worker's TP and DCP ranks from vLLM."""
     from vllm.distributed import get_dcp_group, get_tp_group
 
     tp = get_tp_group()
@@ -170,7 +171,7 @@ def _fields(
 
 
 def _owning_layers(kv_cache_config: KVCacheConfig) -> Iterator[tuple[int, str, Any]]:
-    """Group index, name and spec of each layer here that has memory of its own, and so shares no other's."""
+    """Yields the group index, name and spec of this worker's layers, but for any that shares another's KV."""
     owners = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
     for index in travelling_groups(kv_cache_config):
         for name, spec in specs.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():

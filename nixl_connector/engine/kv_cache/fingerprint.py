@@ -1,4 +1,4 @@
-"""What, apart from the request and the cache's geometry, determines the bytes of the KV."""
+"""Fingerprints the weights and settings that decide the KV's values. Peers compare it when they pair."""
 
 import hashlib
 import json
@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 from vllm import envs
 
 from nixl_connector.engine.kv_cache import checkpoint
+from nixl_connector.engine.kv_cache.layer import dtype_name
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
 
@@ -17,7 +20,7 @@ MAX_VALUE_CHARS = 120
 
 _DRAFTERS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator"}
 # These say who saved a checkpoint, or how to sample from it. The dtype in use has a key of its own.
-_IDLE_CONFIG_KEYS = {
+_IGNORED_CONFIG_KEYS = {
     "_name_or_path",
     "auto_map",
     "bos_token_id",
@@ -45,15 +48,16 @@ def model_fingerprint(vllm_config: Any, model_id: str | None) -> dict[str, str]:
 def resolved_fingerprint(
     vllm_config: Any, fingerprint: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
 ) -> dict[str, str]:
-    """The scheduler's `fingerprint`, with what building the model changed in any worker's.
+    """Updates the scheduler's `fingerprint` with the settings that workers changed as they built the model.
 
-    Layers write their choices back, as DeepSeek's do with the cache's dtype, and the scheduler sees that only
-    if it shares the worker's process. A pipeline stage without such a layer changes nothing. Of stages that
-    do, the last one counts, as the last layer would in one process. The geometry has each layer's own format.
+    Some layers write to the configuration (DeepSeek's set the cache's dtype), which a scheduler in another
+    process does not see. If pipeline stages disagree, the last one that changed a setting wins, as the last
+    layer would in one process. Each layer's own format is compared separately, in the geometry.
     """
     ours = config_fingerprint(vllm_config)
     resolved: dict[str, str | None] = dict(fingerprint)
-    is_written = bool(_written_config(vllm_config.model_config))  # A worker's host may lack the file.
+    # If we could read the model's configuration file it stands, as a worker's host may lack the file.
+    is_written = bool(_written_config(vllm_config.model_config))
     for theirs in by_worker:
         for key in ours.keys() | theirs.keys():
             if ours.get(key) != theirs.get(key) and not (is_written and key.startswith("config.")):
@@ -64,7 +68,7 @@ def resolved_fingerprint(
 def config_fingerprint(vllm_config: Any) -> dict[str, str]:
     """The model's fingerprint without the digests of its weights."""
     model = vllm_config.model_config
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = dtype_name(model.dtype)
     cache_dtype = vllm_config.cache_config.cache_dtype
     settings = {
         "dtype": dtype,
@@ -86,7 +90,7 @@ def config_fingerprint(vllm_config: Any) -> dict[str, str]:
 
 
 def lookahead_tokens(vllm_config: Any) -> int:
-    """On how many of the tokens that follow it a position's KV depends. Only a drafter's ever does."""
+    """How many later tokens a position's KV depends on. It is 0 without a speculative drafter."""
     return int(vllm_config.num_prefill_lookahead_tokens)
 
 
@@ -116,15 +120,14 @@ def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) ->
         raise FileNotFoundError("they are in an object store")
     if envs.VLLM_USE_MODELSCOPE:
         raise FileNotFoundError("they are in ModelScope's cache")
-    from huggingface_hub import constants
-
-    repository = Path(cache_dir or constants.HF_HUB_CACHE) / f"models--{source.replace('/', '--')}"
-    # vLLM pins the commit as it starts. Under --download-dir the branch's file is then absent or out of date.
-    commit = getattr(revision, "resolved", None)
-    if commit is None:
-        reference = repository / "refs" / (revision or "main")
-        commit = reference.read_text().strip() if reference.is_file() else revision or "main"
-    return repository / "snapshots" / commit
+    try:
+        # Every file is ignored so that none counts as missing: vLLM downloads only some of a repository.
+        folder = snapshot_download(
+            source, revision=revision, cache_dir=cache_dir or None, local_files_only=True, ignore_patterns="*"
+        )
+    except (FileNotFoundError, HFValidationError):
+        raise FileNotFoundError("they are neither at that path nor in Hugging Face's cache") from None
+    return Path(folder)
 
 
 def _config(model: Any) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         if key == "text_config" and isinstance(value, dict):
             flat |= {f"{key}.{inner}": setting for inner, setting in _flatten(value).items()}
-        elif key not in _IDLE_CONFIG_KEYS:
+        elif key not in _IGNORED_CONFIG_KEYS:
             flat[key] = value
     return flat
 

@@ -42,7 +42,7 @@ def state_fields(layer: Layer, *, fine: bool) -> list[Field]:
 
 
 def _whole_state(layer: Layer, index: int, start: int, size: int) -> Field:
-    """A state of unknown interior, which only the same rank of an engine with equal TP can use."""
+    """Describes a state of unknown layout. Only the same rank of an engine with equal TP can use it."""
     spec = layer.spec
     content = f"{spec.mamba_type.name} {dtype_name(spec.dtypes[index])} {list(spec.shapes[index])}"
     order = "DS" if _channels_first() else "SD"
@@ -56,7 +56,7 @@ def _whole_state(layer: Layer, index: int, start: int, size: int) -> Field:
 
 
 def _projections(layer: Layer) -> list[_Projection] | None:
-    """How Mamba2 or a gated delta net makes up its convolution; None for any other layer."""
+    """Lists the inputs in the convolution of Mamba2 or a gated delta net. None for any other layer."""
     spec, tp_size = layer.spec, layer.ranks.tp_size
     if spec.tp_replicated or [len(shape) for shape in spec.shapes] != [2, 3] or not _kernel_size(layer):
         return None
@@ -78,7 +78,7 @@ def _projections(layer: Layer) -> list[_Projection] | None:
 
 
 def _convolution_fields(layer: Layer, projections: list[_Projection], fine: bool) -> Iterator[Field]:
-    """Describes the steps that a prefill leaves, without the scratch that speculation adds behind them."""
+    """Describes the convolution's last inputs, without the scratch that speculative decoding appends."""
     dtype, steps = layer.spec.dtypes[0], _kernel_size(layer) - 1
     item_bytes, line_bytes = dtype.itemsize, layer.spec.shapes[0][1] * dtype.itemsize
     channel_stride, step_stride = (line_bytes, item_bytes) if _channels_first() else (item_bytes, line_bytes)

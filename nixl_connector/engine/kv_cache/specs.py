@@ -8,7 +8,7 @@ from typing import Any
 from nixl_connector.engine.vllm_types import KVCacheConfig, KVCacheManager
 
 # Up to 0.34 the class of a layer's spec names its allocation policy; from 0.35 the group's manager does.
-_POLICY_OF_CLASS = {
+POLICY_OF_CLASS = {
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
     "SelfAddressedMLASpec": "full",  # Only its writer finds the slots in another way.
@@ -29,8 +29,8 @@ _POLICY_OF_CLASS = {
     "MambaManager": "recurrent",
     "CircularBufferManager": "ring",
 }
-_PAGE_CLASSES = {"AttentionSpec", *(name for name in _POLICY_OF_CLASS if name.endswith("Spec"))}
-READABLE_CLASSES = frozenset({*_POLICY_OF_CLASS, *_PAGE_CLASSES})
+# The specs whose pages we can read. A subclass does not count, as it may store or address them differently.
+PAGE_CLASSES = {"AttentionSpec", *(name for name in POLICY_OF_CLASS if name.endswith("Spec"))}
 
 _ENCODERS = "it holds an encoder's KV. Serve this model without --kv-transfer-config."
 _HISPARSE = "its pages move between the GPU and the host. Turn HiSparse off."
@@ -47,7 +47,8 @@ REFUSED_CLASSES = {
     "HiSparseSourceManager": _HISPARSE,
 }
 
-# The fields of specs, of managers' parameters and of groups, by what they mean for a hand-off.
+# Every field that we know in vLLM's specs, managers' parameters and groups, by what it means for a hand-off.
+# A field that is not listed stops start-up unless it has its default value.
 _FIELDS_BY_MEANING = {
     "what a group holds": "kv_cache_spec kv_cache_specs layer_names manager_config enable_kv_transfer",
     "which tokens a block has": "block_size dcp_sharded tokens_per_state",
@@ -97,7 +98,7 @@ def cache_group(group: Any) -> CacheGroup:
         specs = {layer: by_layer.get(layer, settings) for layer in group.layer_names}
         name = type(settings).__name__
     sharing = sized.dcp_sharded, sized.prefix_cacheable
-    return CacheGroup(_POLICY_OF_CLASS.get(name), name, settings, sized.block_size, *sharing, specs)
+    return CacheGroup(POLICY_OF_CLASS.get(name), name, settings, sized.block_size, *sharing, specs)
 
 
 def free_unread_blocks(kv_cache_manager: KVCacheManager, request_id: str, prompt_tokens: int) -> bool:
@@ -110,11 +111,6 @@ def free_unread_blocks(kv_cache_manager: KVCacheManager, request_id: str, prompt
     for drafter in drafters:
         drafter.remove_skipped_blocks(request_id, prompt_tokens)
     return bool(drafters)
-
-
-def is_known_spec(spec: Any) -> bool:
-    """Whether we can read pages of this very class. A subclass may store or address them differently."""
-    return type(spec).__name__ in _PAGE_CLASSES
 
 
 def unknown_fields_in_use(owner: Any) -> list[str]:

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 VLLM = Path(find_spec("vllm").origin).parent
 ROOTS = {"KVCacheSpec", "SingleTypeKVCacheManager"}
 NEVER_A_LAYERS = {*ROOTS, "UniformTypeKVCacheSpecs", "_HiSparseAuxiliaryManager"}
+WHOLE_PAGE_BACKENDS = {"TURBOQUANT"}  # It packs keys and values in a format of its own.
 
 
 def nodes(tree, kind):
@@ -53,7 +54,7 @@ def cache_classes():
 def test_every_spec_and_manager_is_read_or_refused():
     names = {node.name for node in cache_classes()}
     assert {"MambaSpec", "HiddenStateCacheSpec", "RSWAManager"} <= names
-    assert names - NEVER_A_LAYERS - specs.READABLE_CLASSES - specs.REFUSED_CLASSES.keys() == set()
+    assert names - NEVER_A_LAYERS <= {*specs.POLICY_OF_CLASS, *specs.PAGE_CLASSES, *specs.REFUSED_CLASSES}
 
 
 def test_every_field_of_a_class_that_we_read_has_a_meaning():
@@ -75,7 +76,7 @@ def test_every_default_cuda_backend_is_plain_or_known_to_move_whole():
     }
     assert {"FLASH_ATTN", "FLASHMLA_SPARSE"} <= names
     plain = attention.PLAIN_BACKENDS | attention.REVISED_PLAIN_BACKENDS
-    assert names - plain - attention.WHOLE_PAGE_BACKENDS.keys() == set()
+    assert names - plain - WHOLE_PAGE_BACKENDS == set()
 
     # We go by the name that a backend gives itself, which need not be the one that selects it.
     members = nodes(parsed(VLLM / "v1/attention/backends/registry.py"), ast.Assign)

@@ -137,7 +137,7 @@ def test_media_settings_are_named(llama):
     assert with_media() == with_media(mm_processor_cache_gb=1)
 
 
-def test_a_control_thread_id_matches_a_copy_of_its_files():
+def test_a_hugging_face_id_matches_a_copy_of_its_files():
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(models.TOKENIZER, allow_patterns=["config.json", "model.safetensors"])
