@@ -72,4 +72,4 @@ def _server_url(text: str) -> str:
 def http_url(host: str, port: int) -> str:
     """Return the URL at which a client on this machine finds a server that listens on `host`."""
     reachable = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    return f"http://{Address(reachable, port)}"

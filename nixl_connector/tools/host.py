@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 from collections import deque
+from collections.abc import Mapping
 
 from nixl_connector.errors import CommandError
 
@@ -74,9 +75,16 @@ def visible_gpus() -> list[str]:
     """The ids of the GPUs that this process may use, as CUDA_VISIBLE_DEVICES takes them."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    return query_gpus("index", os.environ)
+
+
+def query_gpus(columns: str, environ: Mapping[str, str]) -> list[str]:
+    """Asks nvidia-smi for these columns, and returns a line for each GPU. Empty if it is missing or fails."""
+    query = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader"]
     try:
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+        return subprocess.check_output(
+            query, env=environ, stderr=subprocess.DEVNULL, text=True, timeout=60
+        ).splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
 

@@ -77,7 +77,7 @@ class Launch:
 def running(
     waves: Sequence[Sequence[Launch]], log_dir: Path, wait: Callable[[Sequence[Server]], None]
 ) -> Iterator[list[Server]]:
-    """Starts each wave once `wait` has returned for the one before, and stops all servers at the end."""
+    """Starts the servers one group at a time, calling `wait` on each group. Stops them all at the end."""
     servers: list[Server] = []
     try:
         for wave in waves:

@@ -17,7 +17,7 @@ from nixl_connector.tools.doctor.findings import Finding, Status
 from nixl_connector.tools.doctor.hardware import check_hardware
 from nixl_connector.tools.doctor.links import Links
 from nixl_connector.tools.doctor.machine import Machine
-from nixl_connector.tools.host import installed_version
+from nixl_connector.tools.host import installed_version, is_cpu_build
 from nixl_connector.trust import Address
 
 EXAMPLES = """\
@@ -81,7 +81,7 @@ def examine(machine: Machine, config: dict[str, Any], addresses: Sequence[Addres
 
     links = None
     if findings.is_healthy(versions):
-        on_gpu = machine.gpus and not software.is_cpu_build(installed_version("torch") or "")
+        on_gpu = machine.gpus and not is_cpu_build(installed_version("torch") or "")
         links = Links(machine, config, settings, "cuda" if on_gpu else "cpu")
         yield from links.check_this_host()
     yield from _examine_peers(addresses, settings, links)
@@ -110,6 +110,7 @@ def _examine_peers(
 
 
 def _config(text: str) -> dict[str, Any]:
+    """Parses --config into a kv_connector_extra_config."""
     try:
         config = json.loads(text) if len(text) <= MAX_CONFIG_CHARS else None
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What the checks say."""
+"""The result of one of doctor's checks, and how it is printed."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -31,7 +31,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 def from_error(check: str, error: object, remedy: str) -> Finding:
-    """Errors at start-up give their own remedy, after the first sentence."""
+    """Turns an error into a failure. Any text after its first sentence replaces `remedy`."""
     message, _, own_remedy = str(error).partition(". ")
     return Finding(check, Status.FAIL, message.removesuffix(".") + ".", own_remedy or remedy)
 

@@ -17,7 +17,7 @@ def check_hardware(machine: Machine) -> Iterator[Finding]:
 
 
 def usable_ports(machine: Machine) -> list[RdmaPort]:
-    """Active, and left in by UCX_NET_DEVICES."""
+    """The RDMA ports that are active, and that UCX_NET_DEVICES allows."""
     names, excludes = read_list(machine.environ.get("UCX_NET_DEVICES", "all"))
     return [
         port
@@ -66,7 +66,7 @@ def _rdma(machine: Machine) -> Iterator[Finding]:
 def _gpu_direct(machine: Machine) -> Iterator[Finding]:
     if not (machine.gpus and usable_ports(machine)):
         return
-    if machine.has("sys/module/nvidia_peermem") or machine.has("sys/kernel/mm/memory_peers/nv_mem"):
+    if machine.has("sys/module/nvidia_peermem", "sys/kernel/mm/memory_peers/nv_mem"):
         yield Finding("gpudirect", Status.OK, "The peer-memory module is loaded.")
     elif "Open Kernel Module" in machine.read("proc/driver/nvidia/version"):
         yield Finding("gpudirect", Status.OK, "NVIDIA's open driver is loaded, which offers DMA-BUF.")
@@ -93,7 +93,7 @@ def _affinity(machine: Machine) -> Iterator[Finding]:
 
 
 def _distance(one: PciDevice, other: PciDevice) -> int:
-    # Beyond the root complex, a shared root port means a switch below it.
+    """An index into `_DISTANCES`. Two devices below the same root port share a PCIe switch."""
     if len(one.path) > 2 and one.path[:2] == other.path[:2]:
         return 0
     return 1 if one.numa_node == other.numa_node else 2
@@ -113,14 +113,14 @@ def _ucx_tls(machine: Machine) -> Iterator[Finding]:
     text = machine.environ.get("UCX_TLS", "all")
     names, excludes = read_list(text)
     if excludes:
-        lacks_rdma, lacks_cuda = {"ib", "rc"} & set(names), {"cuda", "cuda_copy", "cuda_ipc"} & set(names)
-        lacks = bool(lacks_rdma), bool(lacks_cuda)
+        lacks_rdma = "ib" in names or "rc" in names
+        lacks_cuda = any(name in names for name in ("cuda", "cuda_copy", "cuda_ipc"))
     else:
-        has_cuda = "cuda" in names or {"cuda_copy", "cuda_ipc"} <= set(names)
-        lacks = not any(name.startswith(RDMA_TRANSPORTS) for name in names), not has_cuda
-    if lacks[0] and usable_ports(machine):
+        lacks_rdma = not any(name.startswith(RDMA_TRANSPORTS) for name in names)
+        lacks_cuda = not ("cuda" in names or {"cuda_copy", "cuda_ipc"} <= set(names))
+    if lacks_rdma and usable_ports(machine):
         yield Finding("ucx", Status.WARN, f"UCX_TLS={text} leaves out RDMA.", "Unset it, or allow rc.")
-    if lacks[1] and machine.gpus:
+    if lacks_cuda and machine.gpus:
         remedy = "Unset it, or allow cuda_copy and cuda_ipc."
         yield Finding("ucx", Status.WARN, f"UCX_TLS={text} leaves out a CUDA transport.", remedy)
 
@@ -152,11 +152,7 @@ def _same_host(machine: Machine) -> Iterator[Finding]:
     if (scope := machine.read("proc/sys/kernel/yama/ptrace_scope")) in ("2", "3"):
         message = f"kernel.yama.ptrace_scope is {scope}, which rules out direct copies of host memory (cma)."
         yield Finding("same-host", Status.NOTE, message, "Set it to 1, or grant SYS_PTRACE where it is 2.")
-    if (
-        machine.has(".dockerenv")
-        or machine.has("run/.containerenv")
-        or "KUBERNETES_SERVICE_HOST" in machine.environ
-    ):
+    if machine.has(".dockerenv", "run/.containerenv") or "KUBERNETES_SERVICE_HOST" in machine.environ:
         message = "This is a container. cuda_ipc and cma reach only engines in the same PID namespace."
         remedy = (
             "Run engines of one host in one container, or share the namespaces (`--pid=host --ipc=host`)."

@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-NVIDIA_SMI_TIMEOUT_S = 60
+from nixl_connector.tools.host import query_gpus
+
 _CAP_IPC_LOCK = 14
 
 
@@ -34,14 +33,14 @@ class Machine:
     environ: Mapping[str, str]
 
     def read(self, path: str | Path) -> str:
-        """Empty if there is no such file."""
+        """Reads a file under `root`. Empty if there is no such file."""
         try:
             return (self.root / path).read_text(errors="replace").strip()
         except OSError:
             return ""
 
-    def has(self, pattern: str) -> bool:
-        return any(self.root.glob(pattern))
+    def has(self, *patterns: str) -> bool:
+        return any(path for pattern in patterns for path in self.root.glob(pattern))
 
     @cached_property
     def interfaces(self) -> list[str]:
@@ -60,7 +59,7 @@ class Machine:
 
     @cached_property
     def gpus(self) -> list[PciDevice]:
-        """Those that CUDA_VISIBLE_DEVICES leaves."""
+        """The GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
         chosen, found = self.environ.get("CUDA_VISIBLE_DEVICES"), []
         words = [word.strip() for word in (chosen or "").split(",")]
         for index, uuid, bus_id, name in self.nvidia_smi:
@@ -73,20 +72,12 @@ class Machine:
     @cached_property
     def nvidia_smi(self) -> list[list[str]]:
         """Index, UUID, PCI address and name of every GPU. Empty if the command is missing or fails."""
-        if (program := shutil.which("nvidia-smi", path=self.environ.get("PATH", ""))) is None:
-            return []
-        query = [program, "--query-gpu=index,uuid,pci.bus_id,name", "--format=csv,noheader"]
-        try:
-            run = subprocess.run(
-                query, capture_output=True, text=True, check=True, timeout=NVIDIA_SMI_TIMEOUT_S
-            )
-        except (OSError, subprocess.SubprocessError):
-            return []
-        return [row for line in run.stdout.splitlines() if len(row := line.split(", ", 3)) == 4]
+        lines = query_gpus("index,uuid,pci.bus_id,name", self.environ)
+        return [row for line in lines if len(row := line.split(", ", 3)) == 4]
 
     @cached_property
     def memlock_bytes(self) -> int | None:
-        """None if there is no limit."""
+        """How much memory this process may lock, or None if there is no limit."""
         capabilities = re.search(r"^CapEff:\s+([0-9a-f]+)", self.read("proc/self/status"), re.MULTILINE)
         if capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1:
             return None

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, Settings
@@ -20,11 +20,12 @@ ANSWER_S = 8.0
 
 class Peer(NamedTuple):
     address: Address
-    profile: wire.InquiryReply
+    info: wire.EngineInfo
+    versions: Sequence[int]
 
     @property
     def receives(self) -> bool:
-        return any(rank.slots for rank in self.profile.info.ranks)
+        return any(rank.slots for rank in self.info.ranks)
 
 
 def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float) -> wire.FromSource:
@@ -50,11 +51,11 @@ def inquire(line: Line, address: Address) -> wire.InquiryReply:
 
 
 def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
-    """The peer, if it can be paired with."""
+    """Asks an engine to describe itself. The peer is None unless it answers and shares a wire version."""
     where: dict[str, str | float] = {"peer": str(address)}
     try:
         with Line(trust) as line:
-            peer = Peer(address, inquire(line, address))
+            reply = inquire(line, address)
     except NoAnswer as error:
         if SECRET_VARIABLE in str(error):
             check, remedy = "secret", f"Set {SECRET_VARIABLE} here as that engine has it, or has it not."
@@ -66,16 +67,18 @@ def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
             )
         return None, [Finding(check, Status.FAIL, f"{address}: {error}.", remedy, where)]
 
-    ranks, versions = peer.profile.info.ranks, peer.profile.versions
+    peer = Peer(address, reply.info, reply.versions)
     role = "sends and receives" if peer.receives else "only sends"
     proof = "It shares this secret." if trust.secrets else "It has no secret either."
     found = [
-        Finding("reach", Status.OK, f"{address} has {len(ranks)} worker(s) and {role}.", data=where),
+        Finding(
+            "reach", Status.OK, f"{address} has {len(peer.info.ranks)} worker(s) and {role}.", data=where
+        ),
         Finding("secret", Status.OK, proof, data=where),
     ]
-    if common := set(versions) & set(wire.VERSIONS):
+    if common := set(peer.versions) & set(wire.VERSIONS):
         return peer, [*found, Finding("wire", Status.OK, f"Version {max(common)}.", data=where)]
-    message = f"It speaks wire versions {versions}, and this release {wire.VERSIONS}."
+    message = f"It speaks wire versions {peer.versions}, and this release {wire.VERSIONS}."
     return None, [*found, Finding("wire", Status.FAIL, message, "Install one release on both.", where)]
 
 
@@ -86,9 +89,9 @@ def check_pair(first: Peer, second: Peer, settings: Settings) -> Iterator[Findin
     for source, target in directions:
         way = f"{source.address} to {target.address}"
         try:
-            if not set(source.profile.versions) & set(target.profile.versions):
-                raise Incompatible("the wire version", source.profile.versions, target.profile.versions)
-            lanes_between(source.profile.info, target.profile.info, settings)
+            if not set(source.versions) & set(target.versions):
+                raise Incompatible("the wire version", source.versions, target.versions)
+            lanes_between(source.info, target.info, settings)
         except Incompatible as error:
             data: dict[str, str | float] = {
                 "field": error.field,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from nixl_connector.config import Settings, read_side_channel, read_trust
 from nixl_connector.errors import SetupError
 from nixl_connector.tools.doctor.findings import Finding, Status, from_error
+from nixl_connector.tools.host import is_cpu_build
 
 VLLM_RELEASES = ((0, 32), (0, 35))
 LEAST_NIXL = (1, 5, 1)
@@ -55,10 +56,6 @@ def check_side_channel(settings: Settings, environ: Mapping[str, str]) -> Iterat
         yield Finding("side-channel", Status.WARN, message, remedy)
     else:
         yield Finding("side-channel", Status.OK, message)
-
-
-def is_cpu_build(version: str) -> bool:
-    return "cpu" in version.partition("+")[2]
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -40,24 +40,13 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, arguments.whole_number(1, 256)
+    add_vllm_words = partial(add, metavar="ARGS", type=_split, action="extend")
     add("model", metavar="MODEL", help="a model name or path, as for `vllm serve`")
     for side in SIDES:
         add(f"--{side}", metavar="N", type=count, default=1, help=f"{side} engines (default: 1)")
         add(f"--{side}-tp", metavar="N", type=count, help="tensor-parallel size of each (default: 1)")
-        add(
-            f"--{side}-args",
-            metavar="ARGS",
-            type=_split,
-            action="extend",
-            help="more vLLM arguments for them",
-        )
-    add(
-        "--vllm-args",
-        metavar="ARGS",
-        type=_split,
-        action="extend",
-        help="for both sides; or put them after --",
-    )
+        add_vllm_words(f"--{side}-args", help="more vLLM arguments for them")
+    add_vllm_words("--vllm-args", help="for both sides; or put them after --")
     add("--gpus", metavar="IDS", type=_gpu_ids, help="such as 0,1 or 0-3; shared if too few (default: all)")
     add("--host", default="127.0.0.1", help="the router's address (default: %(default)s)")
     add(
@@ -128,25 +117,16 @@ def run(args: argparse.Namespace) -> int:
     log_dir = (args.log_dir or Path(tempfile.mkdtemp(prefix="nixl-connector-"))).expanduser()
     console.print(f"Starting {args.prefill} prefill and {args.decode} decode. Logs are in {log_dir}")
     wait = partial(wait_showing_progress, timeout_s=args.start_timeout, console=console)
-    with (
-        _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP),
-        launcher.running(waves, log_dir, wait) as servers,
-    ):
+    for number in (signal.SIGTERM, signal.SIGHUP):  # They end us as Ctrl-C does, unless nohup ignores them.
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    with launcher.running(waves, log_dir, wait) as servers:
         if args.demo or args.once:
             print(f"\n{_demo(engines, router, servers)}\n", flush=True)
         if not args.once:
             print(f"Serving the OpenAI API at {router.url}/v1 until Ctrl-C.", flush=True)
             _watch(servers)
     return 0
-
-
-@contextlib.contextmanager
-def _ending_like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        for number in numbers:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield
 
 
 def _plan_engines(args: argparse.Namespace) -> list[Launch]:
@@ -224,10 +204,8 @@ def _demo(engines: Sequence[Launch], router: Launch, servers: Sequence[Server]) 
 
 def _watch(servers: Sequence[Server]) -> None:
     """Returns on Ctrl-C, and raises if a server dies first."""
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         while True:
             for server in servers:
                 server.raise_if_dead()
             time.sleep(POLL_S)
-    except KeyboardInterrupt:
-        return

@@ -10,6 +10,7 @@ from typing import Any
 from nixl_connector.errors import CommandError
 from nixl_connector.tools import client
 from nixl_connector.tools.process import POLL_S, plain_lines
+from nixl_connector.values import MIB
 
 QUESTION = "In one sentence, why is the sky blue?"
 MAX_TOKENS = 64
@@ -18,7 +19,7 @@ RECEIVED_BYTES = "vllm:nixl_received_bytes_total"
 
 
 def run_demo(router_url: str, decode_urls: Sequence[str], api_key: str | None) -> str:
-    """Returns the report. The engines must be new, as all that they have counted goes into it."""
+    """Sends the request and returns a report. It reads totals, so the engines must have served no other."""
     model = json.loads(_fetch(f"{decode_urls[0]}/v1/models", api_key))["data"][0]["id"]
     started_at = time.monotonic()
     text, prompt_tokens = _ask(router_url, model, api_key)
@@ -32,7 +33,7 @@ def run_demo(router_url: str, decode_urls: Sequence[str], api_key: str | None) -
         "Question": QUESTION,
         "Answer": " ".join(plain_lines(text)).strip(),
         "KV moved": f"{client.loaded_tokens(page):.0f} of {prompt_tokens} prompt tokens, "
-        f"{sum(bytes_by_path.values()) / 2**20:.2f} MiB",
+        f"{sum(bytes_by_path.values()) / MIB:.2f} MiB",
         "Path": paths,
         "Hand-off": phases,
         "Request": f"{elapsed_s:.2f} s",

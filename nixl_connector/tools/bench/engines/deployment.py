@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
@@ -41,19 +42,13 @@ def complete(server: Server, prompt: list[int], request_id: str | None = None, *
     return answer
 
 
-def metrics_page(server: Server) -> str:
-    return client.fetch(f"{server.url}/metrics")
-
-
+@dataclass
 class Deployment:
-    def __init__(
-        self, contender: str, prefiller: Server, decoder: Server, router: Server | None = None
-    ) -> None:
-        self.contender = contender
-        self.prefiller = prefiller
-        self.decoder = decoder
-        self._router = router
-        self._push_address: Json | None = None
+    contender: str
+    prefiller: Server
+    decoder: Server
+    router: Server | None = None
+    _push_address: Json | None = field(default=None, init=False)
 
     def prefill_leg(self, prompt: list[int], request_id: str) -> Json:
         answer = complete(self.prefiller, prompt, request_id, kv_transfer_params=PREFILL_LEG)
@@ -64,8 +59,8 @@ class Deployment:
 
     def request(self, prompt: list[int]) -> Json:
         """Sends both legs in the way that is fastest for the contender. Only ours goes through a router."""
-        if self._router is not None:
-            return complete(self._router, prompt)
+        if self.router is not None:
+            return complete(self.router, prompt)
         request_id = uuid.uuid4().hex
         if self._push_address is None:
             ticket = self.prefill_leg(prompt, request_id)

@@ -17,14 +17,7 @@ from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.tools import client
 from nixl_connector.tools.bench.cells import ucx_environment
 from nixl_connector.tools.bench.engines import link, model
-from nixl_connector.tools.bench.engines.deployment import (
-    Deployment,
-    Json,
-    complete,
-    deploy,
-    metrics_page,
-    post,
-)
+from nixl_connector.tools.bench.engines.deployment import Deployment, Json, complete, deploy, post
 from nixl_connector.tools.bench.results import RESULTS_FILE, Figure, Results, Timeline
 
 WIRE_SHARE_OF_PREFILL = 0.6
@@ -55,9 +48,7 @@ class Measurements:
         self._check()
         found = {f"decode_leg_{link_name}_ms": 1e3 * statistics.median(legs_s)}
         if link_name == "tcp":
-            local_s = [
-                _timed(lambda: complete(self._engines.prefiller, self._cached_prompt))[0] for _ in legs_s
-            ]
+            local_s = [self._prefill_s(self._cached_prompt) for _ in legs_s]
             found["local_leg_ms"] = 1e3 * statistics.median(local_s)
         return found
 
@@ -76,15 +67,13 @@ class Measurements:
         return found
 
     def overlap(self) -> tuple[dict[str, float], Timeline]:
-        def lone_prefill_s() -> float:
-            prompt = self._new_prompt()
-            return _timed(lambda: complete(self._engines.prefiller, prompt))[0]
-
-        wire_s = WIRE_SHARE_OF_PREFILL * statistics.median(lone_prefill_s() for _ in range(PREFILL_RUNS))
+        """Slows the link, and measures how much of the transfer's time the prefill hides."""
+        prefills_s = [self._prefill_s(self._new_prompt()) for _ in range(PREFILL_RUNS)]
+        wire_s = WIRE_SHARE_OF_PREFILL * statistics.median(prefills_s)
         lone_s, split_s = [], []
         with link.shaped(model.KV_BYTES / wire_s):
             for _ in range(PREFILL_RUNS):  # In turn, so that a drift of the machine's speed hits both.
-                lone_s.append(lone_prefill_s())
+                lone_s.append(self._prefill_s(self._new_prompt()))
                 split_s.append(self._request_s(self._new_prompt()))
                 self._check()
             timeline = self._timeline()
@@ -106,7 +95,7 @@ class Measurements:
             started = time.perf_counter()
             request = pool.submit(self._request_s, prompt)
             while not request.done():
-                page = metrics_page(self._engines.prefiller)
+                page = client.fetch(f"{self._engines.prefiller.url}/metrics")
                 not_kv_bytes += len(page)
                 now_s = time.perf_counter() - started
                 wire.append((now_s, link.carried_bytes() - not_kv_bytes))
@@ -141,8 +130,11 @@ class Measurements:
         gaps_s = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
         return statistics.quantiles(gaps_s, n=100, method="inclusive")[-1]
 
+    def _prefill_s(self, prompt: list[int]) -> float:
+        return _timed(complete, self._engines.prefiller, prompt)[0]
+
     def _request_s(self, prompt: list[int]) -> float:
-        elapsed_s, answer = _timed(lambda: self._engines.request(prompt))
+        elapsed_s, answer = _timed(self._engines.request, prompt)
         self._unchecked.append((prompt, answer))
         return elapsed_s
 
@@ -150,7 +142,7 @@ class Measurements:
         prompt, request_id = self._cached_prompt, uuid.uuid4().hex
         ticket = self._engines.prefill_leg(prompt, request_id)
         elapsed_s, answer = _timed(
-            lambda: complete(self._engines.decoder, prompt, request_id, kv_transfer_params=ticket)
+            complete, self._engines.decoder, prompt, request_id, kv_transfer_params=ticket
         )
         self._unchecked.append((prompt, answer))
         return elapsed_s
@@ -160,13 +152,10 @@ class Measurements:
         answers, self._unchecked = self._unchecked, []
         for prompt, answer in answers:
             found, expected = _logprobs(answer), _logprobs(complete(self._engines.prefiller, prompt))
-            if (
-                max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
-                > self._tolerance
-            ):
+            if any(abs(a - b) > self._tolerance for a, b in zip(found, expected, strict=True)):
                 raise ValueError(f"D answered with logprobs {found}, and P with {expected}")
         before = self._loaded_tokens
-        self._loaded_tokens = client.loaded_tokens(metrics_page(self._engines.decoder))
+        self._loaded_tokens = client.loaded_tokens(client.fetch(f"{self._engines.decoder.url}/metrics"))
         if self._loaded_tokens - before < (wanted := len(answers) * (model.PROMPT_TOKENS - 1)):
             raise ValueError(f"D loaded {self._loaded_tokens - before:.0f} of {wanted} tokens")
 
@@ -174,9 +163,9 @@ class Measurements:
         return self._random.choices(range(model.VOCAB_SIZE), k=model.PROMPT_TOKENS)
 
 
-def _timed(request: Callable[[], Json]) -> tuple[float, Json]:
+def _timed(request: Callable[..., Json], *args: object, **fields: object) -> tuple[float, Json]:
     started = time.perf_counter()
-    answer = request()
+    answer = request(*args, **fields)
     return time.perf_counter() - started, answer
 
 
