@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from nixl_connector.testing.model_less.records import Spec
 from nixl_connector.testing.shapes import Attention, Deployment, build
-from nixl_connector.tools.conformance.remote import Remote, host_command, wait_ready
+from nixl_connector.tools.channel import Channel
+from nixl_connector.tools.conformance.remote import RemoteEngine
 from nixl_connector.tools.host import free_port
+from nixl_connector.tools.listeners import listen_command, wait_ready
 from nixl_connector.tools.process import Server, stop
-from nixl_connector.tools.rpc import Line
+from nixl_connector.tools.rpc import Remote
 from nixl_connector.trust import Address, Trust
 
 TWO_LAYERS = (Attention(),) * 2
@@ -53,7 +55,8 @@ class Process:
         self._address = Address(host.ipv4 if host else "127.0.0.1", free_port())
         self._enter, self._remote, self._stack = host.enter if host else (), None, ExitStack()
         env = OVER_TCP | ({"UCX_NET_DEVICES": "eth0"} if host else {})
-        self.server = Server(log.stem, [*self._enter, *host_command(self._address)], url="", log=log, env=env)
+        command = [*self._enter, *listen_command("conformance", self._address)]
+        self.server = Server(log.stem, command, url="", log=log, env=env)
         self.pid = self.server.process.pid
 
     def __enter__(self):
@@ -66,9 +69,9 @@ class Process:
     def start(self, spec):
         if self._remote is None:
             wait_ready(self.server)
-            line = self._stack.enter_context(Line(TRUST))
-            self._remote = Remote(line, self._tunnel() if self._enter else self._address)
-        return self._remote.start(replace(spec, host=self._address.host))
+            channel = self._stack.enter_context(Channel(TRUST))
+            self._remote = Remote(channel, self._tunnel() if self._enter else self._address, "conformance")
+        return RemoteEngine(self._remote, replace(spec, host=self._address.host))
 
     def freeze(self):
         self.server.send_signal(signal.SIGSTOP)

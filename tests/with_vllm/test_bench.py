@@ -1,15 +1,14 @@
 import argparse
 import json
 import sys
-import time
 
 import pytest
 
 from nixl_connector.cli import main
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench import command
-from nixl_connector.tools.bench.agent import READY
 from nixl_connector.tools.host import free_port
+from nixl_connector.tools.listeners import wait_ready
 from nixl_connector.tools.process import Server
 
 TINY_CELL = ["--geometries", "shard", "--tokens", "40", "--links", "tcp", "--blocks", "scattered"]
@@ -105,12 +104,10 @@ def test_one_wrong_bit_from_another_host_fails_the_run(monkeypatch, tmp_path, ca
     environment = {"NIXL_CONNECTOR_SECRET": SECRET, "VLLM_TARGET_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
     listen = [sys.executable, "-c", CORRUPTING_HOST, address]
     with Server("the prefill host", listen, url="", log=tmp_path / "peer.log", env=environment) as peer:
-        while READY not in peer.log_tail():
-            peer.raise_if_dead()
-            time.sleep(0.2)
+        wait_ready(peer)
         monkeypatch.setenv("NIXL_CONNECTOR_SECRET", SECRET.upper())
         assert main(words) == 1
-        assert "has another NIXL_CONNECTOR_SECRET" in capsys.readouterr().err
+        assert "NIXL_CONNECTOR_SECRET differs" in capsys.readouterr().err
         monkeypatch.setenv("NIXL_CONNECTOR_SECRET", SECRET)
         assert main(words) == 1
     results = json.loads((tmp_path / "results.json").read_text())

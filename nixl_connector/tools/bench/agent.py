@@ -1,4 +1,4 @@
-"""A host's part in the benchmark: a server that gives each connection a process of its own.
+"""`bench --listen`: a process that forks a fresh process for each engine that the benchmark needs.
 
 vLLM is imported once, before the forks. Each contender so gets fresh processes in a fraction of a
 second, and leaves no thread or memory behind for the next.
@@ -7,119 +7,92 @@ second, and leaves no thread or memory behind for the next.
 import gc
 import importlib
 import importlib.metadata
+import multiprocessing
 import os
+import pkgutil
 import platform
-import signal
-import socket
-import socketserver
-import sys
-import traceback
-import typing
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-import msgspec
+import psutil
 
 from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench.cells import ucx_environment
-from nixl_connector.tools.bench.channel import (
-    CONNECT_TIMEOUT_S,
-    MAX_MESSAGE_BYTES,
-    Address,
-    Call,
-    Reply,
-    wrap,
-)
+from nixl_connector.tools.channel import ANY_LOOPBACK_PORT, trust_for
+from nixl_connector.tools.listeners import say_ready
+from nixl_connector.tools.rpc import Listener, Service
+from nixl_connector.trust import Address, Trust
 
-READY = "Ready for `nixl-connector bench --peer`"
-# What a connection can ask its process to be: (module, class).
-SIDES = {"engine": ("engine_side", "EngineSide"), "raw": ("raw_side", "RawSide")}
+# What a fork can become. They are named, not imported, since on CUDA only a fork may import them.
+SIDES = {
+    "engine": "nixl_connector.tools.bench.engine_side:EngineSide",
+    "raw": "nixl_connector.tools.bench.raw_side:RawSide",
+}
 
 
-def shared_secret() -> bytes:
-    secret = os.environ.get(SECRET_VARIABLE, "").partition(",")[0].strip()
-    if not secret:
+def shared_trust() -> Trust:
+    """Read the secret. It is needed on loopback too, so that the connector pays for its authentication."""
+    if not (trust := trust_for(ANY_LOOPBACK_PORT)).secrets:
         raise CommandError(
             f"two hosts need a shared secret. Set {SECRET_VARIABLE} to the same value on both "
             "(`openssl rand -hex 32` makes one)."
         )
-    return secret.encode(errors="surrogateescape")
+    return trust
 
 
-def serve(address: Address, device: str) -> None:
-    """Runs until interrupted."""
-    secret = shared_secret()
-
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self) -> None:
-            server.socket.close()
-            connection = wrap(self.request)
-            signal.alarm(CONNECT_TIMEOUT_S)  # Ends this process if the caller stays silent.
-            try:
-                deliver_challenge(connection, secret)
-                answer_challenge(connection, secret)
-                signal.alarm(0)
-                Session(connection, device).run()
-            except (AuthenticationError, EOFError, ConnectionError):
-                os._exit(0)  # At once: tearing down a connector can take seconds.
-
-    class Server(socketserver.ForkingTCPServer):
-        address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        allow_reuse_address = True
-        block_on_close = False
-
-    try:
-        server = Server(address, Handler)
-    except OSError as error:
-        raise CommandError(f"cannot listen on {address[0]} port {address[1]}: {error.strerror}") from None
-    with server:
-        _prepare(device)
-        print(READY, flush=True)
-        server.serve_forever()
-
-
-def _prepare(device: str) -> None:
+def serve(address: Address, device: str) -> NoReturn:
+    trust = shared_trust()
+    listener = Listener(address, trust, "bench")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # CUDA does not survive a fork, and an import may start it. There each process imports for itself.
     if device == "cpu":
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-        _side_module("engine_side").preload()
+        importlib.import_module("nixl_connector.tools.bench.engine_side").preload()
         gc.freeze()
+    say_ready("bench", address)
+    forks = Forks(address.host, trust, device)
+    listener.serve(forks, forks.kill_all)
 
 
-def _side_module(name: str) -> Any:
-    return importlib.import_module(f"nixl_connector.tools.bench.{name}")
+class Forks(Service):
+    def __init__(self, host: str, trust: Trust, device: str) -> None:
+        self._host, self._trust, self._device = host, trust, device
+
+    def fork(self) -> int:
+        """Start a process that serves a `NewFork`, and return its port."""
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        with reader:
+            with writer:
+                multiprocessing.get_context("fork").Process(target=self._run_fork, args=(writer,)).start()
+            return int(reader.recv())
+
+    def kill_all(self) -> None:
+        """Kill the forks and wait for them to go, so that their threads cannot disturb the next contender."""
+        for process in multiprocessing.active_children():
+            process.kill()
+            process.join()
+
+    def _run_fork(self, to_parent: Connection) -> None:
+        listener = Listener(Address(self._host, 0), self._trust, "bench")
+        to_parent.send(listener.channel.address.port)
+        # It ends at once with its caller: tearing down a connector can take seconds.
+        listener.serve(NewFork(listener, self._device), clean_up=lambda: os._exit(0))
 
 
-class Session:
-    """Answers calls. Between them an engine keeps stepping, as long as it has work."""
+class NewFork(Service):
+    """What a fork answers until it becomes one side of a measurement."""
 
-    def __init__(self, connection: Connection, device: str) -> None:
-        self._connection = connection
-        self._device = device
-        self._side: Any = None
-
-    def run(self) -> None:
-        while True:
-            try:
-                while self._side is not None and not self._connection.poll() and self._side.work():
-                    pass
-            except Exception as error:
-                self._connection.recv_bytes(MAX_MESSAGE_BYTES)
-                reply = _failure(error)
-            else:
-                reply = self._answer(self._connection.recv_bytes(MAX_MESSAGE_BYTES))
-            self._connection.send_bytes(msgspec.msgpack.encode(reply))
+    def __init__(self, listener: Listener, device: str) -> None:
+        self._listener, self._device = listener, device
 
     def describe(self) -> dict[str, str]:
         cpu_lines = Path("/proc/cpuinfo").read_text().splitlines()
         names = [line.partition(":")[2].strip() for line in cpu_lines if line.startswith("model name")]
-        memory_gib = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+        memory_gib = psutil.virtual_memory().total / 2**30
         cores = len(os.sched_getaffinity(0))
         hardware = f"{names[0] if names else platform.machine()}, {cores} cores, {memory_gib:.0f} GiB"
         if self._device == "cuda":
@@ -131,19 +104,4 @@ class Session:
 
     def become(self, kind: str, link: str, loopback: bool) -> None:
         os.environ |= ucx_environment(link, self._device, loopback)
-        module, class_name = SIDES[kind]
-        self._side = getattr(_side_module(module), class_name)()
-
-    def _answer(self, message: bytes) -> Reply:
-        try:
-            call = msgspec.msgpack.decode(message, type=Call)
-            method = getattr(self if self._side is None else self._side, call.method)
-            kinds = [kind for name, kind in typing.get_type_hints(method).items() if name != "return"]
-            return Reply(method(*map(msgspec.convert, call.args, kinds)))
-        except Exception as error:
-            return _failure(error)
-
-
-def _failure(error: Exception) -> Reply:
-    traceback.print_exception(error, file=sys.stderr)
-    return Reply(error=f"{type(error).__name__}: {error}")
+        self._listener.service = pkgutil.resolve_name(SIDES[kind])()

@@ -15,11 +15,11 @@ from rich.console import Console
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.arguments import address, list_of, one_of, whole_number
 from nixl_connector.tools.bench import agent, cells, report
-from nixl_connector.tools.bench.channel import RunError
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
-from nixl_connector.tools.bench.runner import SECTIONS, Plan, run_plan
+from nixl_connector.tools.bench.runner import LOG_FILE, SECTIONS, Plan, run_plan
 from nixl_connector.tools.host import installed_version, visible_gpus
+from nixl_connector.tools.rpc import RemoteError
 
 EXAMPLES = """\
   nixl-connector bench                                  a few cells, in about a minute
@@ -101,7 +101,6 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.listen:
         agent.serve(args.listen, args.device)
-        return 0
     plan = make_plan(args)
     if "engines" in plan.sections:
         launch.check_requirements(plan.device, cpu_build)
@@ -110,8 +109,8 @@ def run(args: argparse.Namespace) -> int:
     results = Results(setting={"command": command, "date": datetime.date.today().isoformat()})
     try:
         run_plan(plan, results, console)
-    except RunError as error:
-        raise CommandError(f"{error}. The log is {plan.output / 'rigs.log'}") from None
+    except RemoteError as error:
+        raise CommandError(f"{error}. The log is {plan.output / LOG_FILE}") from None
     finally:
         if results.matrix or results.scaling or results.figures or results.failures:
             results.save(plan.output / RESULTS_FILE)

@@ -20,6 +20,7 @@ from nixl_connector.testing.harness.executor import HarnessExecutor
 from nixl_connector.testing.harness.options import PREFILL_LEG, VOCAB_SIZE, HarnessOptions
 from nixl_connector.tools.bench.cells import GEOMETRIES, Cell
 from nixl_connector.tools.bench.hook_timer import HookTimer
+from nixl_connector.tools.rpc import Service
 
 WAVE_TIMEOUT_S = 120
 # A router's hop, during which P passes the finished request on to its workers.
@@ -37,7 +38,7 @@ def preload() -> None:
         config.scheduler_config.get_scheduler_cls()
 
 
-class EngineSide:
+class EngineSide(Service):
     def __init__(self) -> None:
         self._harness: Harness | None = None
         self._hooks: HookTimer | None = None

@@ -1,29 +1,26 @@
 """Where P and D run, and a pair of engines on them."""
 
-import ipaddress
 import itertools
-import secrets
-import sys
-import tempfile
-import time
+import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.errors import CommandError
 from nixl_connector.testing.harness.options import HarnessOptions
-from nixl_connector.tools.bench.agent import READY, shared_secret
+from nixl_connector.tools.bench.agent import shared_trust
 from nixl_connector.tools.bench.cells import BLOCK_SIZE, CONTENDERS, GEOMETRIES, Cell
-from nixl_connector.tools.bench.channel import Address, Remote
-from nixl_connector.tools.host import free_port
-from nixl_connector.tools.process import POLL_S, Server
+from nixl_connector.tools.channel import Channel, NoAnswer
+from nixl_connector.tools.listeners import connect, local_listener
+from nixl_connector.tools.rpc import Remote, RemoteError
+from nixl_connector.trust import Address, Trust
 
-START_TIMEOUT_S = 300
+CALL_TIMEOUT_S = 600
+EXIT_TIMEOUT_S = 30
 # Beyond a wave: vLLM's null block, and room for a request that has nothing to do with the connector.
 SPARE_BLOCKS = 64
 
@@ -67,18 +64,16 @@ class Hosts:
     """D always runs here. P runs here too, or at the peer."""
 
     device: str
-    secret: bytes
+    trust: Trust
     prefill_agent: Address
     decode_agent: Address
 
     @contextmanager
     def processes(self, kind: str, link: str) -> Iterator[Pair]:
-        with (
-            Remote(self.prefill_agent, self.secret) as prefiller,
-            Remote(self.decode_agent, self.secret) as decoder,
-        ):
-            pair = Pair(prefiller, decoder)
-            pair.both("become", kind, link, ipaddress.ip_address(prefiller.agent_host).is_loopback)
+        """Start a process on each host, as one of `agent.SIDES`."""
+        with _forks(self.trust, self.prefill_agent, self.decode_agent) as forks:
+            pair = Pair(*forks)
+            pair.both("become", kind, link, _route(self.prefill_agent)[1].is_loopback)
             yield pair
 
     @contextmanager
@@ -97,58 +92,59 @@ class Hosts:
         )
         with self.processes("engine", cell.link) as pair:
             tp = GEOMETRIES[cell.geometry].prefill_tp
-            prefill = replace(common, role="kv_producer", host=pair.prefiller.agent_host, tp=tp)
-            decode = replace(common, role="kv_consumer", host=pair.prefiller.own_host)
+            here, there = _route(self.prefill_agent)
+            prefill = replace(common, role="kv_producer", host=there.host, tp=tp)
+            decode = replace(common, role="kv_consumer", host=here.host)
             pair.prefiller.send("start", prefill, event_driven)
             pair.decoder.call("start", decode, event_driven)
             pair.prefiller.receive()
             yield pair
 
     def describe(self) -> dict[str, str]:
-        setting = _describe(self.decode_agent, self.secret, self.device)
+        setting = _describe(self.decode_agent, self.trust, self.device)
         if self.prefill_agent == self.decode_agent:
             return setting | {"hosts": "one"}
-        peer = _describe(self.prefill_agent, self.secret, self.device)
+        peer = _describe(self.prefill_agent, self.trust, self.device)
         return setting | {"hosts": "two", "prefill host": f"{peer['hardware']}; {peer['software']}"}
 
 
-def _describe(agent: Address, secret: bytes, device: str) -> dict[str, str]:
-    with Remote(agent, secret) as remote:
-        found: dict[str, str] = remote.call("describe")
+@contextmanager
+def start_hosts(device: str, peer: Address | None, log: Path) -> Iterator[Hosts]:
+    trust = None
+    if peer:
+        trust = shared_trust()
+        _describe(peer, trust, device)  # So that a missing peer shows before vLLM has loaded here.
+    with local_listener("the engines' host process", "bench", device, trust=trust, log=log) as (here, trust):
+        yield Hosts(device, trust, peer or here, here)
+
+
+@contextmanager
+def _forks(trust: Trust, *addresses: Address) -> Iterator[list[Remote]]:
+    """Have the agent at each address fork a process, and end those processes afterwards."""
+    with Channel(trust) as channel:
+        agents = {address: connect(channel, address, "bench", EXIT_TIMEOUT_S) for address in set(addresses)}
+        try:
+            forks = [address._replace(port=agents[address].call("fork")) for address in addresses]
+            yield [Remote(channel, fork, "bench", CALL_TIMEOUT_S) for fork in forks]
+        except NoAnswer as error:
+            raise RemoteError(f"lost an engine's process, perhaps for lack of memory: {error}") from None
+        finally:
+            for agent in agents.values():
+                with suppress(NoAnswer):
+                    agent.call("kill_all")
+
+
+def _describe(agent: Address, trust: Trust, device: str) -> dict[str, str]:
+    with _forks(trust, agent) as (fork,):
+        found: dict[str, str] = fork.call("describe")
     if found["device"] != device:
         raise CommandError(f"the peer runs with --device {found['device']}. Give both hosts the same.")
     return found
 
 
-@contextmanager
-def start_hosts(device: str, peer: Address | None, log: Path) -> Iterator[Hosts]:
-    # With a secret on one host too, the connector pays for its authentication as it would in production.
-    secret = shared_secret() if peer else secrets.token_hex(32).encode()
-    if peer:
-        _describe(peer, secret, device)
-    port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "nixl_connector",
-        "bench",
-        "--device",
-        device,
-        "--listen",
-        f"127.0.0.1:{port}",
-    ]
-    with ExitStack() as stack:
-        environment = {
-            SECRET_VARIABLE: secret.decode(errors="surrogateescape"),
-            "TMPDIR": stack.enter_context(tempfile.TemporaryDirectory()),
-        }
-        agent = stack.enter_context(
-            Server("the engines' host process", command, url="", log=log, env=environment)
-        )
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while READY not in agent.log_tail():
-            agent.raise_if_dead()
-            if time.monotonic() > deadline:
-                raise CommandError(f"vLLM did not load in {START_TIMEOUT_S} s. The log is {log}")
-            time.sleep(POLL_S)
-        yield Hosts(device, secret, peer or ("127.0.0.1", port), ("127.0.0.1", port))
+def _route(peer: Address) -> tuple[Address, Address]:
+    """Return the IP addresses at this end and at the other of the way to `peer`."""
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(peer)  # For UDP this picks a route and sends nothing.
+        return Address(*probe.getsockname()[:2]), Address(*probe.getpeername()[:2])

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from nixl._api import nixl_agent, nixl_agent_config
 
+from nixl_connector.tools.rpc import Service
+
 WAKE_UP_US = 100_000
 WRITE_TIMEOUT_S = 120
 
@@ -27,10 +29,7 @@ def make_progress_event_driven() -> None:
     bindings.nixlAgent = create_with_timeout
 
 
-class RawSide:
-    def work(self) -> bool:
-        return False
-
+class RawSide(Service):
     def start(self, size_bytes: int, device: str, writer: bool) -> tuple[bytes, int]:
         """Returns what the writer has to know of this side."""
         make_progress_event_driven()

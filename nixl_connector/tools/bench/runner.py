@@ -10,12 +10,14 @@ from rich.console import Console
 
 from nixl_connector.tools.bench import measures
 from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
-from nixl_connector.tools.bench.channel import Address, RunError
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.hosts import Hosts, start_hosts
 from nixl_connector.tools.bench.results import Figure, Results, Timing
+from nixl_connector.tools.rpc import RemoteError
+from nixl_connector.trust import Address
 
 SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines")
+LOG_FILE = "harness.log"
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,14 @@ def run_plan(plan: Plan, results: Results, console: Console) -> None:
     """Adds to `results` as it goes, so that an interrupted run keeps what it has."""
     with ExitStack() as stack:
         with _shown(console, "loading vLLM"):
-            hosts = stack.enter_context(start_hosts(plan.device, plan.peer, plan.output / "rigs.log"))
+            hosts = stack.enter_context(start_hosts(plan.device, plan.peer, plan.output / LOG_FILE))
             results.setting |= hosts.describe()
         tasks = [task for section in plan.sections for task in _tasks(section, plan, hosts, results)]
         for number, (title, task) in enumerate(tasks, start=1):
             try:
                 with _shown(console, f"[{number}/{len(tasks)}] {title}"):
                     task()
-            except RunError as error:
+            except RemoteError as error:
                 results.failures.append(f"{title}: {error}")
                 console.print(f"FAILED {title}: {error}", style="red", markup=False)
 

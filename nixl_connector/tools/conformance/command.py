@@ -14,12 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from nixl_connector import config
 from nixl_connector.errors import CommandError, SetupError
 from nixl_connector.log import log
-from nixl_connector.tools import rpc
 from nixl_connector.tools.arguments import address, list_of, one_of
+from nixl_connector.tools.channel import Channel, NoAnswer, trust_for
 from nixl_connector.tools.conformance.cases import SECTIONS
-from nixl_connector.tools.conformance.remote import Remote, RemoteError, local_host, release
 from nixl_connector.tools.conformance.results import Results, Verdict
 from nixl_connector.tools.host import installed_version
+from nixl_connector.tools.listeners import connect, local_listener
+from nixl_connector.tools.rpc import Remote, RemoteError
 from nixl_connector.trust import Address, Trust
 
 EXAMPLES = """\
@@ -81,21 +82,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _listen(listen: Address, device: str) -> None:
-    trust = rpc.trust_for(listen)
+    trust = trust_for(listen)
     _require(device)
-    from nixl_connector.tools.conformance.listener import Host
+    from nixl_connector.tools.conformance.listener import serve
 
-    Host(listen, trust, device).serve()
+    serve(listen, trust, device)
 
 
 def _check(args: argparse.Namespace) -> int:
     results, started_at = Results(), time.monotonic()
     _save(results, args.output)  # So that a bad path shows now, and no earlier pass outlives a crash.
     with _sending_host(args.peer, args.device) as (remote, trust):
-        results.setting = _setting(args, remote)
         try:
+            results.setting = _setting(args, remote)
             _run_cases(args, remote, trust, results)
-        except (rpc.NoAnswer, RemoteError) as error:
+        except (NoAnswer, RemoteError) as error:
             results.error = f"lost the sending process at {remote.address}: {error}"
     results.seconds = round(time.monotonic() - started_at, 1)
     results.passed = not results.error and all(verdict.passed for verdict in results.cases)
@@ -140,21 +141,16 @@ def _is_hopeless(verdicts: list[Verdict]) -> bool:
 def _sending_host(peer: Address | None, device: str) -> Iterator[tuple[Remote, Trust]]:
     with ExitStack() as stack:
         if peer is not None:
-            trust = rpc.trust_for(peer)
+            trust = trust_for(peer)
             _require(device)
         else:
             if device == "cpu":  # UCX would open its unguarded ports on every interface.
                 os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            host = local_host("the sending process", device, {}, while_it_starts=lambda: _require(device))
+            host = local_listener(
+                "the sending process", "conformance", device, while_it_starts=lambda: _require(device)
+            )
             peer, trust = stack.enter_context(host)
-        try:
-            remote = Remote(stack.enter_context(rpc.Line(trust)), peer)
-        except rpc.NoAnswer as error:
-            remedy = "Start `nixl-connector conformance --listen HOST:PORT` there, with the same secret."
-            raise CommandError(f"found no listener at {peer}: {error}. {remedy}") from None
-        except RemoteError as error:
-            raise CommandError(f"{peer} refuses: {error}.") from None
-        yield remote, trust
+        yield connect(stack.enter_context(Channel(trust)), peer, "conformance"), trust
 
 
 def _require(device: str) -> None:
@@ -170,11 +166,9 @@ def _setting(args: argparse.Namespace, remote: Remote) -> dict[str, str]:
     from nixl_connector.testing.model_less.engine import device_name
 
     return {
-        "nixl-connector": release(),
-        **{name: installed_version(name) or "" for name in ("nixl", "torch")},
+        **{name: installed_version(name) or "" for name in ("nixl-connector", "nixl", "torch")},
         "sender": str(args.peer or "this host"),
-        "sender_device": remote.device,
-        "sender_device_name": remote.device_name,
+        **remote.call("describe"),
         "receiver_device": args.device,
         "receiver_device_name": device_name(args.device),
         **{name: os.environ.get(name, "") for name in ("UCX_TLS", "UCX_NET_DEVICES")},

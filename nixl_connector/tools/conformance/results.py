@@ -48,7 +48,8 @@ class Results(msgspec.Struct, kw_only=True):
             yield f"FAILED {verdict.section}, {verdict.path} path, {verdict.case}: {problem}"
         if len(failures) > MAX_LISTED_FAILURES:
             yield f"... and {len(failures) - MAX_LISTED_FAILURES} more."
-        yield f"From {self.setting['sender_device_name']} to {self.setting['receiver_device_name']}."
+        if self.setting:  # Empty if the sender was lost at once.
+            yield f"From {self.setting['sender_device_name']} to {self.setting['receiver_device_name']}."
         mib = sum(verdict.received_bytes for verdict in self.cases) / 2**20
         counts = f"{len(self.cases) - len(failures)} of {len(self.cases)} cases passed"
         word = "PASS" if self.passed else "FAIL"

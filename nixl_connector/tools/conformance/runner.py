@@ -19,8 +19,9 @@ from nixl_connector.metrics import Metric
 from nixl_connector.testing.model_less.engine import ModelLessEngine
 from nixl_connector.testing.model_less.records import Params, Request, Result, State
 from nixl_connector.tools.conformance.cases import LOAD_TIMEOUT_S, Case, Side
-from nixl_connector.tools.conformance.remote import Remote, RemoteEngine, RemoteError
+from nixl_connector.tools.conformance.remote import RemoteEngine
 from nixl_connector.tools.conformance.results import Verdict
+from nixl_connector.tools.rpc import Remote, RemoteError
 from nixl_connector.trust import Trust
 
 WAIT_S = 1.5 * LOAD_TIMEOUT_S  # So that the connector's own verdict comes first.
@@ -143,7 +144,7 @@ class Runner:
         def start_sources() -> None:
             for side, replica in dict.fromkeys((case.source, replica) for case, replica in replicas):
                 spec = replace(side.spec(path, receives=False), host=self._remote.address.host)
-                self._sources[side, replica] = self._remote.start(spec)
+                self._sources[side, replica] = RemoteEngine(self._remote, spec)
 
         with ThreadPoolExecutor(1) as beside:
             sources = beside.submit(start_sources)

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from nixl_connector.config import Settings, read_settings
 from nixl_connector.errors import CommandError, SetupError
-from nixl_connector.tools import arguments, rpc
+from nixl_connector.tools import arguments, channel
 from nixl_connector.tools.doctor import findings, peers, software
 from nixl_connector.tools.doctor.findings import Finding, Status
 from nixl_connector.tools.doctor.hardware import check_hardware
@@ -93,7 +93,7 @@ def _examine_peers(
     met = []
     for address in addresses:
         try:
-            trust = rpc.trust_for(address, insecure=settings.insecure)
+            trust = channel.trust_for(address, insecure=settings.insecure)
         except CommandError as error:
             yield findings.from_error("secret", error, "Set the engine's secret here.")
             continue

@@ -14,12 +14,14 @@ from nixl_connector.config import Settings
 from nixl_connector.errors import CommandError
 from nixl_connector.testing.model_less.records import Spec
 from nixl_connector.testing.shapes import Attention, Deployment, build
-from nixl_connector.tools.conformance.remote import Remote, RemoteError, local_host
+from nixl_connector.tools.channel import Channel, NoAnswer
+from nixl_connector.tools.conformance.remote import RemoteEngine
 from nixl_connector.tools.doctor.findings import Finding, Status, from_error
 from nixl_connector.tools.doctor.hardware import RDMA_TRANSPORTS, read_list, usable_ports
 from nixl_connector.tools.doctor.machine import Machine
+from nixl_connector.tools.listeners import local_listener
 from nixl_connector.tools.process import cause_of_death, describe_exit, plain_lines
-from nixl_connector.tools.rpc import Line, NoAnswer
+from nixl_connector.tools.rpc import Remote, RemoteError
 from nixl_connector.trust import Address, Trust
 
 OUTCOME_PREFIX = "outcome: "
@@ -145,11 +147,12 @@ class Links:
         return Finding(check, Status.WARN, message, remedy, data)
 
     def _start_engine(self, stack: ExitStack) -> Trial:
-        """In a process of its own, without which UCX would choose neither cma nor cuda_ipc."""
-        address, trust = stack.enter_context(local_host("the test engine", self.device, self.machine.environ))
+        """Start an engine in another process, since within one UCX chooses neither cma nor cuda_ipc."""
+        listener = local_listener("the test engine", "conformance", self.device, env=self.machine.environ)
+        address, trust = stack.enter_context(listener)
         config = self.config | {"staging_bytes": "16MiB"}
-        remote = Remote(stack.enter_context(Line(trust)), address)
-        port = remote.start(Spec(build([Attention()], Deployment()), False, config)).state().port
+        remote = Remote(stack.enter_context(Channel(trust)), address, "conformance")
+        port = RemoteEngine(remote, Spec(build([Attention()], Deployment()), False, config)).state().port
         return Trial(address._replace(port=port), trust.secrets, self.config, self.device)
 
     def _run(self, trials: list[Trial]) -> Iterator[tuple[Outcome, Choice | None]]:

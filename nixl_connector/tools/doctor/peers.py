@@ -11,8 +11,8 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import wire
 from nixl_connector.handoff.control.context import RETRY_S, lanes_between
 from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.tools.channel import Channel, NoAnswer
 from nixl_connector.tools.doctor.findings import Finding, Status
-from nixl_connector.tools.rpc import Line, NoAnswer
 from nixl_connector.trust import Address, Trust
 
 ANSWER_S = 8.0
@@ -28,14 +28,14 @@ class Peer(NamedTuple):
         return any(rank.slots for rank in self.info.ranks)
 
 
-def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float) -> wire.FromSource:
+def ask(channel: Channel, address: Address, message: wire.FromTarget, timeout_s: float) -> wire.FromSource:
     """Repeats the message until it is answered, as an engine would. Raises NoAnswer."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
-        line.send(address, wire.encode(message))
-        while time.monotonic() < deadline and line.wait(address, RETRY_S):
+        channel.send(address, wire.encode(message))
+        while time.monotonic() < deadline and channel.wait(address, RETRY_S):
             try:
-                answer = wire.decode_from_source(line.receive(address, 0))
+                answer = wire.decode_from_source(channel.receive(address, 0))
             except BadInput:
                 raise NoAnswer("what answers is no engine of a release that this one can read") from None
             if answer.session == message.session:
@@ -43,8 +43,8 @@ def ask(line: Line, address: Address, message: wire.FromTarget, timeout_s: float
     raise NoAnswer(f"it did not answer within {timeout_s:g} s")
 
 
-def inquire(line: Line, address: Address) -> wire.InquiryReply:
-    answer = ask(line, address, wire.Inquiry(secrets.token_hex(12)), ANSWER_S)
+def inquire(channel: Channel, address: Address) -> wire.InquiryReply:
+    answer = ask(channel, address, wire.Inquiry(secrets.token_hex(12)), ANSWER_S)
     if not isinstance(answer, wire.InquiryReply):
         raise NoAnswer("it does not describe itself")
     return answer
@@ -54,8 +54,8 @@ def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
     """Asks an engine to describe itself. The peer is None unless it answers and shares a wire version."""
     where: dict[str, str | float] = {"peer": str(address)}
     try:
-        with Line(trust) as line:
-            reply = inquire(line, address)
+        with Channel(trust) as channel:
+            reply = inquire(channel, address)
     except NoAnswer as error:
         if SECRET_VARIABLE in str(error):
             check, remedy = "secret", f"Set {SECRET_VARIABLE} here as that engine has it, or has it not."

@@ -18,9 +18,9 @@ from nixl_connector.config import read_settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff import wire
 from nixl_connector.testing.shapes import Attention, Deployment, build
+from nixl_connector.tools.channel import Channel, NoAnswer
 from nixl_connector.tools.doctor import peers
 from nixl_connector.tools.doctor.links import OUTCOME_PREFIX, Outcome, Trial
-from nixl_connector.tools.rpc import Line, NoAnswer
 from nixl_connector.transport.worker import probe
 from nixl_connector.transport.worker.agent import MIN_POLL_S
 from nixl_connector.transport.worker.device import Device
@@ -44,12 +44,12 @@ def run(trial: Trial) -> Outcome:
             torch.zeros(nbytes, dtype=torch.uint8, device=device.torch) for nbytes in geometry.region_bytes
         ]
         staging = Staging(agent, device, geometry, regions, settings, receives=False)
-        with Line(Trust(trial.secrets)) as line:
-            profile = peers.inquire(line, trial.peer)
+        with Channel(Trust(trial.secrets)) as channel:
+            engine = peers.inquire(channel, trial.peer).info
             # One worker at a time: all at once would share this process's one adapter.
             welcomes = {
-                number: _pair(line, trial.peer, profile.info, replace(staging.info, geometry=rank.geometry))
-                for number, rank in enumerate(profile.info.ranks)
+                number: _pair(channel, trial.peer, engine, replace(staging.info, geometry=rank.geometry))
+                for number, rank in enumerate(engine.ranks)
                 if rank.geometry.fields
             }
         # Only the writer chooses a transport, so write back: to the slot that is there for probes.
@@ -65,14 +65,14 @@ def run(trial: Trial) -> Outcome:
         device.free_all()
 
 
-def _pair(line: Line, address: Address, theirs: wire.EngineInfo, ours: wire.RankInfo) -> wire.Welcome:
+def _pair(channel: Channel, address: Address, theirs: wire.EngineInfo, ours: wire.RankInfo) -> wire.Welcome:
     """Poses as a worker with the peer's own geometry but no cache, so that only the probe can be written."""
     session = secrets.token_hex(12)
     info = wire.EngineInfo(session, theirs.fingerprint, (replace(ours, cache=()),))
-    answer = peers.ask(line, address, wire.Hello(session, wire.VERSIONS, info), 3 * probe.TIMEOUT_S)
+    answer = peers.ask(channel, address, wire.Hello(session, wire.VERSIONS, info), 3 * probe.TIMEOUT_S)
     if not isinstance(answer, wire.Welcome):
         raise TransportError(answer.detail if isinstance(answer, wire.Refusal) else "it did not pair")
-    line.send(address, wire.encode(wire.Bye(session)))
+    channel.send(address, wire.encode(wire.Bye(session)))
     return answer
 
 

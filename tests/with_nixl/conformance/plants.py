@@ -16,7 +16,7 @@ from nixl_connector.handoff.control import context
 from nixl_connector.handoff.control import source as source_module
 from nixl_connector.layout.extents import Runs
 from nixl_connector.layout.geometry import Group
-from nixl_connector.tools.conformance.listener import Host
+from nixl_connector.tools.conformance.listener import Engines
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.transport.worker.writer import Writer
@@ -101,11 +101,12 @@ SIDES = {skipped_scatter: "target", more_than_the_window: "both", unchecked_mode
 if __name__ == "__main__":
     planted = ExitStack()
 
-    def stop_all(original, host):
-        original(host)
+    def describe(original, engines):
+        """Each run begins with this call."""
         planted.close()
         if name := Path(sys.argv[1]).read_text():
             planted.enter_context(globals()[name]())
+        return original(engines)
 
-    with wrap(Host, "_stop_all", stop_all):
+    with wrap(Engines, "describe", describe):
         main(sys.argv[2:])

@@ -10,10 +10,11 @@ import pytest
 
 from nixl_connector.cli import main
 from nixl_connector.log import log
-from nixl_connector.tools.conformance import command, remote
+from nixl_connector.tools import listeners
+from nixl_connector.tools.conformance import command
 from nixl_connector.tools.conformance.cases import SECTIONS, Section
-from nixl_connector.tools.conformance.remote import host_command, wait_ready
 from nixl_connector.tools.host import free_port
+from nixl_connector.tools.listeners import listen_command, wait_ready
 from nixl_connector.tools.process import Server
 from nixl_connector.trust import Address
 from tests.support.hosts import two_hosts
@@ -65,7 +66,7 @@ def test_the_default_set_passes_without_vllm(tmp_path):
 def test_two_hosts(tmp_path):
     env = OVER_TCP | {"UCX_NET_DEVICES": "eth0"}
     with two_hosts(tmp_path) as (first, second):
-        listener = first.serve("listener", host_command(Address("0.0.0.0", 7700)), "", env)
+        listener = first.serve("listener", listen_command("conformance", Address("0.0.0.0", 7700)), "", env)
         options = ["--peer", f"{first.ipv4}:7700", "--sections", "dp,streaming,volume", "--paths", "auto"]
         wait_ready(listener)
         run = subprocess.run([*second.enter, *COMMAND, *options], capture_output=True, env=os.environ | env)
@@ -145,11 +146,11 @@ def test_trouble_at_the_start_names_its_cause(sender, capsys, monkeypatch, words
 @pytest.mark.slow
 def test_the_senders_log_is_kept_only_if_an_error_names_it(sender, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with remote.local_host("the sending process", "cpu", {}):
+    with listeners.local_listener("the sending process", "conformance", "cpu"):
         assert list(tmp_path.rglob("*.log"))
     assert not list(tmp_path.iterdir())
 
-    monkeypatch.setattr(remote, "free_port", lambda: int(sender.url.rpartition(":")[2]))
+    monkeypatch.setattr(listeners, "free_port", lambda: int(sender.url.rpartition(":")[2]))
     assert main(["conformance"]) == 1
     log = capsys.readouterr().err.partition("Its whole log is ")[2].strip()
     assert "Address already in use" in Path(log).read_text()

@@ -11,7 +11,7 @@ import pytest
 from nixl_connector.cli import main
 from nixl_connector.tools.conformance.cases import SECTIONS
 from nixl_connector.tools.conformance.command import PATHS
-from nixl_connector.tools.conformance.listener import Host
+from nixl_connector.tools.conformance.listener import serve
 from nixl_connector.tools.host import free_port
 from nixl_connector.trust import Address
 from tests.with_nixl.cuda import driver, streams
@@ -47,7 +47,7 @@ def test_it_passes_on_all_three_paths_and_not_on_another_driver(driver_folder, t
 
 
 def listen(port):
-    threading.Thread(target=Host(Address("127.0.0.1", port), TRUST, "cuda").serve, daemon=True).start()
+    threading.Thread(target=serve, args=(Address("127.0.0.1", port), TRUST, "cuda"), daemon=True).start()
 
 
 def run_first_case(section, words):

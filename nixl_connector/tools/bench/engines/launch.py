@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from nixl_connector.errors import CommandError
-from nixl_connector.tools.bench.channel import RunError
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.process import Server
+from nixl_connector.tools.rpc import RemoteError
 
 # In a namespace of our own we may shape the loopback device without privileges, and leave the host's alone.
 PRIVATE_NETWORK = ("unshare", "--user", "--map-root-user", "--net")
@@ -38,7 +38,7 @@ def measure(contender: str, link: str, device: str, output: Path, results: Resul
                 if server.process.wait(TIMEOUT_S):
                     server.raise_if_dead()
             except (CommandError, subprocess.TimeoutExpired) as error:
-                raise RunError(str(error)) from None
+                raise RemoteError(str(error)) from None
         found = load(Path(folder) / RESULTS_FILE)
     results.figures += found.figures
     results.timelines += found.timelines
