@@ -21,7 +21,7 @@ def check_scheduler(scheduler):
     pinned = sum(map(len, scheduler.core.saves.pinned.values())) + sum(
         map(len, scheduler.core.recvs.quarantine.values())
     )
-    require(pinned == sum(scheduler.cache.pins), "pins conserved", "a pin has no owner")
+    require(pinned == sum(scheduler.cache.pins.values()), "pins conserved", "a pin has no owner")
 
 
 def check_controller(controller):
@@ -84,7 +84,7 @@ def hand_off_leftovers(engine):
         "save set": saves.requests or saves.pinned,
         "recv set": recvs.requests or recvs.is_active,
         "quarantine": recvs.quarantine,
-        "blocks": any(engine.cache.users),
+        "blocks": engine.cache.used_blocks,
         "holds": list(controller.as_source.holds),
         "leases": controller.as_source.leases,
         "asks": controller.as_target.asks,

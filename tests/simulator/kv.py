@@ -7,7 +7,7 @@ from nixl_connector.handoff.commands import NULL_BLOCK
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.testing import shapes
-from tests.simulator.invariants import require
+from nixl_connector.testing.pool import Pool
 
 HEADS = (0, 1)
 SLOT_BYTES = 64 * 1024  # 32 tokens of a layer, so that every load has several parts.
@@ -58,41 +58,19 @@ def heads_of(tp, rank):
     return HEADS if tp == 1 else (rank,)
 
 
-class Cache:
+class Cache(Pool):
     """vLLM's block pool, and what the blocks hold."""
 
     def __init__(self, geometry):
+        # Reusing a block at once is the worst case for a late write.
+        super().__init__(range(NULL_BLOCK + 1, geometry.num_blocks), self._count_lives, reuse_at_once=True)
         self.groups, self.block_tokens = geometry.groups, geometry.groups[0].block_tokens
-        self.free = list(range(geometry.num_blocks - 1, NULL_BLOCK, -1))
-        self.users = [0] * geometry.num_blocks
-        self.pins = [0] * geometry.num_blocks
         self.lives = [0] * geometry.num_blocks  # How often each block has been freed.
         self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in HEADS]
 
-    def allocate(self):
-        block = self.free.pop()  # The one freed last, which is the worst case for a late write.
-        self.users[block] = 1
-        return block
-
-    def release(self, blocks):
-        for block in blocks:
-            if block != NULL_BLOCK:
-                self.users[block] -= 1
-                if not self.users[block]:
-                    self.lives[block] += 1
-                    self.free.append(block)
-
-    def pin(self, blocks):
-        for block in blocks:
-            require(self.users[block], "pins conserved", "a free block was pinned")
-            self.users[block] += 1
-            self.pins[block] += 1
-
-    def unpin(self, blocks):
-        for block in blocks:
-            require(self.pins[block], "pins conserved", "a block was unpinned twice")
-            self.pins[block] -= 1
-        self.release(blocks)
+    def _count_lives(self, freed):
+        for block in freed:
+            self.lives[block] += 1
 
     def read(self, head, group, blocks, first, end):
         """`blocks` begins with the one that holds token `first`."""

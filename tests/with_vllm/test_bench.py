@@ -22,8 +22,8 @@ from nixl_connector.cli import main
 
 write = LayerValues.write
 
-def write_and_spoil(self, blocks, marks, start, stop):
-    write(self, blocks, marks, start, stop)
+def write_and_spoil(self, blocks, tags, start, stop):
+    write(self, blocks, tags, start, stop)
     if stop > 20:
         self._words[blocks[(stop - 2) // 16], 0, (stop - 2) % 16, -1] ^= 1
 

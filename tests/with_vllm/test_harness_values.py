@@ -12,14 +12,14 @@ TOKENS = list(range(100, 114))
 def written():
     import torch
 
-    from nixl_connector.testing.harness.values import LayerValues, prefix_marks
+    from nixl_connector.testing.harness.values import LayerValues, prefix_tags
 
     cache = torch.zeros(BLOCKS, HEADS, SLOTS, CONTENT, dtype=torch.bfloat16)
-    LayerValues(cache, BLOCKS, 3, 2).write(torch.tensor([5, 1, 6, 2]), prefix_marks(TOKENS, 0), 1, 14)
+    LayerValues(cache, BLOCKS, 3, 2).write(torch.tensor([5, 1, 6, 2]), prefix_tags(TOKENS, 0), 1, 14)
 
     def wrong(layer=3, first_head=2, blocks=(5, 1, 6, 2), tokens=TOKENS, weights=0, start=1):
         values = LayerValues(cache, BLOCKS, layer, first_head)
-        return values.count_wrong_words(torch.tensor(blocks), prefix_marks(tokens, weights), start, 14)
+        return values.count_wrong_words(torch.tensor(blocks), prefix_tags(tokens, weights), start, 14)
 
     return cache.view(torch.uint8), wrong
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nixl_connector.testing.harness.values import LayerValues, next_token, prefix_marks
+from nixl_connector.testing.harness.values import LayerValues, next_token, prefix_tags
 
 
 @dataclass(frozen=True)
@@ -99,19 +99,19 @@ class Forward:
 
     def count_wrong_words(self, context: Context) -> int:
         """Compares all that attention would read of `context` with what its tokens give."""
-        marks = prefix_marks(context.tokens, self.weights).to(self._device)
+        tags = prefix_tags(context.tokens, self.weights).to(self._device)
         tables, stop = self._tables(context.block_ids), len(context.tokens)
         return sum(
-            layer.values.count_wrong_words(tables[layer.group], marks, layer.first_read(context), stop)
+            layer.values.count_wrong_words(tables[layer.group], tags, layer.first_read(context), stop)
             for layer in self._layers
         )
 
     def _write(self, sequence: _Sequence, start: int, stop: int) -> int:
-        marks = prefix_marks(sequence.tokens[:stop], self.weights)
-        tables, device_marks = self._tables(sequence.block_ids), marks.to(self._device)
+        tags = prefix_tags(sequence.tokens[:stop], self.weights)
+        tables, device_tags = self._tables(sequence.block_ids), tags.to(self._device)
         for layer in self._layers:
-            layer.values.write(tables[layer.group], device_marks, start, stop)
-        return next_token(marks)
+            layer.values.write(tables[layer.group], device_tags, start, stop)
+        return next_token(tags)
 
     def _tables(self, block_ids: list[list[int]]) -> list[torch.Tensor]:
         return [torch.tensor(ids, dtype=torch.int64, device=self._device) for ids in block_ids]

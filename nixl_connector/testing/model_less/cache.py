@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,8 @@ import torch
 from nixl_connector.handoff.commands import Tables
 from nixl_connector.layout.geometry import Field, Kind, RankGeometry
 from nixl_connector.testing.reference import Places, places
+from nixl_connector.testing.tags import mix
 
-Words = np.ndarray[Any, np.dtype[np.uint64]]
 _EVERY_TOKEN = range(2**62)
 
 
@@ -41,7 +40,7 @@ class Cache:
         return sum(_count(runs.index_select(0, index) != tags) for runs, index, tags in self._tagged(stretch))
 
     def take(self, stretch: Stretch) -> tuple[int, int]:
-        """Poison the runs that hold their tags, leaving strays. Returns their bytes, and those of all."""
+        """Poison the runs that hold their tags. Returns the bytes in those runs, and in the whole stretch."""
         right_bytes = all_bytes = 0
         for runs, index, tags in self._tagged(stretch):
             right = index[(runs.index_select(0, index) == tags).all(dim=1)]
@@ -60,7 +59,7 @@ class Cache:
         return changed
 
     def wipe_all(self) -> int:
-        """As `wipe`, for every byte: the padding and the null block too."""
+        """Poison every byte, the padding and the null block too. Returns how many that changed."""
         changed = sum(_count(region != self._poison) for region in self.regions)
         for region in self.regions:
             region.fill_(self._poison)
@@ -83,16 +82,9 @@ class Cache:
 def _tags(seed: int, field: Field, found: Places) -> torch.Tensor:
     run = np.full(len(found.token), seed << 32 | zlib.crc32(field.name.encode()), np.uint64)
     for coordinate in (found.token, found.head, found.row):
-        run = _mix(run) + coordinate.astype(np.uint64)
-    words = _mix(_mix(run)[:, None] + np.arange(-(-field.row_bytes // 8), dtype=np.uint64))
+        run = mix(run) + coordinate.astype(np.uint64)
+    words = mix(mix(run)[:, None] + np.arange(-(-field.row_bytes // 8), dtype=np.uint64))
     return torch.from_numpy(np.ascontiguousarray(words.view(np.uint8)[:, : field.row_bytes]))
-
-
-def _mix(words: Words) -> Words:
-    """Every bit of the result depends on every bit of the input."""
-    for _ in range(2):
-        words = (words ^ words >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-    return words ^ words >> np.uint64(32)
 
 
 def _count(flags: torch.Tensor) -> int:

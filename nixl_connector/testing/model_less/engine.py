@@ -1,5 +1,6 @@
 """An engine with no model. It drives the same scheduler core, control thread and agents as vLLM does."""
 
+import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ import torch
 
 from nixl_connector.config import SideChannelConfig, read_settings
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.commands import Tables
+from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
@@ -18,8 +19,8 @@ from nixl_connector.handoff.ticket import Ticket, write_ticket
 from nixl_connector.layout.geometry import Group, Kind
 from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.testing.model_less.cache import Cache, Stretch
-from nixl_connector.testing.model_less.pool import Pool, blocks_of
 from nixl_connector.testing.model_less.records import Params, Request, Result, Spec, State
+from nixl_connector.testing.pool import Pool
 from nixl_connector.transport.control.thread import ControlThread
 from nixl_connector.transport.worker.agent import WorkerAgent
 from nixl_connector.trust import Address, Trust
@@ -47,7 +48,7 @@ class _Load:
 
 
 class ModelLessEngine:
-    """For one thread, which calls `step` whenever `on_news` has been called."""
+    """Prefills and loads tagged KV. One thread drives it, and calls `step` after each call of `on_news`."""
 
     def __init__(
         self,
@@ -79,8 +80,10 @@ class ModelLessEngine:
             )
             started.callback(self.control_thread.stop)
             self.stop = started.pop_all().close
-        self._pool = Pool(spec.ranks[0], scattered=spec.scattered, on_free=self._wipe)
-        self._num_blocks = spec.ranks[0].num_blocks
+        blocks = list(range(NULL_BLOCK + 1, spec.ranks[0].num_blocks))
+        if spec.scattered:
+            random.Random(len(blocks)).shuffle(blocks)
+        self._pool = Pool(blocks, on_free=self._wipe)
         self._core = SchedulerCore(
             self.control_thread,
             self._pool,
@@ -100,8 +103,8 @@ class ModelLessEngine:
         """Compute the prompt up to `computed`. Returns the ticket at its end, unless there is no room."""
         held = request.tokens - self._core.kept_back_tokens
         if request.id not in self._prefills:
-            if (tables := self._pool.allocate(request.tokens)) is None:
-                self._core.saves.make_room(self._pool.blocks_for(request.tokens))
+            if (tables := self._allocate(request.tokens)) is None:
+                self._core.saves.make_room(sum(self._table_lengths(request.tokens)))
                 return None
             self._prefills[request.id] = _Prefill(tables, self._core.offer(request.id, request.prompt))
         prefill, done = self._prefills[request.id], computed == request.tokens
@@ -145,7 +148,7 @@ class ModelLessEngine:
             assert load.tables is not None
             if result is LoadResult.LOADED and not load.aborted:
                 self._results.append(self._check(self._loads.pop(request_id), load.tables))
-            self._pool.unpin(blocks_of(load.tables))
+            self._pool.release(_blocks_of(load.tables))
             load.tables = None
         for load in [load for load in self._loads.values() if load.tables is None]:
             self._schedule(load)
@@ -161,7 +164,7 @@ class ModelLessEngine:
         return not any(c.count_wrong(Stretch(load.request.seed, load.tables, early)) for c in self._caches)
 
     def state(self, *, audit: bool = False) -> State:
-        """With `audit`, a cache that holds nothing is searched for strays from end to end."""
+        """Step and report. With `audit`, also search the whole cache for stray writes, if it is unused."""
         self.step()
         if audit and not self._pool.used_blocks:
             self._stray_bytes += sum(cache.wipe_all() for cache in self._caches)
@@ -177,15 +180,15 @@ class ModelLessEngine:
 
     def _finish_prefill(self, request_id: str, *, completed: bool) -> Ticket | None:
         ticket = self._core.finish(request_id, completed=completed)
-        self._pool.unpin(blocks_of(self._prefills.pop(request_id).tables))
+        self._pool.release(_blocks_of(self._prefills.pop(request_id).tables))
         return ticket
 
     def _schedule(self, load: _Load) -> None:
         tokens = self._core.match(load.request.id, load.request.tokens, load.start, time.monotonic())
         if tokens == 0:
             self._give_up(load)
-        elif tokens is not None and (tables := self._pool.allocate(load.start + tokens)) is not None:
-            self._stray_bytes += self._wipe(blocks_of(tables))  # Written while they were free.
+        elif tokens is not None and (tables := self._allocate(load.start + tokens)) is not None:
+            self._stray_bytes += self._wipe(_blocks_of(tables))  # Written while they were free.
             load.tables, load.end = tables, load.start + tokens
             self._core.load(load.request.id, tokens, tables, starts={})
 
@@ -209,31 +212,46 @@ class ModelLessEngine:
             right, total = cache.take(Stretch(load.request.seed, tables, wanted))
             right_bytes += right + cache.take(Stretch(load.request.seed, tables, tails))[0]
             wrong_bytes += total - right
-        changed_bytes = self._wipe(blocks_of(tables))
+        changed_bytes = self._wipe(_blocks_of(tables))
         self._stray_bytes += 0 if wrong_bytes else changed_bytes
         return Result(load.request.id, load.end - load.start, right_bytes, wrong_bytes)
+
+    def _table_lengths(self, tokens: int) -> list[int]:
+        return [1 if g.kind is Kind.STATE else -(-tokens // g.block_tokens) for g in self._groups]
+
+    def _allocate(self, tokens: int) -> Tables | None:
+        if sum(lengths := self._table_lengths(tokens)) > len(self._pool.free):
+            return None
+        return [[self._pool.allocate() for _ in range(length)] for length in lengths]
 
     def _wipe(self, blocks: Sequence[int]) -> int:
         return sum(cache.wipe(blocks) for cache in self._caches)
 
     def _end_step(self) -> None:
-        saves, recvs = self._core.end_step(self._num_blocks - 1 - self._pool.used_blocks, is_empty=False)
+        saves, recvs = self._core.end_step(len(self._pool.free), is_empty=False)
         if fences := [save.fence for save in saves] + [recv.fence for recv in recvs]:
             for agent in self.agents:
                 agent.fence(fences)
 
 
 def device_name(device: str) -> str:
-    """As the driver gives it, so that a result says what it ran on."""
+    """Return the device's name as its driver gives it, so that a result says what it ran on."""
     return torch.cuda.get_device_name(0) if device == "cuda" else "host memory"
 
 
 def _wanted(group: Group, load: _Load) -> range:
-    """Worked out here, not asked of the planner. A window starts with the block that has its oldest token."""
+    """Return the tokens that a load must bring, worked out independently of the planner.
+
+    A window starts with the block that has its oldest token.
+    """
     if group.kind is Kind.STATE:
         return range(load.end - 1, load.end)
     oldest = load.end - group.window_tokens + 1 if group.kind is Kind.WINDOW else 0
     return range(max(load.start, oldest - oldest % group.block_tokens), load.end)
+
+
+def _blocks_of(tables: Tables) -> list[int]:
+    return [block for table in tables for block in table]
 
 
 def _block_end(group: Group, tokens: int) -> int:
@@ -241,5 +259,5 @@ def _block_end(group: Group, tokens: int) -> int:
 
 
 def _place(device: str, rank: int) -> torch.device:
-    """Targets count from the last GPU down, so that on one host the KV has to cross."""
+    """Pick a rank's device. Targets count from the last GPU down, so that KV crosses between GPUs."""
     return torch.device("cuda", rank % torch.cuda.device_count()) if device == "cuda" else torch.device("cpu")

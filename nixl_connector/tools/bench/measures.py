@@ -38,15 +38,15 @@ def time_cells(hosts: Hosts, contender: str, cells: Sequence[Cell], repeats: int
 def time_raw_writes(hosts: Hosts, cells: Sequence[Cell], repeats: int) -> Iterator[Timing]:
     """Times one write of each cell's size, for cells that share a link."""
     sizes = sorted({cell.wave_bytes for cell in cells})
-    marks = itertools.count(1)
+    tags = itertools.count(1)
     with hosts.processes("raw", cells[0].link) as pair:
         pair.prefiller.call("start", sizes[-1], hosts.device, True)
         pair.prefiller.call("connect", *pair.decoder.call("start", sizes[-1], hosts.device, False))
 
         def write(size_bytes: int) -> float:
-            mark = next(marks)
-            elapsed_s = float(pair.prefiller.call("write", size_bytes, mark))
-            pair.decoder.call("check", size_bytes, mark)
+            tag = next(tags)
+            elapsed_s = float(pair.prefiller.call("write", size_bytes, tag))
+            pair.decoder.call("check", size_bytes, tag)
             return elapsed_s
 
         write(sizes[-1])

@@ -44,8 +44,8 @@ class RawSide(Service):
         self._peer = self._agent.add_remote_agent(metadata)
         self._peer_address = address
 
-    def write(self, size_bytes: int, mark: int) -> float:
-        self._words[: size_bytes // 8] = mark
+    def write(self, size_bytes: int, tag: int) -> float:
+        self._words[: size_bytes // 8] = tag
         if self._words.is_cuda:
             torch.cuda.synchronize()
         source, target = (
@@ -63,6 +63,6 @@ class RawSide(Service):
         self._agent.release_xfer_handle(handle)
         return elapsed_s
 
-    def check(self, size_bytes: int, mark: int) -> None:
-        if [int(word) for word in self._words[: size_bytes // 8].aminmax()] != [mark, mark]:
+    def check(self, size_bytes: int, tag: int) -> None:
+        if [int(word) for word in self._words[: size_bytes // 8].aminmax()] != [tag, tag]:
             raise ValueError("wrong bytes arrived")

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
 from nixl_connector.engine import patches
 from nixl_connector.testing.harness.forward import Forward
-from nixl_connector.testing.harness.values import next_token, prefix_marks
+from nixl_connector.testing.harness.values import next_token, prefix_tags
 from tests.with_vllm.harnesses import harness
 
 PLACEHOLDER = 7
@@ -59,7 +59,7 @@ def as_seen(tokens, images):
 def right_answer(job):
     tokens = as_seen(job.request.prompt_token_ids, job.request.mm_features)
     for _ in range(job.request.max_tokens):
-        tokens.append(next_token(prefix_marks(tokens, 0)))
+        tokens.append(next_token(prefix_tags(tokens, 0)))
     return tokens[job.request.num_prompt_tokens :]
 
 
