@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from nixl_connector.engine import next_token, patches, prometheus
-from nixl_connector.engine.cached_kv import VllmCachedKV, adapter_of
 from nixl_connector.engine.kv_cache import describe, fingerprint
 from nixl_connector.engine.kv_cache.specs import free_unread_blocks
-from nixl_connector.engine.lifecycle import EngineLifecycle
+from nixl_connector.engine.lifecycle import EngineLifecycle, VllmCachedKV, adapter_of
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
-from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.vllm_types import (
     KVCacheBlock,
@@ -25,7 +25,7 @@ from nixl_connector.engine.vllm_types import (
     SchedulerOutput,
 )
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.names import Media, Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -35,6 +35,7 @@ from nixl_connector.log import log
 from nixl_connector.transport.control.thread import ControlThread
 
 _BlockIds = Sequence[Sequence[int]]  # By cache group.
+_EMBEDDED = -1  # In place of a token id.
 
 
 class NixlConnectorScheduler:
@@ -293,6 +294,24 @@ class NixlConnectorScheduler:
         # A drafter still runs when its step's output is out, and zeroing is queued behind the step in flight.
         is_touched = self._has_drafter or self._kv_cache_config.needs_kv_cache_zeroing
         return not is_touched and self._engine.frees_only_idle_blocks
+
+
+def prompt_of(request: Request, *, with_output: bool = False) -> Prompt:
+    """The request's tokens, media, salt and adapter. The control thread hashes them later."""
+    token_ids, embeddings = request.prompt_token_ids or [], None
+    if request.prompt_embeds is not None:
+        is_id = request.prompt_is_token_ids or [False] * request.num_prompt_tokens
+        token_ids = [token_ids[at] if given else _EMBEDDED for at, given in enumerate(is_id)]
+        embeddings = request.prompt_embeds.contiguous().view(torch.uint8).numpy().reshape(-1).data
+    if with_output:
+        token_ids = [*token_ids, *request.output_token_ids]
+    lora = request.lora_request
+    scope = (request.cache_salt, *((lora.lora_name, lora.lora_path) if lora else ()))
+    media = tuple(
+        Media(item.identifier, item.mm_position.offset, item.mm_position.length)
+        for item in request.mm_features
+    )
+    return Prompt(token_ids, scope, media, embeddings)
 
 
 def _first_new_token(blocks: Sequence[KVCacheBlock], block_tokens: int, local_tokens: int) -> int:
