@@ -2,11 +2,13 @@
 
 import gc
 import os
+import time
 from contextlib import contextmanager
 from functools import cache
 
 from nixl_connector.handoff import commands
-from nixl_connector.testing.harness.options import PREFILL_LEG, HarnessOptions
+from nixl_connector.testing.harness.options import IDLE_STEP_SLEEP_S, PREFILL_LEG, HarnessOptions
+from nixl_connector.tools.host import free_port
 
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
@@ -23,15 +25,19 @@ def harness_class():
 
 
 def harness(role, extra=(), **options):
-    return harness_class()(
-        HarnessOptions(role, extra_config={"staging_bytes": "4MiB", **dict(extra)}, **options)
-    )
+    extra_config = {"staging_bytes": "4MiB", **dict(extra)}
+    return harness_class()(HarnessOptions(role, extra_config=extra_config, **{"port": free_port()} | options))
 
 
-def run_until(done, *harnesses, **options):
-    from nixl_connector.testing.harness import engine
-
-    engine.run_until(done, *harnesses, **options)
+def run_until(done, *harnesses, timeout_s=30.0):
+    """Steps the harnesses in turn, at the pace of vLLM's loop, until `done()` is true."""
+    deadline = time.monotonic() + timeout_s
+    while not done():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the engines did not get there in {timeout_s:g} s")
+        ran_forward = [harness.step() for harness in harnesses]
+        if not any(ran_forward):
+            time.sleep(IDLE_STEP_SLEEP_S)
 
 
 def finish(job, *harnesses):
@@ -50,7 +56,7 @@ def hand_off(p, d, prompt, **fields):
 
 def early_ticket(p):
     """What a router that sends both legs at once gives the decoder."""
-    return {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": p.port}
+    return {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": p.options.port}
 
 
 def outcome(job):

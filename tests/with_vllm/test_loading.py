@@ -276,7 +276,7 @@ def test_a_slow_link_is_warned_of_and_each_load_has_a_debug_line(start, caplog_v
     p, d = start("kv_producer"), start("kv_consumer", {"min_bandwidth_gbps": 100_000})
     hand_off(p, d, range(100), name="first\nforged line")
     assert re.search(
-        rf"Slow link to 127.0.0.1:{p.port}: .* Gbit/s .* below min_bandwidth_gbps", caplog_vllm.text
+        rf"Slow link to 127.0.0.1:{p.options.port}: .* Gbit/s .* below min_bandwidth_gbps", caplog_vllm.text
     )
     times = r"queue [\d.]+ ms, wire [\d.]+ ms, exposed [\d.]+ ms"
     assert re.search(

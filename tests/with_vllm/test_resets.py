@@ -253,7 +253,10 @@ def test_memory_that_a_frozen_peer_may_write_is_not_released(start, monkeypatch)
     monkeypatch.setattr("nixl_connector.engine.lifecycle.DRAIN_BEFORE_SLEEP_S", 0.1)
     p, d = start("kv_producer"), start("kv_consumer")
     allow_sleep(d)
-    with frozen_in_mid_load(p, d) as job, pytest.raises(RuntimeError, match=f":{p.port} may still write"):
+    with (
+        frozen_in_mid_load(p, d) as job,
+        pytest.raises(RuntimeError, match=f":{p.options.port} may still write"),
+    ):
         d.core.sleep(1, "keep")
     run_until(lambda: "asks" not in leftovers(d), p)
     d.core.sleep(1, "keep")

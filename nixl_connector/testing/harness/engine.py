@@ -5,10 +5,9 @@ import os
 import queue
 import random
 import tempfile
-import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,12 +21,8 @@ from vllm.v1.request import Request
 
 from nixl_connector.testing.harness.config import build_config
 from nixl_connector.testing.harness.executor import HarnessExecutor
-from nixl_connector.testing.harness.options import PREFILL_LEG, HarnessOptions
+from nixl_connector.testing.harness.options import HarnessOptions
 from nixl_connector.testing.harness.worker import Controls, Worker
-from nixl_connector.tools.host import free_port
-
-# What vLLM's loop sleeps after a step without a forward pass.
-IDLE_STEP_SLEEP_S = 0.001
 
 
 @dataclass
@@ -69,14 +64,13 @@ class Harness:
 
     def __init__(self, options: HarnessOptions) -> None:
         self.options = options
-        self.port = options.port or free_port()
         self.controls = Controls()
         self.connector_stats: list[dict[str, Any]] = []  # As the API server would get them.
         self._jobs: dict[str, Job] = {}
         self._stepping = False
         side_channel = {
             "VLLM_NIXL_SIDE_CHANNEL_HOST": options.host,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.port),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(options.port),
         }
         # An engine that has its process to itself ends its start by freezing environment and heap.
         shared_process = mock.patch.multiple(
@@ -213,24 +207,3 @@ class Harness:
             if output.finished:
                 job.finish_reason, job.ticket = str(output.finish_reason), output.kv_transfer_params
                 del self._jobs[output.request_id]
-
-
-def run_until(done: Callable[[], object], *harnesses: Harness, timeout_s: float = 30.0) -> None:
-    """Steps the harnesses in turn, at the pace of vLLM's loop, until `done()` is true."""
-    deadline = time.monotonic() + timeout_s
-    while not done():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"the engines did not get there in {timeout_s:g} s")
-        ran_forward = [harness.step() for harness in harnesses]
-        if not any(ran_forward):
-            time.sleep(IDLE_STEP_SLEEP_S)
-
-
-def hand_off(prefiller: Harness, decoder: Harness, prompt: Sequence[int], max_tokens: int = 1) -> Job:
-    """Runs both legs as a sequential router does, and returns the finished decode leg."""
-    name = uuid.uuid4().hex
-    prefill = prefiller.add(prompt, PREFILL_LEG, name=name)
-    run_until(lambda: prefill.finished, prefiller, decoder)
-    decode = decoder.add(prompt, prefill.ticket, name=name, max_tokens=max_tokens)
-    run_until(lambda: decode.finished, prefiller, decoder)
-    return decode

@@ -229,12 +229,12 @@ def _attention_backend(options: HarnessOptions) -> Any:
         "get_supported_kernel_block_sizes": [options.kernel_block_size or MultipleOf(1)],
     }
     methods = {name: staticmethod(lambda *_, _answer=value, **__: _answer) for name, value in answers.items()}
-    return type("RigBackend", (AttentionBackend,), methods)
+    return type("HarnessBackend", (AttentionBackend,), methods)
 
 
 def _attention_layer(backend: Any) -> Any:
     """Connectors find the backend by asking the model's attention layers."""
     members = {"get_attn_backend": lambda _: backend, "kv_sharing_target_layer_name": None}
-    layer_class: Any = type("RigAttention", (AttentionLayerBase,), members)
+    layer_class: Any = type("HarnessAttention", (AttentionLayerBase,), members)
     layer_class.__abstractmethods__ = frozenset()
     return layer_class()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from nixl_connector.testing.harness.options import Model
+from nixl_connector.values import MIB
 
-MIB = 2**20
 BLOCK_SIZE = 16
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from rich.console import Console
 
 from nixl_connector.errors import CommandError
@@ -18,8 +19,9 @@ from nixl_connector.tools.bench import agent, cells, report
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.bench.runner import LOG_FILE, SECTIONS, Plan, run_plan
-from nixl_connector.tools.host import installed_version, visible_gpus
+from nixl_connector.tools.host import installed_version, is_cpu_build, visible_gpus
 from nixl_connector.tools.rpc import RemoteError
+from nixl_connector.values import MIB
 
 EXAMPLES = """\
   nixl-connector bench                                  a few cells, in about a minute
@@ -94,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
         return _publish(load(path), args.output or path.parent, args.markdown, console)
     if (vllm_version := installed_version("vllm")) is None:
         raise CommandError("the benchmark drives vLLM. Install nixl-connector where vLLM is installed.")
-    cpu_build = "cpu" in vllm_version.partition("+")[2]
+    cpu_build = is_cpu_build(vllm_version)
     if args.device == "cuda" and (cpu_build or not visible_gpus()):
         raise CommandError(
             "--device cuda needs a GPU and a CUDA build of vLLM. Leave it out to use host memory."
@@ -127,10 +129,10 @@ def make_plan(args: argparse.Namespace) -> Plan:
             raise CommandError("the engines section shapes a link on one host. Run it without --peer.")
         chosen["sections"].remove("engines")
     axes = (chosen[name] for name in ("geometries", "links", "tokens", "concurrency", "blocks"))
-    matrix = cells.matrix(args.wave_mib * cells.MIB, *axes)
+    matrix = cells.matrix(args.wave_mib * MIB, *axes)
     largest = max(matrix, key=lambda cell: cell.wave_bytes)
     needed_bytes = largest.wave_bytes * (1 if args.peer else 2)
-    if args.device == "cpu" and needed_bytes > (free_bytes := _available_memory_bytes()):
+    if args.device == "cpu" and needed_bytes > (free_bytes := psutil.virtual_memory().available):
         raise CommandError(
             f"the caches for {largest} take {needed_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} GiB "
             "are free. Lower --tokens or --wave-mib."
@@ -164,8 +166,3 @@ def _make_folder(folder: Path) -> None:
         raise CommandError(
             f"cannot make the folder {folder}: {error.strerror}. Give another --output."
         ) from None
-
-
-def _available_memory_bytes() -> int:
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return 1024 * int(fields["MemAvailable"].split()[0])

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from nixl_connector.testing.harness.config import build_config
-from nixl_connector.testing.harness.engine import IDLE_STEP_SLEEP_S, Harness, Job
+from nixl_connector.testing.harness.engine import Harness, Job
 from nixl_connector.testing.harness.executor import HarnessExecutor
-from nixl_connector.testing.harness.options import PREFILL_LEG, VOCAB_SIZE, HarnessOptions
+from nixl_connector.testing.harness.options import IDLE_STEP_SLEEP_S, PREFILL_LEG, VOCAB_SIZE, HarnessOptions
 from nixl_connector.tools.bench.cells import GEOMETRIES, Cell
 from nixl_connector.tools.bench.hook_timer import HookTimer
+from nixl_connector.tools.host import free_port
 from nixl_connector.tools.rpc import Service
 
 WAVE_TIMEOUT_S = 120
@@ -77,7 +79,7 @@ class EngineSide(Service):
 
             make_progress_event_driven()
         self._resident_at_start = _resident_bytes()
-        self._harness = Harness(options)
+        self._harness = Harness(replace(options, port=free_port()))
         self.harness.controls.check = False
         self.harness.controls.write = options.role == "kv_producer"
         # vLLM's own first steps are slow, and should not count against a first hand-off.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from nixl_connector.tools.bench.cells import BLOCK_SIZE, MIB, OURS, RAW, Cell, runs_of, whole_cell
+from nixl_connector.tools.bench.cells import BLOCK_SIZE, OURS, RAW, Cell, runs_of, whole_cell
 from nixl_connector.tools.bench.hosts import Hosts
 from nixl_connector.tools.bench.results import Timing
+from nixl_connector.values import MIB
 
 IDLE_WINDOW_S = 2.0
 BUSY_STEP_S = 0.25

@@ -5,8 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from nixl_connector.tools.bench.cells import CONTENDERS, MIB, OURS, RAW, Cell
+from nixl_connector.tools.bench.cells import CONTENDERS, OURS, RAW, Cell
 from nixl_connector.tools.bench.results import Results, Row, Timeline, by_cell
+from nixl_connector.values import MIB
 
 COLOURS = {
     OURS: "#0072b2",

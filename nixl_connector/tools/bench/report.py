@@ -1,19 +1,15 @@
 """Results as tables, for a terminal or as Markdown."""
 
+import io
 import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from nixl_connector.tools.bench.cells import (
-    CONTENDERS,
-    EVENT_DRIVEN_PEERS,
-    MIB,
-    OURS,
-    RAW,
-    SHIPPED_PEERS,
-    Cell,
-)
+import rich.table
+from rich.console import Console
+
+from nixl_connector.tools.bench.cells import CONTENDERS, EVENT_DRIVEN_PEERS, OURS, RAW, SHIPPED_PEERS, Cell
 from nixl_connector.tools.bench.results import (
     FABRIC_DESCRIPTOR_S,
     Results,
@@ -23,6 +19,7 @@ from nixl_connector.tools.bench.results import (
     speed_up,
     speed_ups,
 )
+from nixl_connector.values import MIB
 
 FABRICS_GBIT_PER_S = (100, 400)
 RAW_SHARE_FROM_BYTES = 32 * MIB
@@ -66,11 +63,16 @@ class Table:
 
 
 def as_text(results: Results) -> str:
-    parts = []
+    # Wider than any row, since rich would cut figures short to fit a terminal.
+    console = Console(file=io.StringIO(), record=True, width=10_000, markup=False, emoji=False)
     for table in tables(results):
-        lines = ["  ".join(row).rstrip() for row in _aligned(table)]
-        parts.append("\n".join([table.title, *textwrap.wrap(table.note, 110), "", *lines]))
-    return "\n" + "\n\n".join(parts)
+        grid = rich.table.Table(box=None, pad_edge=False)
+        for index, name in enumerate(table.header):
+            grid.add_column(name, justify="left" if index < table.text_columns else "right")
+        for row in table.rows:
+            grid.add_row(*row)
+        console.print("", table.title, *textwrap.wrap(table.note, 110), "", grid, sep="\n")
+    return "\n".join(map(str.rstrip, console.export_text().splitlines()))
 
 
 def as_markdown(results: Results) -> str:
@@ -211,18 +213,6 @@ def _number(value: float | None) -> str:
 
 def _ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
-
-
-def _aligned(table: Table) -> list[list[str]]:
-    rows = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        [
-            text.ljust(width) if index < table.text_columns else text.rjust(width)
-            for index, (text, width) in enumerate(zip(row, widths, strict=True))
-        ]
-        for row in rows
-    ]
 
 
 def _escaped(text: str) -> str:

@@ -17,7 +17,7 @@ from nixl_connector.tools.rpc import RemoteError
 from nixl_connector.trust import Address
 
 SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines")
-LOG_FILE = "harness.log"
+LOG_FILE = "rigs.log"  # Of the harnesses. Users' scripts may collect it by this name.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 import pytest
 
 from nixl_connector.tools.bench import cells
-from nixl_connector.tools.bench.cells import MIB, whole_cell
+from nixl_connector.tools.bench.cells import whole_cell
+from nixl_connector.values import MIB
 
 
 def whole_matrix(limit_mib):

@@ -61,6 +61,14 @@ def test_the_estimate_is_labelled_and_bound_by_the_wire_or_by_posting(results):
     assert fabric_estimate_s(10**9, 1, 100) == pytest.approx(0.08)
 
 
+def test_text_keeps_each_row_whole_on_a_narrow_terminal(results, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    results.failures.append(failure := "[red]lost[/red] :smile: " + "and more " * 30 + "text")
+    lines = report.as_text(results).splitlines()
+    assert failure in lines
+    assert table(results, "Descriptors").rows[0] in [line.split() for line in lines]
+
+
 def test_markdown_keeps_text_inside_its_cell(results):
     assert "| command | bench --output 'a\\|b' |" in report.as_markdown(results).splitlines()
 
