@@ -110,7 +110,7 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        return describe.travelling_groups(self._kv_cache_config)
+        return describe.travelling_group_ids(self._kv_cache_config)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int

@@ -29,7 +29,7 @@ from nixl_connector.handoff.names import Media, Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult
 from nixl_connector.handoff.scheduler.weights import Weights
-from nixl_connector.handoff.ticket import is_set, write_ticket
+from nixl_connector.handoff.ticket import NO_HOLD, is_set, write_ticket
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.log import log
 from nixl_connector.transport.control.thread import ControlThread
@@ -53,7 +53,7 @@ class NixlConnectorScheduler:
         self._setup, self._engine = setup, engine
         prometheus.warn_if_unexported()
         all_groups = describe.describe_groups(vllm_config, kv_cache_config)
-        self._groups = {index: all_groups[index] for index in describe.travelling_groups(kv_cache_config)}
+        self._groups = {index: all_groups[index] for index in describe.travelling_group_ids(kv_cache_config)}
         self._tables = partial(describe.block_tables, all_groups, kv_cache_config)
         self._has_drafter = fingerprint.drafting(vllm_config) is not None
         self._lookahead_tokens = fingerprint.lookahead_tokens(vllm_config)
@@ -160,7 +160,7 @@ class NixlConnectorScheduler:
         ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)
         is_prefill = was_saving or is_set(request.kv_transfer_params, "do_remote_decode")
         if ticket is None and completed and is_prefill:
-            ticket = self.core.ticket("none", 0, len(request.mm_features))  # Routers expect one all the same.
+            ticket = self.core.ticket(NO_HOLD, 0, len(request.mm_features))  # Routers expect one anyway.
         if ticket is None:
             return None
         return write_ticket(

@@ -50,11 +50,11 @@ class SaveBlocks(Struct, frozen=True):
 
 
 class KeepHold(Struct, frozen=True):
-    """The request has finished. Its hold lasts this long, unless a peer renews it."""
+    """The request has finished. Its hold lasts for `keep_s`, or for as long as it has a lease."""
 
     hold: str
-    lease_s: float
-    is_optional: bool = False  # A kept conversation, which can be evicted even while it is renewed.
+    keep_s: float
+    is_optional: bool = False  # A kept conversation, which can be evicted even while it has a lease.
 
 
 class RevokeHold(Struct, frozen=True):
@@ -65,7 +65,7 @@ class RevokeHold(Struct, frozen=True):
 
 
 class EvictHolds(Struct, frozen=True):
-    """Evict holds until they pin no more than this. As it is a level, a repeat evicts nothing further."""
+    """Evict holds until they pin at most `down_to_blocks`. Repeating the command evicts no more."""
 
     down_to_blocks: int
 
@@ -92,7 +92,7 @@ class LoadBlocks(Struct, frozen=True):
     start: int
     end: int
     tables: Tables
-    starts: dict[int, int] = field(default_factory=dict)  # Of groups whose empty blocks start elsewhere.
+    starts: dict[int, int] = field(default_factory=dict)  # The first token by group, if not `start`.
 
 
 class CancelAsk(Struct, frozen=True):

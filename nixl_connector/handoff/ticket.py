@@ -1,6 +1,6 @@
 """The ticket: the `kv_transfer_params` that one engine returns and a router hands to the next.
 
-It only says where to ask. Clients can write anything here, so nothing in it sizes, names or locates KV.
+It only says where to ask. Clients can write anything here, so nothing in it proves what the KV is.
 """
 
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from nixl_connector.trust import MAX_PORT, Address, parse_host
 
 # Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
 _ID_PREFIX = "nc1."
+NO_HOLD = "none"  # In place of a hold's id, where a prefill leg has left nothing to hand over.
 _MAX_TEXT_CHARS = 256
 _MAX_TOKENS = 2**31
 
@@ -26,8 +27,8 @@ class Ticket:
     media: int = 0  # How many items that prompt had.
 
     @property
-    def concurrent(self) -> bool:
-        """Whether the peer may not have seen its leg of the request yet."""
+    def is_early(self) -> bool:
+        """Whether the router wrote it, so that the source may not have seen its leg of the request yet."""
         return not self.hold
 
     def finds_media_missing(self, prompt: Prompt) -> bool:

@@ -111,7 +111,7 @@ def aborted_loads_are_not_reported(real):
 
 
 def holds_never_expire(real):
-    return lambda as_source, keep, now: real(as_source, replace(keep, lease_s=1e9), now)
+    return lambda as_source, keep, now: real(as_source, replace(keep, keep_s=1e9), now)
 
 
 def loads_never_time_out(_):

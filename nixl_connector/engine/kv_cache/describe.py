@@ -21,7 +21,7 @@ def describe_groups(vllm_config: Any, kv_cache_config: KVCacheConfig) -> tuple[G
     if not kv_cache_config.kv_cache_groups:
         raise SetupError("This model keeps no KV cache to hand off. Serve it without --kv-transfer-config.")
 
-    travelling = travelling_groups(kv_cache_config)
+    travelling = travelling_group_ids(kv_cache_config)
     for index in travelling:
         _require_known(kv_cache_config.kv_cache_groups[index])
     shards = vllm_config.parallel_config.decode_context_parallel_size
@@ -35,7 +35,7 @@ def describe_groups(vllm_config: Any, kv_cache_config: KVCacheConfig) -> tuple[G
     )
 
 
-def travelling_groups(kv_cache_config: KVCacheConfig) -> tuple[int, ...]:
+def travelling_group_ids(kv_cache_config: KVCacheConfig) -> tuple[int, ...]:
     """The groups whose bytes are handed off. The others have no fields and empty block tables."""
     return tuple(
         index
@@ -98,7 +98,7 @@ def block_tables(
     without the checkpoints before it and the speculative slots after it.
     """
     tables: list[list[int]] = [[] for _ in groups]
-    for index in travelling_groups(kv_cache_config):
+    for index in travelling_group_ids(kv_cache_config):
         end = -(-num_tokens // groups[index].block_tokens)
         start = max(end - 1, 0) if groups[index].kind is Kind.STATE else 0
         tables[index] = list(block_ids[index][start:end])
@@ -173,7 +173,7 @@ def _fields(
 def _owning_layers(kv_cache_config: KVCacheConfig) -> Iterator[tuple[int, str, Any]]:
     """Yields the group index, name and spec of this worker's layers, but for any that shares another's KV."""
     owners = {name for tensor in kv_cache_config.kv_cache_tensors for name in tensor.layers}
-    for index in travelling_groups(kv_cache_config):
+    for index in travelling_group_ids(kv_cache_config):
         for name, spec in specs.cache_group(kv_cache_config.kv_cache_groups[index]).specs.items():
             if name in owners:
                 yield index, name, spec

@@ -19,13 +19,13 @@ LINGER_S = 0.5
 class HoldPhase(Enum):
     QUEUED = auto()  # Its request waits to be scheduled.
     SAVING = auto()
-    KEPT = auto()  # Its request has finished.
+    FINISHED = auto()  # Its request has finished, and the hold stays for a target to ask.
 
 
 HOLD_MOVES = {
     HoldPhase.QUEUED: {HoldPhase.SAVING},
-    HoldPhase.SAVING: {HoldPhase.SAVING, HoldPhase.KEPT},
-    HoldPhase.KEPT: set(),
+    HoldPhase.SAVING: {HoldPhase.SAVING, HoldPhase.FINISHED},
+    HoldPhase.FINISHED: set(),
 }
 
 
@@ -43,12 +43,12 @@ class Hold:
     is_optional: bool = False  # A kept conversation, which its target can do without.
     presented: bool = False  # Its ticket has come back, with another prompt.
     # Both count only while the hold is kept and has no lease.
-    unclaimed_since: float = 0.0
+    unleased_since: float = 0.0
     expires_at: float = float("inf")
 
     @property
-    def is_unclaimed(self) -> bool:
-        return self.phase is HoldPhase.KEPT and not self.leases
+    def is_unleased(self) -> bool:
+        return self.phase is HoldPhase.FINISHED and not self.leases
 
     def add_blocks(self, save: SaveBlocks) -> None:
         self.phase = move(HOLD_MOVES, self.phase, HoldPhase.SAVING)
@@ -61,9 +61,9 @@ class Hold:
     def make_ready(self, tokens: int) -> None:
         self.ready_tokens = max(self.ready_tokens, tokens)
 
-    def keep(self, lease_s: float, now: float, *, is_optional: bool) -> None:
-        self.phase = move(HOLD_MOVES, self.phase, HoldPhase.KEPT)
-        self.unclaimed_since, self.expires_at = now, now + lease_s
+    def keep(self, keep_s: float, now: float, *, is_optional: bool) -> None:
+        self.phase = move(HOLD_MOVES, self.phase, HoldPhase.FINISHED)
+        self.unleased_since, self.expires_at = now, now + keep_s
         self.is_optional = is_optional
 
     def add_lease(self, number: int) -> None:
@@ -72,9 +72,9 @@ class Hold:
     def remove_lease(self, number: int) -> None:
         self.leases.remove(number)
 
-    def await_next_ask(self, lease_s: float, now: float) -> None:
-        self.unclaimed_since = now
-        self.expires_at = max(self.expires_at, now + lease_s)
+    def await_next_ask(self, keep_s: float, now: float) -> None:
+        self.unleased_since = now
+        self.expires_at = max(self.expires_at, now + keep_s)
 
     def linger(self, now: float) -> None:
         self.presented = True

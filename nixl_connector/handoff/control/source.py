@@ -53,7 +53,7 @@ class Source:
 
     def keep_hold(self, command: commands.KeepHold, now: float) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
-            hold.keep(command.lease_s, now, is_optional=command.is_optional)
+            hold.keep(command.keep_s, now, is_optional=command.is_optional)
 
     def revoke_hold(self, command: commands.RevokeHold) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
@@ -63,8 +63,8 @@ class Source:
         """Release holds that nobody is waiting for, oldest first, once their grace period is over."""
         excess_blocks = sum(hold.block_count for hold in self.holds) - command.down_to_blocks
         asked_by = now - self._context.settings.kv_grace_period
-        spare = [hold for hold in self.holds if self._may_evict(hold) and hold.unclaimed_since <= asked_by]
-        for hold in sorted(spare, key=lambda hold: (bool(hold.leases), hold.unclaimed_since)):
+        spare = [hold for hold in self.holds if self._may_evict(hold) and hold.unleased_since <= asked_by]
+        for hold in sorted(spare, key=lambda hold: (bool(hold.leases), hold.unleased_since)):
             if excess_blocks <= 0:
                 break
             excess_blocks -= hold.block_count
@@ -75,7 +75,7 @@ class Source:
         # A kept conversation goes even while it is leased, unless it is being read. Otherwise two engines
         # could each be full of holds for requests that queue on the other, and neither would move.
         is_unread = all(self.leases[number].last_claim < 0 for number in hold.leases)
-        return hold.is_unclaimed or (hold.is_optional and is_unread)
+        return hold.is_unleased or (hold.is_optional and is_unread)
 
     # A target's messages.
 
@@ -205,7 +205,7 @@ class Source:
                 self._context.stats.add(Metric.EXPIRED)
                 self._fail(lease, Reason.EXPIRED, now)
         for hold in self.holds:
-            if hold.is_unclaimed and now >= hold.expires_at:
+            if hold.is_unleased and now >= hold.expires_at:
                 self._expire(hold, now)
         for target in self.targets:
             if now >= target.heard_at + max(SILENCE_S, settings.kv_lease_duration):

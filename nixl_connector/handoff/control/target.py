@@ -136,7 +136,7 @@ class Target:
         elif isinstance(answer, wire.Status):
             self._status(ask, answer, now)
         elif isinstance(answer, wire.Miss):
-            # With no ticket, the aborted request may be an earlier copy that the client has since resent.
+            # With an early ticket, the aborted request may be an earlier copy that the client has resent.
             may_be_anothers = not ask.announce.hold and ask.admitted is None
             if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
                 self._end(ask, now, AskOutcome.ASK_AGAIN)

@@ -55,7 +55,7 @@ class CachedKV(Protocol):
 
 
 class SaveFence(NamedTuple):
-    """A step completes some blocks. They are offered once every worker has passed this fence."""
+    """A step completes some blocks. They may be read once every worker has passed this fence."""
 
     fence: int
     cached: bool = False  # They were final before the step, and need not wait for its forward pass.
@@ -99,12 +99,13 @@ class SchedulerCore:
         self.saves = SaveSet(pins, self._post, self.stats, groups, lookahead_tokens, new_hold_id)
         self.recvs = RecvSet(pins, self._post, self.stats, weights)
         self.is_recurrent = any(group.kind is Kind.STATE for group in groups.values())
-        # The target computes the last token itself, to sample from it. A drafter's KV needs what follows.
+        # Not handed over: the prompt's last token, which the target samples from, or a drafter's lookahead.
         self.kept_back_tokens = max(1, lookahead_tokens)
         self._groups, self._settings, self._trust = groups, settings, trust
         self._receives, self._misses_fail = receives, misses_fail
         self._fence_numbers = itertools.count()
-        self._save_fences: list[SaveFence] = []  # For the next step's metadata, like the next.
+        # Both lists go into the next step's metadata.
+        self._save_fences: list[SaveFence] = []
         self._recv_fences: list[RecvFence] = []
         self._unplaced_tokens: int | None = None  # Of a request that was looked up but has got no blocks.
 
@@ -213,7 +214,7 @@ class SchedulerCore:
         *,
         cached: bool = False,
     ) -> None:
-        """After this step a request in the save set has so many tokens. With `cached`, it has them now."""
+        """Save the blocks that are final once `computed_tokens` are. With `cached`, they are a prefix hit."""
         fence = next(self._fence_numbers)
         if self.saves.save(request_id, computed_tokens, tables, self.weights.of(request_id, adapter), fence):
             self._save_fences.append(SaveFence(fence, cached))

@@ -24,7 +24,9 @@ _USUAL_BETWEEN_TURNS = (Reason.MISMATCH, Reason.EVICTED, Reason.EXPIRED, Reason.
 
 class LoadResult(Enum):
     LOADED = auto()
-    RECOMPUTE = auto()  # Free the blocks and look the request up again, under either failure policy.
+    # Free the blocks and look the request up again, under either failure policy. A request that will ask
+    # again gets this too, as does one that was aborted.
+    RECOMPUTE = auto()
     FAILED = auto()  # Answer the client with an error.
 
 
@@ -80,7 +82,7 @@ class Recv:
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
         # Waiting for the source's answer would cost a whole engine step. So the first attempt believes a
         # ticket whose length fits, and vLLM allocates at once. A wrong guess costs only another attempt.
-        fits = not self.ticket.concurrent and self.ticket.prompt_tokens == len(self.spec.prompt.token_ids)
+        fits = not self.ticket.is_early and self.ticket.prompt_tokens == len(self.spec.prompt.token_ids)
         self.tokens = self.spec.tokens if fits and not self.attempts else 0
         self.ask, self.blocks, self.is_put_off = ask, [], False
         self.attempts += 1

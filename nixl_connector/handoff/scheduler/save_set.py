@@ -1,7 +1,7 @@
 """The save set: the requests whose KV is to be handed over, and the blocks that are pinned for them.
 
 A block is saved once, in the step that completes it. Saving copies nothing: it pins the block and tells
-the control thread, which offers it as soon as every worker has finished that step.
+the control thread, which lets it be read as soon as every worker has finished that step.
 """
 
 from collections.abc import Callable
@@ -64,7 +64,7 @@ class SaveSet:
     def save(
         self, request_id: str, computed: int, tables: Callable[[int], Tables], weights: str, fence: int
     ) -> bool:
-        """Pin and offer the blocks that are final once `computed` tokens are. Returns whether any is new."""
+        """Pin the blocks that are final once `computed` tokens are. Returns whether any is new."""
         save = self.requests[request_id]
         start, end = save.saved_tokens, self._final_tokens(save, computed)
         if end <= start or save.hold not in self.pinned:
@@ -92,13 +92,13 @@ class SaveSet:
         self.add(request_id, save.prompt, save.tokens, save.final_at)
         return True
 
-    def remove(self, request_id: str, lease_s: float | None, *, is_optional: bool = False) -> Save | None:
-        """Take the request out. Its hold is kept if it is complete and gets a lease, and else revoked."""
+    def remove(self, request_id: str, keep_s: float | None, *, is_optional: bool = False) -> Save | None:
+        """Take the request out. A complete hold is kept for `keep_s`, if given. Any other is revoked."""
         save = self.requests.pop(request_id, None)
         if save is None:
             return None
-        if lease_s is not None and save.saved_tokens == save.tokens:
-            self._post(commands.KeepHold(save.hold, lease_s, is_optional))
+        if keep_s is not None and save.saved_tokens == save.tokens:
+            self._post(commands.KeepHold(save.hold, keep_s, is_optional))
         else:
             self._revoke(save.hold, Reason.ABORTED)
         return save

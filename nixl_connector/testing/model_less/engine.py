@@ -15,7 +15,7 @@ from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
-from nixl_connector.handoff.ticket import Ticket, write_ticket
+from nixl_connector.handoff.ticket import NO_HOLD, Ticket, write_ticket
 from nixl_connector.layout.geometry import Group, Kind
 from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.testing.model_less.cache import Cache, Stretch
@@ -124,7 +124,7 @@ class ModelLessEngine:
             self._end_step()
         if not done:
             return None
-        ticket = self._finish_prefill(request.id, completed=True) or self._core.ticket("none", 0, 0)
+        ticket = self._finish_prefill(request.id, completed=True) or self._core.ticket(NO_HOLD, 0, 0)
         return write_ticket(ticket, for_decode=True, engine_id=ENGINE_ID, tp_size=len(self.agents))
 
     def load(self, request: Request, params: Params, local_tokens: int = 0) -> None:

@@ -54,7 +54,7 @@ def test_no_object_writes_anothers_fields():
         "self.hold.tokens, self.tokens = 1, 2",
         "del target.leases[ask]",
         "hold.leases.add(1)",
-        "self.phase = HoldPhase.KEPT",
+        "self.phase = HoldPhase.FINISHED",
     ],
 )
 def test_such_a_write_is_found(statement):
@@ -70,6 +70,6 @@ def test_a_table_has_every_phase_and_can_reach_each(table):
 
 def test_a_move_that_is_not_in_the_table_is_refused():
     hold = Hold("h", name_of(PROMPT), 128)
-    with pytest.raises(IllegalMove, match=r"HoldPhase\.QUEUED cannot become HoldPhase\.KEPT"):
+    with pytest.raises(IllegalMove, match=r"HoldPhase\.QUEUED cannot become HoldPhase\.FINISHED"):
         hold.keep(30, 0, is_optional=False)
-    assert hold.phase is HoldPhase.QUEUED and not hold.is_unclaimed
+    assert hold.phase is HoldPhase.QUEUED and not hold.is_unleased

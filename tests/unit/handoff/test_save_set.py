@@ -62,7 +62,7 @@ def test_of_a_window_only_the_end_is_saved_and_null_blocks_are_not_pinned():
 def test_a_finished_request_keeps_its_pins_until_the_control_thread_lets_go():
     saves, recorder = saving(FULL)
     compute(saves, [70], TABLE)
-    assert saves.remove("r", lease_s=30).hold == "h0"
+    assert saves.remove("r", keep_s=30).hold == "h0"
     assert (recorder.log[-1], recorder.pinned, saves.requests) == (KeepHold("h0", 30), TABLE, {})
     saves.release("h0")
     saves.release("h0")
@@ -72,8 +72,8 @@ def test_a_finished_request_keeps_its_pins_until_the_control_thread_lets_go():
 @pytest.mark.parametrize(
     ("end", "reason"),
     [
-        (lambda saves: saves.remove("r", lease_s=None), Reason.ABORTED),
-        (lambda saves: saves.remove("r", lease_s=30), Reason.ABORTED),
+        (lambda saves: saves.remove("r", keep_s=None), Reason.ABORTED),
+        (lambda saves: saves.remove("r", keep_s=30), Reason.ABORTED),
         (lambda saves: saves.revoke_saved(Reason.RESET), Reason.RESET),
     ],
 )

@@ -44,7 +44,7 @@ def test_it_survives_routers(change):
 
 def test_one_that_a_router_wrote_is_concurrent():
     ticket = read_ticket({"remote_host": "LocalHost", "remote_port": 5600, "remote_request_id": "cmpl-1"})
-    assert (ticket, ticket.concurrent, TICKET.concurrent) == (Ticket(Address("127.0.0.1", 5600)), True, False)
+    assert (ticket, ticket.is_early, TICKET.is_early) == (Ticket(Address("127.0.0.1", 5600)), True, False)
 
 
 @pytest.mark.parametrize(

@@ -450,7 +450,7 @@ def test_a_group_that_does_not_travel_has_no_fields_and_no_blocks(engine):
     (worker,) = gemma.workers
     worker.cache_config.kv_cache_groups[0].enable_kv_transfer = False
     geometry, _ = worker.describe()
-    assert describe.travelling_groups(worker.cache_config) == (1,)
+    assert describe.travelling_group_ids(worker.cache_config) == (1,)
     assert {field.group for field in geometry.fields} == {1}
     assert describe.block_tables(geometry.groups, worker.cache_config, [[1, 2], [0, 3, 4]], 33) == [
         [],
