@@ -49,7 +49,6 @@ class Request(Protocol):
     status: object
     resumable: bool
     abort_immediately: bool
-    skip_reading_prefix_cache: bool
     kv_transfer_params: Any  # As the client sent them.
     ec_transfer_params: Any
     cache_salt: str | None

@@ -11,14 +11,14 @@ from nixl_connector.engine.vllm_types import Request
 
 def wants_all_computed(request: Request) -> bool:
     """Whether vLLM takes no KV from a connector for the request, as when it asks for prompt logprobs."""
-    if hasattr(request, "skip_reading_external_kv"):  # From 0.34 on.
-        return bool(request.skip_reading_external_kv)
-    return request.skip_reading_prefix_cache
+    is_newer = hasattr(request, "skip_reading_external_kv")  # From 0.34 on.
+    return bool(getattr(request, "skip_reading_external_kv" if is_newer else "skip_reading_prefix_cache"))
 
 
 def allow_external_kv(request: Request) -> None:
     """Makes `wants_all_computed` false."""
-    request.skip_reading_prefix_cache = False
+    if hasattr(request, "skip_reading_prefix_cache"):  # Up to 0.33.
+        request.skip_reading_prefix_cache = False
     if hasattr(request, "prefix_cache_hit_limit"):  # From 0.34 on.
         request.prefix_cache_hit_limit = None
 
