@@ -148,7 +148,7 @@ def open_files():
 
 def known_to_nixl(agent, names):
     nothing = agent._nixl.nixlXferDList(agent._nixl.DRAM_SEG)
-    return [name for name in names if agent._nixl.checkRemoteMD(name, nothing) == agent._nixl.NIXL_SUCCESS]
+    return [name for name in names if agent._agent.checkRemoteMD(name, nothing) == agent._nixl.NIXL_SUCCESS]
 
 
 def test_peers_that_are_killed_in_mid_write_leave_nothing_behind(process, engine_here, monkeypatch):

@@ -23,7 +23,7 @@ def decoder(start, request):
 
 def held_news(engine):
     """Fault injection: the scheduler learns nothing from its control thread until the block ends."""
-    return mock.patch.object(engine.connector.scheduler, "_take_events")
+    return mock.patch.object(engine.connector.scheduler.core, "take_events")
 
 
 def assert_announced_once(subscriber, prompt):

@@ -4,6 +4,7 @@ import random
 import zlib
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partialmethod
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
 from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
 from nixl_connector.engine import patches
+from nixl_connector.engine.scheduler import NixlConnectorScheduler
 from nixl_connector.testing.harness.forward import Forward
 from nixl_connector.testing.harness.values import next_token, prefix_tags
 from tests.with_vllm.harnesses import harness
@@ -74,9 +76,8 @@ def seeing_harness(role, *, room=4, policy="fcfs", drafts=0, older_runner=False,
         "num_prefill_lookahead_tokens": min(drafts, 1),
         "use_v2_model_runner": not older_runner,
     }
-    build = scheduling.Scheduler.__init__
 
-    def build_seeing(scheduler, vllm_config, *arguments, **keywords):
+    def build_seeing(scheduler, build, vllm_config, *arguments, **keywords):
         vllm_config.scheduler_config.policy = policy
         with ExitStack() as stack:
             patch = lambda *target: stack.enter_context(mock.patch.object(*target))  # noqa: E731
@@ -88,8 +89,12 @@ def seeing_harness(role, *, room=4, policy="fcfs", drafts=0, older_runner=False,
                 patch(patches, "guard_encoder", lambda _: None)
             build(scheduler, vllm_config, *arguments, **keywords)
 
-    with mock.patch.object(scheduling.Scheduler, "__init__", build_seeing):
+    with ExitStack() as stack:
+        for owner in (scheduling.Scheduler, NixlConnectorScheduler):
+            seeing = partialmethod(build_seeing, owner.__init__)
+            stack.enter_context(mock.patch.object(owner, "__init__", seeing))
         engine = harness(role, **options)
+    assert engine.connector.scheduler._lookahead_tokens == min(drafts, 1)
     engine.config.model_config.multimodal_config = SimpleNamespace(allow_missing_mm_embeddings=True)
     (worker,) = engine.workers
     engine.model = worker.forward = SeeingForward(worker, lookahead=min(drafts, 1))
