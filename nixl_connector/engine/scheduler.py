@@ -79,7 +79,11 @@ class NixlConnectorScheduler:
             receives=setup.receives,
             misses_fail=setup.misses_fail and not engine.recomputes_failures,
         )
-        patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
+        try:
+            patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
+        except BaseException:
+            self.shutdown()  # Start-up ends here, and nobody else has a reference to the thread.
+            raise
         engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
         engine.sleep_while_loading(self.core.recvs.awaits_peer)
 

@@ -1,6 +1,7 @@
 """A vLLM that is not as we know it works, or stops at start-up. Each is the installed one, changed."""
 
 import pkgutil
+import threading
 from collections import deque
 from contextlib import nullcontext
 from functools import partial
@@ -292,7 +293,9 @@ def test_every_weight_call_of_vllms_worker_and_core_is_known(start, worker_class
 
 def test_a_worker_without_a_call_that_we_listen_for_stops_start_up(monkeypatch, worker_class):
     rename(monkeypatch, worker_class, "finish_weight_update", "commit")
+    before = set(threading.enumerate())
     assert_refused("worker has no finish_weight_update")
+    assert "nixl-control" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 @pytest.mark.parametrize("owner", ["worker", "core"])
