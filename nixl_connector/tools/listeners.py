@@ -27,12 +27,16 @@ def connect(channel: Channel, address: Address, command: str, timeout_s: float =
     try:
         return Remote(channel, address, command, timeout_s)
     except NoAnswer as error:
-        remedy = f"Start `nixl-connector {command} --listen HOST:PORT` there, with the same secret"
+        remedy = (
+            f"Start `nixl-connector {command} --listen HOST:PORT` there, with the same secret and release"
+        )
         raise CommandError(
             f"found no listener at {address}: {error}. {remedy}, and wait until it is ready."
         ) from None
     except RemoteError as error:
-        raise CommandError(f"{address} refuses: {error}.") from None
+        raise CommandError(
+            f"{address} refuses: {error}. Check that both hosts have the same release."
+        ) from None
 
 
 def listen_command(command: str, address: Address, device: str = "cpu") -> list[str]:

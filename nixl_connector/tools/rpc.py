@@ -132,7 +132,7 @@ class Listener:
     def _do(self, route: bytes, message: _Greeting | _Call) -> Any:
         if isinstance(message, _Greeting):
             if message.program != self._program:
-                raise RemoteError(f"it runs {self._program}, and both hosts need the same")
+                raise RemoteError(f"it runs {self._program}")
             return self._change_caller(route)
         if route != self._caller:
             raise RemoteError("another run has taken this listener over")

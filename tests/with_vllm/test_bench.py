@@ -1,5 +1,6 @@
 import argparse
 import json
+import socket
 import sys
 
 import pytest
@@ -7,9 +8,12 @@ import pytest
 from nixl_connector.cli import main
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench import command
+from nixl_connector.tools.bench.hosts import start_hosts
+from nixl_connector.tools.channel import Channel
 from nixl_connector.tools.host import free_port
-from nixl_connector.tools.listeners import wait_ready
+from nixl_connector.tools.listeners import connect, wait_ready
 from nixl_connector.tools.process import Server
+from nixl_connector.trust import Address
 
 TINY_CELL = ["--geometries", "shard", "--tokens", "40", "--links", "tcp", "--blocks", "scattered"]
 SECRET = "a secret for the two hosts"
@@ -113,3 +117,20 @@ def test_one_wrong_bit_from_another_host_fails_the_run(monkeypatch, tmp_path, ca
     results = json.loads((tmp_path / "results.json").read_text())
     assert ["WrongKVError: 32 wrong words" in failure for failure in results["failures"]] == [True, True]
     assert {timing["contender"] for timing in results["matrix"]} == {"raw"}
+
+
+@pytest.mark.slow
+def test_a_run_stops_when_another_takes_its_listener(tmp_path):
+    with start_hosts("cpu", None, tmp_path / "agent.log") as hosts, Channel(hosts.trust) as other:
+        with pytest.raises(CommandError, match="another run has taken"), hosts.processes("raw", "tcp"):
+            connect(other, hosts.prefill_agent, "bench")
+        assert hosts.describe()["hosts"] == "one"
+
+
+def test_a_peer_with_only_an_ipv6_address_is_dialled_there(monkeypatch, tmp_path):
+    found = [(socket.AF_INET6, socket.SOCK_STREAM, 6, "", ("::1", 7600, 0, 0))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setenv("NIXL_CONNECTOR_SECRET", SECRET)
+    monkeypatch.setattr("nixl_connector.tools.bench.hosts._describe", lambda peer, *_: sys.exit(str(peer)))
+    with pytest.raises(SystemExit, match=r"\[::1\]:7600"), start_hosts("cpu", Address("p1", 7600), tmp_path):
+        pass

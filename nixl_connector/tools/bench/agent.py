@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pkgutil
 import platform
+import signal
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -25,6 +26,7 @@ from nixl_connector.tools.listeners import say_ready
 from nixl_connector.tools.rpc import Listener, Service
 from nixl_connector.trust import Address, Trust
 
+FIRST_CALL_TIMEOUT_S = 60
 # What a fork can become. They are named, not imported, since on CUDA only a fork may import them.
 SIDES = {
     "engine": "nixl_connector.tools.bench.engine_side:EngineSide",
@@ -77,6 +79,7 @@ class Forks(Service):
             process.join()
 
     def _run_fork(self, to_parent: Connection) -> None:
+        signal.alarm(FIRST_CALL_TIMEOUT_S)  # Ends a fork that nobody calls, even if its parent has died.
         listener = Listener(Address(self._host, 0), self._trust, "bench")
         to_parent.send(listener.channel.address.port)
         # It ends at once with its caller: tearing down a connector can take seconds.
@@ -90,6 +93,7 @@ class NewFork(Service):
         self._listener, self._device = listener, device
 
     def describe(self) -> dict[str, str]:
+        signal.alarm(0)
         cpu_lines = Path("/proc/cpuinfo").read_text().splitlines()
         names = [line.partition(":")[2].strip() for line in cpu_lines if line.startswith("model name")]
         memory_gib = psutil.virtual_memory().total / 2**30
@@ -103,5 +107,6 @@ class NewFork(Service):
         return {"device": self._device, "hardware": hardware, "software": ", ".join(versions)}
 
     def become(self, kind: str, link: str, loopback: bool) -> None:
+        signal.alarm(0)
         os.environ |= ucx_environment(link, self._device, loopback)
         self._listener.service = pkgutil.resolve_name(SIDES[kind])()

@@ -112,7 +112,7 @@ class Hosts:
 def start_hosts(device: str, peer: Address | None, log: Path) -> Iterator[Hosts]:
     trust = None
     if peer:
-        trust = shared_trust()
+        trust, peer = shared_trust(), _resolve(peer)
         _describe(peer, trust, device)  # So that a missing peer shows before vLLM has loaded here.
     with local_listener("the engines' host process", "bench", device, trust=trust, log=log) as (here, trust):
         yield Hosts(device, trust, peer or here, here)
@@ -127,11 +127,17 @@ def _forks(trust: Trust, *addresses: Address) -> Iterator[list[Remote]]:
             forks = [address._replace(port=agents[address].call("fork")) for address in addresses]
             yield [Remote(channel, fork, "bench", CALL_TIMEOUT_S) for fork in forks]
         except NoAnswer as error:
-            raise RemoteError(f"lost an engine's process, perhaps for lack of memory: {error}") from None
+            raise RemoteError(f"lost an engine's process: {error}. Check memory and firewalls") from None
+        except KeyboardInterrupt:
+            agents.clear()  # A silent peer must not delay the exit. Forks end anyway once we have gone.
+            raise
         finally:
             for agent in agents.values():
-                with suppress(NoAnswer):
-                    agent.call("kill_all")
+                try:
+                    with suppress(NoAnswer):
+                        agent.call("kill_all")
+                except RemoteError as error:  # Going on would take the listener back, and spoil both runs.
+                    raise CommandError(f"{agent.address}: {error}. Run again once it is free.") from None
 
 
 def _describe(agent: Address, trust: Trust, device: str) -> dict[str, str]:
@@ -140,6 +146,14 @@ def _describe(agent: Address, trust: Trust, device: str) -> dict[str, str]:
     if found["device"] != device:
         raise CommandError(f"the peer runs with --device {found['device']}. Give both hosts the same.")
     return found
+
+
+def _resolve(peer: Address) -> Address:
+    """Look the host up, IPv4 first. The side channel takes every host name for an IPv4 one."""
+    try:
+        return Address(*min(socket.getaddrinfo(*peer, type=socket.SOCK_STREAM))[4][:2])
+    except OSError as error:
+        raise CommandError(f"cannot look up {peer.host}: {error.strerror}. Check --peer.") from None
 
 
 def _route(peer: Address) -> tuple[Address, Address]:
