@@ -15,11 +15,12 @@ from functools import partial
 
 import pytest
 
-from nixl_connector.tools import host, launcher, process
+from nixl_connector.tools import client, host, launcher, process
 from tests.e2e.fleet import (
     SMALL_STAGING,
     Client,
     HttpError,
+    Metric,
     Spec,
     assert_clean,
     assert_same,
@@ -346,7 +347,8 @@ class TestWhatARequestBrings:
 def test_beside_an_offloading_connector(engines, lone, source, order):
     p, d, prompt = engines[source], engines[order], random_prompt(150)
     loads = d.metric("vllm:nixl_bytes_transferred_count")
-    stored = d.metric("vllm:kv_offload_store_bytes_total")
+    # vLLM creates this series at the first store, so its absence is a zero.
+    stored = Metric(d, lambda: client.total(d.metrics_page(), "vllm:kv_offload_store_bytes_total"))
     stored_before = stored.read()
     with rises(loads, 1):
         assert_same(hand_off(p, d, prompt), lone.alone(prompt))
