@@ -22,6 +22,7 @@ from tests.simulator.world import World
 pytestmark = pytest.mark.slow
 
 SCHEDULES = 1500
+RARE_SEEDS = (3489, 4556)  # In these a lingering hold is evicted.
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def quiet(caplog):
 
 def test_the_invariants_hold():
     seen = Counter()
-    for seed in range(SCHEDULES):
+    for seed in (*range(SCHEDULES), *RARE_SEEDS):
         try:
             world = World(seed)
             world.run()

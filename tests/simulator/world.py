@@ -112,9 +112,12 @@ class World:
         all_loaded = all(job.decoded.loaded_tokens for job in self.router.jobs)
         if self.keeps_conversations or (self.router.is_concurrent and (self.faults.struck or not all_loaded)):
             return
+        # An edited prompt's hold lingers in case its own prompt still comes, and may be evicted meanwhile.
+        may_evict = sum(job.decode_prompt != job.prompt for job in self.router.jobs)
         for engine in self.prefillers:
             counted = engine.control_thread.controller.context.stats.samples
-            is_left = Metric.EXPIRED.name in counted or Metric.EVICTED.name in counted
+            may_evict -= sum(counted.get(Metric.EVICTED.name, {}).get("", ()))
+            is_left = Metric.EXPIRED.name in counted or may_evict < 0
             require(not is_left, "never stranded", f"a hold on {engine.name} was left to run out")
 
     def _leftovers(self, of_engine):
