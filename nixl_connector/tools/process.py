@@ -162,8 +162,7 @@ def describe_exit(status: int) -> str:
 
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_VLLM_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )*([A-Z]+ \d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?")
-_VLLM_WARNING = re.compile(r"(\(\w+ pid=\d+\) )*WARNING \d\d-\d\d ")
+_VLLM_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )*((?P<level>[A-Z]+) \d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\w*: |\S+( \w+)?: error: ")
 # What vLLM's outer processes raise when an inner one has died of something more telling.
 _ECHOES = re.compile(r"initialization failed|EngineDeadError|see (the )?(root cause|stack trace)", re.I)
@@ -179,9 +178,14 @@ def without_prefix(line: str) -> str:
 
 def cause_of_death(log_lines: Sequence[str], max_lines: int = 8) -> list[str]:
     """Finds the last exception in a log that does not just report another, or else the log's last lines."""
-    lines = [without_prefix(line) for line in log_lines if not _VLLM_WARNING.match(line)]
+    lines = [without_prefix(line) for line in log_lines if not _is_warning(line)]
     for index in reversed(range(len(lines))):
         if _EXCEPTION.match(lines[index]) and not _ECHOES.search(lines[index]):
             details = takewhile(lambda line: line.startswith(" "), lines[index + 1 : index + max_lines])
             return [lines[index], *details]
     return lines[-max_lines:]
+
+
+def _is_warning(line: str) -> bool:
+    prefix = _VLLM_PREFIX.match(line)
+    return prefix is not None and prefix["level"] == "WARNING"

@@ -17,6 +17,7 @@ from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.log import log
 from tests.simulator import faults
+from tests.simulator.invariants import Violation
 from tests.simulator.world import World
 
 pytestmark = pytest.mark.slow
@@ -181,7 +182,7 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, invariant):
     for seed in range(SCHEDULES):
         try:
             World(seed, only_faults=NEEDED_FAULTS.get(bug)).run()
-        except AssertionError as violation:  # A Violation, or the block pool's own check.
+        except Violation as violation:
             if str(violation).startswith(invariant):
                 return
     pytest.fail(f"No schedule broke the invariant {invariant!r}.")

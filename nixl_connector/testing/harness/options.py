@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from nixl_connector.config import DEFAULT_PORT
+
 VOCAB_SIZE = 32_000
 ELEMENT_BYTES = 2  # The cache holds bfloat16.
 IDLE_STEP_SLEEP_S = 0.001  # What vLLM's loop sleeps after a step without a forward pass.
@@ -58,7 +60,7 @@ class HarnessOptions(msgspec.Struct, frozen=True):
     load_failure_policy: Literal["fail", "recompute"] = "fail"
     buffer_device: str | None = None  # kv_buffer_device; by default the cache's device.
     host: str = "127.0.0.1"
-    port: int = 5600  # The side channel's.
+    port: int = DEFAULT_PORT  # The side channel's.
 
     model: Model = Model()
     device: str = "cpu"

@@ -9,7 +9,7 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -117,16 +117,25 @@ def run(args: argparse.Namespace) -> int:
     log_dir = (args.log_dir or Path(tempfile.mkdtemp(prefix="nixl-connector-"))).expanduser()
     console.print(f"Starting {args.prefill} prefill and {args.decode} decode. Logs are in {log_dir}")
     wait = partial(wait_showing_progress, timeout_s=args.start_timeout, console=console)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # They end us as Ctrl-C does, unless nohup ignores them.
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-    with launcher.running(waves, log_dir, wait) as servers:
+    with (
+        _ending_like_ctrl_c(signal.SIGTERM, signal.SIGHUP),
+        launcher.running(waves, log_dir, wait) as servers,
+    ):
         if args.demo or args.once:
             print(f"\n{_demo(engines, router, servers)}\n", flush=True)
         if not args.once:
             print(f"Serving the OpenAI API at {router.url}/v1 until Ctrl-C.", flush=True)
             _watch(servers)
     return 0
+
+
+@contextlib.contextmanager
+def _ending_like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _plan_engines(args: argparse.Namespace) -> list[Launch]:

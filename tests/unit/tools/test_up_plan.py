@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 import socket
 import subprocess
 
@@ -21,7 +20,6 @@ def machine(monkeypatch):
 
     for name in USER_MAY_SET:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # Or `up` would change pytest's own handlers.
     describe()
     return describe
 

@@ -42,6 +42,10 @@ def complete(server: Server, prompt: list[int], request_id: str | None = None, *
     return answer
 
 
+def metrics_page(server: Server) -> str:
+    return client.fetch(f"{server.url}/metrics")
+
+
 @dataclass
 class Deployment:
     contender: str

@@ -17,7 +17,14 @@ from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.tools import client
 from nixl_connector.tools.bench.cells import ucx_environment
 from nixl_connector.tools.bench.engines import link, model
-from nixl_connector.tools.bench.engines.deployment import Deployment, Json, complete, deploy, post
+from nixl_connector.tools.bench.engines.deployment import (
+    Deployment,
+    Json,
+    complete,
+    deploy,
+    metrics_page,
+    post,
+)
 from nixl_connector.tools.bench.results import RESULTS_FILE, Figure, Results, Timeline
 
 WIRE_SHARE_OF_PREFILL = 0.6
@@ -95,7 +102,7 @@ class Measurements:
             started = time.perf_counter()
             request = pool.submit(self._request_s, prompt)
             while not request.done():
-                page = client.fetch(f"{self._engines.prefiller.url}/metrics")
+                page = metrics_page(self._engines.prefiller)
                 not_kv_bytes += len(page)
                 now_s = time.perf_counter() - started
                 wire.append((now_s, link.carried_bytes() - not_kv_bytes))
@@ -131,10 +138,10 @@ class Measurements:
         return statistics.quantiles(gaps_s, n=100, method="inclusive")[-1]
 
     def _prefill_s(self, prompt: list[int]) -> float:
-        return _timed(complete, self._engines.prefiller, prompt)[0]
+        return _timed(lambda: complete(self._engines.prefiller, prompt))[0]
 
     def _request_s(self, prompt: list[int]) -> float:
-        elapsed_s, answer = _timed(self._engines.request, prompt)
+        elapsed_s, answer = _timed(lambda: self._engines.request(prompt))
         self._unchecked.append((prompt, answer))
         return elapsed_s
 
@@ -142,7 +149,7 @@ class Measurements:
         prompt, request_id = self._cached_prompt, uuid.uuid4().hex
         ticket = self._engines.prefill_leg(prompt, request_id)
         elapsed_s, answer = _timed(
-            complete, self._engines.decoder, prompt, request_id, kv_transfer_params=ticket
+            lambda: complete(self._engines.decoder, prompt, request_id, kv_transfer_params=ticket)
         )
         self._unchecked.append((prompt, answer))
         return elapsed_s
@@ -152,10 +159,13 @@ class Measurements:
         answers, self._unchecked = self._unchecked, []
         for prompt, answer in answers:
             found, expected = _logprobs(answer), _logprobs(complete(self._engines.prefiller, prompt))
-            if any(abs(a - b) > self._tolerance for a, b in zip(found, expected, strict=True)):
+            if (
+                max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
+                > self._tolerance
+            ):
                 raise ValueError(f"D answered with logprobs {found}, and P with {expected}")
         before = self._loaded_tokens
-        self._loaded_tokens = client.loaded_tokens(client.fetch(f"{self._engines.decoder.url}/metrics"))
+        self._loaded_tokens = client.loaded_tokens(metrics_page(self._engines.decoder))
         if self._loaded_tokens - before < (wanted := len(answers) * (model.PROMPT_TOKENS - 1)):
             raise ValueError(f"D loaded {self._loaded_tokens - before:.0f} of {wanted} tokens")
 
@@ -163,9 +173,9 @@ class Measurements:
         return self._random.choices(range(model.VOCAB_SIZE), k=model.PROMPT_TOKENS)
 
 
-def _timed(request: Callable[..., Json], *args: object, **fields: object) -> tuple[float, Json]:
+def _timed(request: Callable[[], Json]) -> tuple[float, Json]:
     started = time.perf_counter()
-    answer = request(*args, **fields)
+    answer = request()
     return time.perf_counter() - started, answer
 
 
