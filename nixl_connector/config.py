@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from nixl_connector import values
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
-from nixl_connector.trust import MAX_PORT, Address, AllowedPeers, Trust, parse_host
+from nixl_connector.trust import Address, AllowedPeers, Trust
 from nixl_connector.values import MIB
 
 T = TypeVar("T")
 
+MODULE_KEY, MODULE = "kv_connector_module_path", "nixl_connector"
 SECRET_VARIABLE = "NIXL_CONNECTOR_SECRET"
 HOST_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST"
 PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_PORT"
@@ -52,6 +53,7 @@ class Settings:
 
     kv_lease_duration: float = _key(30.0, values.seconds(0.5, _YEAR_S))
     kv_grace_period: float = _key(2.0, values.seconds(0, _YEAR_S))
+    kv_arrival_timeout: float = _key(10.0, values.seconds(0, _YEAR_S))
     kv_load_timeout: float = _key(30.0, values.seconds(0.5, _YEAR_S))
     engine_ttl: float = _key(3600.0, values.seconds(-1, _YEAR_S))  # 0 or less: keep idle peers.
 
@@ -66,7 +68,10 @@ class Settings:
     report_all_hash_boundaries: bool = _key(False, values.flag)
 
     allowed_peers: tuple[AllowedPeers, ...] = _key(
-        (), values.list_of(AllowedPeers.parse, 'networks, such as "10.0.0.0/8" or "10.0.0.0/8:5600-5607"')
+        (),
+        values.list_of(
+            AllowedPeers.parse, 'peers, such as "10.0.0.0/8", "10.0.0.7:5600-5607" or "*.prefill.svc"'
+        ),
     )
     insecure: bool = _key(False, values.flag)
     side_channel_bind: Address | None = _key(None, values.address)  # Port 0: the advertised port.
@@ -80,6 +85,21 @@ RETIRED_KEYS = {
 }
 
 
+# What people put in kv_connector_extra_config by mistake, and where it belongs.
+_UP_A_LEVEL = "Move it up a level, beside kv_connector"
+MISPLACED_KEYS = {
+    **dict.fromkeys(("kv_connector", MODULE_KEY, "kv_role", "kv_load_failure_policy"), _UP_A_LEVEL),
+    **dict.fromkeys(("kv_buffer_device", "engine_id", "enable_permute_local_kv"), _UP_A_LEVEL),
+    **dict.fromkeys(("secret", SECRET_VARIABLE.lower()), f"Set the environment variable {SECRET_VARIABLE}"),
+    **dict.fromkeys(
+        ("side_channel_host", HOST_VARIABLE.lower()), f"Set the environment variable {HOST_VARIABLE}"
+    ),
+    **dict.fromkeys(
+        ("side_channel_port", PORT_VARIABLE.lower()), f"Set the environment variable {PORT_VARIABLE}"
+    ),
+}
+
+
 def read_settings(extra_config: object) -> Settings:
     if not isinstance(extra_config, Mapping):
         raise SetupError('kv_connector_extra_config must be a JSON object, such as {"verify": true}.')
@@ -88,12 +108,19 @@ def read_settings(extra_config: object) -> Settings:
     for key, value in extra_config.items():
         if key in readers:
             if value is not None:
-                found[key] = _read(f"{key} in kv_connector_extra_config", value, readers[key])
+                found[key] = read_value(f"{key} in kv_connector_extra_config", value, readers[key])
+        elif str(key).lower() in MISPLACED_KEYS:
+            log.warning(
+                "Ignoring %s in kv_connector_extra_config. %s.", key, MISPLACED_KEYS[str(key).lower()]
+            )
         elif key in RETIRED_KEYS:
             log.info("%s no longer applies: %s.", key, RETIRED_KEYS[key])
         else:
             nearest = difflib.get_close_matches(str(key).lower(), readers, n=1, cutoff=0)[0]
             log.warning("Ignoring the unknown key %s. Did you mean %r?", reprlib.repr(key), nearest)
+    if found.get("kv_grace_period", 0) > Settings().kv_arrival_timeout:
+        # Configurations from before that key existed lengthen its wait with the grace period.
+        found.setdefault("kv_arrival_timeout", found["kv_grace_period"])
     settings = Settings(**found)
     if not settings.backends:
         raise SetupError('backends in kv_connector_extra_config is empty. Remove it, or give ["UCX"].')
@@ -110,42 +137,12 @@ def read_trust(settings: Settings, environ: Mapping[str, str]) -> Trust:
     encoded = tuple(secret.encode(errors="surrogateescape") for secret in secrets)
     trust = Trust(encoded, settings.allowed_peers, settings.insecure)
     for peers in trust.allowed:
-        if not peers.network.is_loopback:
-            _require_secret(trust, f"allowed_peers lists {peers.network}")
+        if isinstance(peers.hosts, str) or not peers.hosts.is_loopback:
+            require_secret(trust, f"allowed_peers lists {peers.hosts}")
     return trust
 
 
-@dataclass(frozen=True, slots=True)
-class SideChannelConfig:
-    advertised: Address
-    bind: Address
-    port_is_default: bool  # Nobody asked for this port, so any other will do if it is taken.
-
-
-def read_side_channel(
-    settings: Settings, trust: Trust, environ: Mapping[str, str], dp_rank: int
-) -> SideChannelConfig:
-    host = _read(HOST_VARIABLE, environ.get(HOST_VARIABLE) or "localhost", lambda text: parse_host(str(text)))
-    given_port = environ.get(PORT_VARIABLE)
-    read_port = values.count(1, MAX_PORT - dp_rank)
-    port = _read(PORT_VARIABLE, given_port or DEFAULT_PORT, read_port)
-    advertised = Address(host, port + dp_rank)
-    if advertised.ip is not None and advertised.ip.is_unspecified:
-        raise SetupError(
-            f"{HOST_VARIABLE} is {host}, which peers cannot dial. Set it to this host's own address. "
-            f'To listen on every interface, add "side_channel_bind": "{host}" to kv_connector_extra_config.'
-        )
-    wanted = settings.side_channel_bind or Address(host, 0)
-    bind = Address(
-        wanted.host, _read("The port of side_channel_bind", wanted.port or port, read_port) + dp_rank
-    )
-    for address in (advertised, bind):
-        if not address.is_loopback:
-            _require_secret(trust, f"The side channel is at {address}")
-    return SideChannelConfig(advertised, bind, port_is_default=not (given_port or wanted.port))
-
-
-def _require_secret(trust: Trust, cause: str) -> None:
+def require_secret(trust: Trust, cause: str) -> None:
     if not (trust.secrets or trust.insecure):
         raise SetupError(
             f"{cause}, beyond loopback, but {SECRET_VARIABLE} is not set. Give every engine the same value "
@@ -153,7 +150,7 @@ def _require_secret(trust: Trust, cause: str) -> None:
         )
 
 
-def _read(where: str, value: object, read: Callable[[object], T]) -> T:
+def read_value(where: str, value: object, read: Callable[[object], T]) -> T:
     try:
         return read(value)
     except ValueError as expected:

@@ -33,8 +33,21 @@ class Reason(StrEnum):
     )
     INCOMPATIBLE = "incompatible", "Start both engines with the same value."
     UNKNOWN = "unknown", "The ticket was used already, or the prefill ran on another engine or rank."
-    MISMATCH = "mismatch", "Send both legs the same prompt, media, LoRA and cache_salt."
-    EXPIRED = "expired", "Send the decode leg sooner, or raise kv_lease_duration on the prefill engine."
+    NOT_ARRIVED = (
+        "not_arrived",
+        "No request with this prompt reached the peer in time. Send it the prefill leg, with the same chat "
+        "template and DP rank, or raise kv_arrival_timeout there.",
+    )
+    NOT_HELD = "not_held", "The prefill engine cannot hand over this kind of request; no action is needed."
+    MISMATCH = (
+        "mismatch",
+        "Send both legs the same prompt, media, LoRA and cache_salt, through the same chat template.",
+    )
+    EXPIRED = (
+        "expired",
+        "Have the router send the decode leg, with its kv_transfer_params, within the prefill engine's "
+        "kv_lease_duration.",
+    )
     EVICTED = (
         "evicted",
         "The peer needed the memory. Send the decode leg sooner, or raise kv_grace_period there.",
@@ -43,9 +56,17 @@ class Reason(StrEnum):
     PREEMPTED = "preempted", "The peer is short of KV cache: give it more, or send it fewer requests at once."
     RESET = "reset", "A cache was reset or an engine paused; no action is needed."
     WEIGHTS = "weights", "Finish the weight update on every engine and reset their prefix caches."
+    STALLED = (
+        "stalled",
+        "Peers do not keep memory for an engine that is paused, frozen or stuck in a step. If it was not "
+        "paused, check its GPUs; if its steps are that long, raise kv_lease_duration and kv_load_timeout.",
+    )
     TIMEOUT = "timeout", "Check the peer and the network, or raise kv_load_timeout."
     PEER_LOST = "peer_lost", "The peer stopped or restarted: see its log."
-    PEER_STALLED = "peer_stalled", "The peer has left earlier writes unfinished. Revive it or end it."
+    PEER_STALLED = (
+        "peer_stalled",
+        "The peer is frozen, cut off or stuck in a step beyond kv_load_timeout. Revive it or end it.",
+    )
     TRANSPORT = (
         "transport",
         "Run `nixl-connector doctor --peer HOST:PORT`, and check UCX_TLS and UCX_NET_DEVICES.",
@@ -69,8 +90,19 @@ class Reason(StrEnum):
 
     @property
     def is_failure(self) -> bool:
-        """Whether `kv_load_failure_policy` applies. A reset or a weight update always recomputes."""
-        return self not in (Reason.RESET, Reason.WEIGHTS)
+        """Whether `kv_load_failure_policy` applies. A miss that we or the operator chose never fails."""
+        return self not in _CHOSEN
+
+
+_CHOSEN = {
+    Reason.NOT_HELD,
+    Reason.EVICTED,
+    Reason.PREEMPTED,
+    Reason.RESET,
+    Reason.WEIGHTS,
+    Reason.STALLED,
+    Reason.OVERLOADED,
+}
 
 
 class Warnings:

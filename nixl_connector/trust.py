@@ -5,11 +5,13 @@ import hmac
 import ipaddress
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?")
+_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?\.?")
 _WITH_PORTS = re.compile(r"(?P<network>.+/\d+|\[.+\]|[^:]+):(?P<first>\d+)(-(?P<last>\d+))?")
 MAX_PORT = 65_535
+LOOPBACK = "127.0.0.1"
 
 
 class Address(NamedTuple):
@@ -36,17 +38,23 @@ def parse_host(text: str) -> str:
     """Normalise a host's spelling. Raises ValueError for characters that ZeroMQ would read as syntax."""
     host = text.strip().removeprefix("[").removesuffix("]").lower()
     if host == "localhost":
-        return "127.0.0.1"
+        return LOOPBACK
     if "%" not in host and (ip := Address(host, 0).ip) is not None:
-        return str(ip)
+        return str(getattr(ip, "ipv4_mapped", None) or ip)
     if not _HOST_NAME.fullmatch(host):
         raise ValueError("an IP address or a host name, without a scheme or a port")
     return host
 
 
+def parse_host_to_dial(text: str) -> str:
+    """As `parse_host`. A wildcard means this host, as it does to the kernel."""
+    host = parse_host(text)
+    return LOOPBACK if host in ("0.0.0.0", "::") else host
+
+
 @dataclass(frozen=True, slots=True)
 class AllowedPeers:
-    network: ipaddress.IPv4Network | ipaddress.IPv6Network
+    hosts: ipaddress.IPv4Network | ipaddress.IPv6Network | str  # A name may start with "*.", for a domain.
     ports: range
 
     @classmethod
@@ -57,11 +65,18 @@ class AllowedPeers:
             ports = range(int(match["first"]), int(match["last"] or match["first"]) + 1)
         if not 0 < ports.start < ports.stop <= MAX_PORT + 1:
             raise ValueError(f"ports from 1 to {MAX_PORT}, the lower one first")
-        text = text.replace("[", "").replace("]", "").replace("localhost", "127.0.0.1")
+        text = re.sub(r"^localhost(?=/|$)", LOOPBACK, text.lower().replace("[", "").replace("]", ""))
+        # A mistyped IP address must not pass for a name.
+        if _HOST_NAME.fullmatch(text.removeprefix("*.")) and re.search(r"[a-z][^.]*\.?$", text):
+            return cls(text.rstrip("."), ports)
         return cls(ipaddress.ip_network(text, strict=False), ports)
 
     def __contains__(self, address: Address) -> bool:
-        return address.ip is not None and address.ip in self.network and address.port in self.ports
+        if isinstance(self.hosts, str):
+            is_listed = address.ip is None and fnmatchcase(address.host.rstrip("."), self.hosts)
+        else:
+            is_listed = address.ip is not None and address.ip in self.hosts
+        return is_listed and address.port in self.ports
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,24 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from nixl_connector.trust import MAX_PORT, Address, parse_host
+from nixl_connector.trust import MAX_PORT, Address, parse_host, parse_host_to_dial
 
 T = TypeVar("T")
 MIB = 2**20
 _MAX_ITEMS = 1024
 _MAX_TEXT_CHARS = 1024
 _QUANTITY = re.compile(r"(?P<number>[-+]?(\d[\d_]*(\.\d*)?|\.\d+)(e[-+]?\d+)?)\s*(?P<unit>[a-z]*)")
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
+_SECONDS = {
+    unit: length_s
+    for units, length_s in (
+        ("ms msec msecs millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86_400),
+    )
+    for unit in units.split()
+}
 _BYTES = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmg", start=1)
@@ -43,7 +53,9 @@ def number(low: float, high: float) -> Callable[[object], float]:
 
 
 def seconds(low: float, high: float) -> Callable[[object], float]:
-    return lambda value: _quantity(value, _SECONDS, low, high, "seconds")
+    return lambda value: _quantity(
+        value, _SECONDS, low, high, "seconds", ", as a number or with a unit: ms, s, m, h or d"
+    )
 
 
 def size_bytes(low: int, high: int) -> Callable[[object], int]:
@@ -68,12 +80,21 @@ def choice(options: Mapping[str, T]) -> Callable[[object], T]:
     return read
 
 
+def listening_host(value: object) -> str:
+    given = text(value)
+    return "0.0.0.0" if given == "*" else parse_host(given)
+
+
+def dialled_host(value: object) -> str:
+    return parse_host_to_dial(text(value))
+
+
 def address(value: object, default_host: str = "0.0.0.0") -> Address:
     """Parse a host, a port, or both. A missing port becomes 0."""
     given = text(value)
     if match := re.fullmatch(r"((?P<host>\[.+\]|[^:]*):)?(?P<port>\d+)", given):
-        return Address(parse_host(match["host"] or default_host), count(0, MAX_PORT)(match["port"]))
-    return Address(parse_host(given), 0)
+        return Address(listening_host(match["host"] or default_host), count(0, MAX_PORT)(match["port"]))
+    return Address(listening_host(given), 0)
 
 
 def words(value: str) -> list[str]:
@@ -102,8 +123,10 @@ def text_map(value: object) -> dict[str, str]:
     return {str(key): item if isinstance(item, str) else json.dumps(item) for key, item in value.items()}
 
 
-def _quantity(value: object, units: Mapping[str, float], low: float, high: float, kind: str) -> float:
-    expected = ValueError(f"{kind} from {low:.12g} to {high:.12g}")
+def _quantity(
+    value: object, units: Mapping[str, float], low: float, high: float, kind: str, hint: str = ""
+) -> float:
+    expected = ValueError(f"{kind} from {low:.12g} to {high:.12g}{hint}")
     match = _QUANTITY.fullmatch(str(value).strip().lower())
     if not match or (match["unit"] and match["unit"] not in units):
         raise expected

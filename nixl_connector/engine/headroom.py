@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer import has_kv_transfer_group
 from nixl_connector.config import TransferPath, read_settings
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller
-from nixl_connector.engine.setup import transfer_path
+from nixl_connector.engine.setup import receives, transfer_path
 from nixl_connector.log import log
 from nixl_connector.transport.worker.device import Device
 from nixl_connector.transport.worker.staging import MAX_SLOT_BYTES, most_slot_bytes
@@ -68,4 +68,4 @@ def _slots_bytes(transfer: Any, cache_device: str) -> int:
     settings = read_settings(transfer.kv_connector_extra_config or {})
     if transfer_path(transfer, cache_device, settings.transfer_path) is TransferPath.HOST:
         return min(settings.staging_bytes, MAX_SLOT_BYTES)
-    return most_slot_bytes(settings, transfer.is_kv_consumer)
+    return most_slot_bytes(settings, receives(transfer, settings))

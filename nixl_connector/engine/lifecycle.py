@@ -3,12 +3,10 @@
 The patches report each of them. vLLM's own caches outlive an update, and keep no record of it.
 """
 
-import hashlib
 import secrets
 import time
 from collections.abc import Callable
 from itertools import chain
-from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
 from nixl_connector.engine import patches
@@ -20,10 +18,6 @@ from nixl_connector.log import log
 
 DRAIN_BEFORE_SLEEP_S = 2.0
 POLL_S = 0.002
-
-
-def adapter_of(request: Request) -> str | None:
-    return request.lora_request.lora_name if request.lora_request else None
 
 
 class VllmCachedKV:
@@ -60,8 +54,12 @@ class VllmCachedKV:
     def take_back_loads(self) -> int:
         return self._blocks.take_back_loads(self._loads)
 
-    def outdate(self, adapter: str | None) -> list[str]:
-        users = [request for request in self._blocks.users() if adapter in (None, adapter_of(request))]
+    def outdate(self, adapter_name: str | None) -> list[str]:
+        users = self._blocks.users()
+        if adapter_name is not None:
+            users = [
+                user for user in users if user.lora_request and user.lora_request.lora_name == adapter_name
+            ]
         if not self._allow_stale:
             for request in users:
                 if request not in self._client_salts:
@@ -118,10 +116,6 @@ class EngineLifecycle:
         self._core.weights.end_update()
         self._core.weights_changed(self._cached, time.monotonic())
 
-    def load_adapter(self, name: str, path: str) -> None:
-        if self._core.weights.load_adapter(name, _adapter_digest(Path(path))):
-            self._core.weights_changed(self._cached, time.monotonic(), name)
-
     def prepare_to_sleep(self) -> None:
         """Wait for the last writes. vLLM has reset the cache, so nothing else is left of any hand-off."""
         deadline = time.monotonic() + DRAIN_BEFORE_SLEEP_S
@@ -132,17 +126,3 @@ class EngineLifecycle:
                 f"The KV cache cannot be released while {writes.incoming[0]} may still write to it. "
                 f"{Reason.PEER_STALLED.advice}"
             )
-
-
-def _adapter_digest(folder: Path) -> str | None:
-    """A digest of the adapter's files. None if it is in no local folder, but on a hub or with a trainer."""
-    # Engines of different releases compare this, so it stays one hash over the files' bytes in a row.
-    digest, found = hashlib.sha256(), False
-    try:
-        for path in sorted(folder.expanduser().glob("adapter_*")):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-            found = True
-    except OSError:
-        return None
-    return digest.hexdigest()[:32] if found else None

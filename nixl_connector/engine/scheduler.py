@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nixl_connector.engine import next_token, patches, prometheus
+from nixl_connector.engine.adapters import AdapterTracker, adapter_of
 from nixl_connector.engine.kv_cache import describe, fingerprint
 from nixl_connector.engine.kv_cache.specs import free_unread_blocks
-from nixl_connector.engine.lifecycle import EngineLifecycle, VllmCachedKV, adapter_of
+from nixl_connector.engine.lifecycle import EngineLifecycle, VllmCachedKV
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.vllm_types import (
@@ -27,7 +28,7 @@ from nixl_connector.engine.vllm_types import (
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.names import Media, Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
-from nixl_connector.handoff.scheduler.recv_set import LoadResult
+from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import NO_HOLD, is_set, write_ticket
 from nixl_connector.layout.geometry import Kind
@@ -58,11 +59,12 @@ class NixlConnectorScheduler:
         self._has_drafter = fingerprint.drafting(vllm_config) is not None
         self._lookahead_tokens = fingerprint.lookahead_tokens(vllm_config)
         self._next_tokens: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # See next_token.py.
+        self._loads: WeakKeyDictionary[Request, Recv] = WeakKeyDictionary()
+        self._parking = patches.Parking()
 
         # Both are worked out only once, as reloading weights rewrites the configuration.
-        self._fingerprint = fingerprint.model_fingerprint(vllm_config, setup.settings.model_id)
-        self._resolved_fingerprint = fingerprint.resolved_fingerprint(
-            vllm_config, self._fingerprint, [worker.fingerprint for worker in workers]
+        self._fingerprint, self._resolved_fingerprint = fingerprint.fingerprints(
+            vllm_config, setup.settings, [worker.fingerprint for worker in workers]
         )
         weights = Weights(engine.weight_version, engine=secrets.token_hex(8))
         self._cached = VllmCachedKV(engine, weights, allow_stale=setup.settings.allow_stale_kv)
@@ -78,30 +80,49 @@ class NixlConnectorScheduler:
             weights=weights,
             receives=setup.receives,
             misses_fail=setup.misses_fail and not engine.recomputes_failures,
+            on_news=self._parking.wake,
         )
+        self._adapters = AdapterTracker(self.core, self._cached)
         try:
             patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
+            patches.listen_to_adapters(engine.core, self._adapters.load, self._adapters.unload)
         except BaseException:
             self.shutdown()  # Start-up ends here, and nobody else has a reference to the thread.
             raise
+        patches.listen_to_arrivals(engine.core, self.on_arrival)
+        self._parking.install(engine.scheduler)  # First, so that it sees the news of the step's poll.
         engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
-        engine.sleep_while_loading(self.core.recvs.awaits_peer)
+        engine.sleep_while_loading(lambda: self.core.recvs.awaiting_peers)
 
     # A request's life.
+
+    def on_arrival(self, request: Request) -> None:
+        """Unlike the others, this is called by a patch, and on vLLM's input thread."""
+        if _is_leg(request) and not (request.abort_immediately or self._engine.is_shutting_down):
+            params = request.kv_transfer_params
+            # An alias can do no harm here, as nothing is loaded under these names.
+            prompt = prompt_of(request, has_alias=True)
+            self.core.note_arrival(
+                request.request_id, prompt, params if is_set(params, "do_remote_prefill") else None
+            )
 
     def on_new_request(self, request: Request) -> None:
         """Put the request in the save set, the recv set or both, as its `kv_transfer_params` say."""
         params = request.kv_transfer_params
         patches.drop_position_delta(params)
-        prefills, decodes = is_set(params, "do_remote_decode"), is_set(params, "do_remote_prefill")
-        if not (prefills or decodes) or request.resumable:  # A streamed input has no whole prompt to name.
-            return
         if request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
-            self.core.decline(params)
+            if _is_leg(request):
+                self.core.accept(request.request_id)
+                self.core.decline(params)
             return
-        prompt = prompt_of(request)
-        if prefills:
+        if request.lora_request is not None:
+            self._adapters.use(request.lora_request)
+        if not _is_leg(request):
+            return
+        prompt, decodes = self._prompt_of(request), is_set(params, "do_remote_prefill")
+        if is_set(params, "do_remote_decode"):
             self._offer(request, prompt)
+        self.core.accept(request.request_id)
         # The prefill leg of a conversation's next turn carries a ticket for the KV of the last.
         if decodes or (self._setup.settings.bidirectional_kv_xfer and params.get("remote_host") is not None):
             can_run = self.core.ask(
@@ -119,7 +140,10 @@ class NixlConnectorScheduler:
     def get_num_new_matched_tokens(self, request: Request, local_tokens: int) -> int | None:
         if self._engine.is_failing(request.request_id):
             return None
-        return self.core.match(request.request_id, request.num_tokens, local_tokens, time.monotonic())
+        tokens = self.core.match(request.request_id, request.num_tokens, local_tokens, time.monotonic())
+        if tokens is None:
+            self._parking.put_off(request)
+        return tokens
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
         self._cached.allocated(request, for_load=bool(external_tokens))
@@ -127,6 +151,7 @@ class NixlConnectorScheduler:
             next_token.sample_only(request, token)
         recv = self.core.recvs.requests.get(request.request_id)
         if recv is not None and external_tokens:
+            self._loads[request] = recv
             self._load(request, blocks, recv.local_tokens, external_tokens)
         else:
             self.core.compute_here(request.request_id)
@@ -134,6 +159,7 @@ class NixlConnectorScheduler:
     def build_connector_meta(self, output: SchedulerOutput) -> NixlConnectorMetadata:
         """Save the blocks that this step completes, and tell the workers which fences to set."""
         core, now = self.core, time.monotonic()
+        core.note_paused(self._engine.is_paused)
         core.take_events(now)
         self._cached.end_step()
         if core.saves.pinned:
@@ -153,12 +179,17 @@ class NixlConnectorScheduler:
         if results := self.core.take_results(time.monotonic(), LoadResult.LOADED, LoadResult.RECOMPUTE):
             output.finished_recving = {*(output.finished_recving or ()), *results}
             for request_id, result in results.items():
+                request = self._engine.request(request_id)
+                recv = self._loads.pop(request)
                 if result is LoadResult.RECOMPUTE:
                     self._engine.recompute(request_id)
+                elif not recv.spec.is_earlier_turn:
+                    patches.report_cached_tokens(request, recv.source_hit_tokens)
 
     def request_finished(self, request: Request, block_ids: _BlockIds) -> dict[str, Any] | None:
         """Take the request out of both sets. Returns its `kv_transfer_params`: a ticket, if KV stays held."""
         completed = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+        self._parking.forget(request)
         was_saving = request.request_id in self.core.saves.requests
         conversation = partial(self._conversation, request, block_ids)
         ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)
@@ -180,13 +211,14 @@ class NixlConnectorScheduler:
         """vLLM asks when a running request lacks a block. If we can free one, it preempts nobody."""
         if not self.core.saves.pinned:
             return False
-        saving = map(self._engine.request, self.core.saves.requests)
+        saving = map(self._engine.request, self.core.saves.started)
         preempted = [request.request_id for request in saving if request.status == RequestStatus.PREEMPTED]
         return self.core.wait_for_room(preempted, time.monotonic())
 
     def has_pending_push_work(self) -> bool:
         """Whether an idle engine must take a step for our sake."""
         engine, control_thread = self._engine, self.control_thread
+        self.core.note_paused(engine.is_paused)  # A paused engine takes no step, but vLLM does ask this.
         has_news = control_thread.has_samples or self.core.stats.samples or engine.has_unpublished_events
         if control_thread.has_events or (has_news and not engine.is_paused):
             return True
@@ -229,6 +261,11 @@ class NixlConnectorScheduler:
         )
         return started
 
+    def _prompt_of(self, request: Request, *, with_output: bool = False) -> Prompt:
+        adapter = adapter_of(request)
+        has_alias = adapter is not None and self.core.weights.adapters.is_by_content(adapter)
+        return prompt_of(request, with_output=with_output, has_alias=has_alias)
+
     # As a source.
 
     def _offer(self, request: Request, prompt: Prompt) -> None:
@@ -245,11 +282,13 @@ class NixlConnectorScheduler:
         request_id, computed = request.request_id, request.num_computed_tokens
         block_ids = self._engine.manager.get_block_ids(request_id)
         tables, adapter = partial(self._tables, block_ids), adapter_of(request)
+        hit_tokens = request.prefill_stats.num_cached_tokens if request.prefill_stats else 0
+        save = partial(self.core.save, request_id, tables=tables, adapter=adapter, hit_tokens=hit_tokens)
         is_first_step = not self.core.saves.requests[request_id].saved_tokens
         if computed and is_first_step and self._is_hit_final(output, block_ids):
             # A prefix hit can go out while the rest of the prompt is computed.
-            self.core.save(request_id, computed, tables, adapter, cached=True)
-        self.core.save(request_id, computed + output.num_scheduled_tokens[request_id], tables, adapter)
+            save(computed, cached=True)
+        save(computed + output.num_scheduled_tokens[request_id])
 
     def _is_hit_final(self, output: SchedulerOutput, block_ids: _BlockIds) -> bool:
         """Whether a hit's KV exists yet. vLLM also hits on blocks that others fill in this same step."""
@@ -265,7 +304,7 @@ class NixlConnectorScheduler:
         if is_set(params, "do_remote_decode") or request.prompt_embeds is not None or request.resumable:
             return None
         return Conversation(
-            prompt_of(request, with_output=True),
+            self._prompt_of(request, with_output=True),
             request.num_computed_tokens,
             request.num_in_flight_tokens,
             partial(self._tables, block_ids),
@@ -300,7 +339,13 @@ class NixlConnectorScheduler:
         return not is_touched and self._engine.frees_only_idle_blocks
 
 
-def prompt_of(request: Request, *, with_output: bool = False) -> Prompt:
+def _is_leg(request: Request) -> bool:
+    params = request.kv_transfer_params
+    is_marked = is_set(params, "do_remote_decode") or is_set(params, "do_remote_prefill")
+    return is_marked and not request.resumable  # A streamed input has no whole prompt to name.
+
+
+def prompt_of(request: Request, *, with_output: bool = False, has_alias: bool = False) -> Prompt:
     """The request's tokens, media, salt and adapter. The control thread hashes them later."""
     token_ids, embeddings = request.prompt_token_ids or [], None
     if request.prompt_embeds is not None:
@@ -315,7 +360,7 @@ def prompt_of(request: Request, *, with_output: bool = False) -> Prompt:
         Media(item.identifier, item.mm_position.offset, item.mm_position.length)
         for item in request.mm_features
     )
-    return Prompt(token_ids, scope, media, embeddings)
+    return Prompt(token_ids, scope, media, embeddings, alias_scope=scope[:2] if lora and has_alias else None)
 
 
 def _first_new_token(blocks: Sequence[KVCacheBlock], block_tokens: int, local_tokens: int) -> int:

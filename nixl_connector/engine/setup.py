@@ -9,21 +9,15 @@ from typing import Any
 
 from vllm.distributed import model_parallel_is_initialized
 
-from nixl_connector.config import (
-    SECRET_VARIABLE,
-    Settings,
-    SideChannelConfig,
-    TransferPath,
-    read_settings,
-    read_side_channel,
-    read_trust,
-)
+from nixl_connector.config import SECRET_VARIABLE, Settings, TransferPath, read_settings, read_trust
 from nixl_connector.engine import patches, unsafe
+from nixl_connector.engine.kv_cache import fingerprint
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller
 from nixl_connector.engine.vllm_types import KVCacheConfig
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
+from nixl_connector.transport.control.address import SideChannelConfig, read_side_channel
 from nixl_connector.transport.worker.nixl_agent import INSTALL_NIXL
 from nixl_connector.trust import Trust
 
@@ -54,11 +48,11 @@ def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = 
     transfer = vllm_config.kv_transfer_config
     settings = read_settings(transfer.kv_connector_extra_config or {})
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
-    unsafe.check(vllm_config, groups, settings, patches.sibling_names())
+    unsafe.check(vllm_config, groups, patches.sibling_names())
     path = transfer_path(transfer, vllm_config.device_config.device_type, settings.transfer_path)
     settings = dataclasses.replace(settings, transfer_path=path)
     settings = dataclasses.replace(settings, ucx_backend_params=_ucx_params(vllm_config, settings))
-    return WorkerSetup(settings, transfer.is_kv_consumer)
+    return WorkerSetup(settings, receives(transfer, settings))
 
 
 def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> Setup:
@@ -89,6 +83,8 @@ def check_while_configuring() -> None:
         parallel.data_parallel_size_local and parallel.node_rank_within_dp == 0
     )
     settings = (read_setup if has_scheduler else read_worker_setup)(vllm_config).settings
+    if has_scheduler:
+        fingerprint.check_early(vllm_config, settings)
     if importlib.util.find_spec("nixl") is None:
         raise SetupError(f"NIXL is not installed. {INSTALL_NIXL}")
     if parallel.data_parallel_backend == "ray" and not (settings.insecure or os.environ.get(SECRET_VARIABLE)):
@@ -96,6 +92,15 @@ def check_while_configuring() -> None:
             "Under Ray data parallel each engine listens on its node's address, and so needs "
             f"{SECRET_VARIABLE}. Set it for this command, unless the Ray cluster was started with it."
         )
+
+
+def receives(transfer: Any, settings: Settings) -> bool:
+    """Whether the engine loads KV. With bidirectional_kv_xfer a producer does too.
+
+    vLLM keeps the blocks of a step in flight from being reused only on a consumer. On a producer each load's
+    fence waits for that step instead: see `Engine.frees_only_idle_blocks`.
+    """
+    return bool(transfer.is_kv_consumer or settings.bidirectional_kv_xfer)
 
 
 def transfer_path(transfer: Any, cache_device: str, path: TransferPath) -> TransferPath:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nixl_connector.config import Settings
 from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
@@ -18,7 +17,7 @@ _HAND_OFF_CONNECTORS = {
 }
 
 
-def check(vllm_config: Any, cache_groups: Sequence[Any], settings: Settings, siblings: list[str]) -> None:
+def check(vllm_config: Any, cache_groups: Sequence[Any], siblings: list[str]) -> None:
     """Raises SetupError for an unsafe combination. `siblings` names a MultiConnector's children, ours too."""
     if vllm_config.parallel_config.prefill_context_parallel_size > 1:
         raise SetupError(
@@ -39,10 +38,6 @@ def check(vllm_config: Any, cache_groups: Sequence[Any], settings: Settings, sib
         raise SetupError(
             "MultiConnector has a second prefill/decode connector, which would act on the same "
             'kv_transfer_params. Keep one of them in "connectors" of --kv-transfer-config.'
-        )
-    if settings.bidirectional_kv_xfer and not vllm_config.kv_transfer_config.is_kv_consumer:
-        raise SetupError(
-            'With bidirectional_kv_xfer a prefill engine loads KV too. Set kv_role to "kv_both".'
         )
 
 

@@ -44,6 +44,11 @@ class SamplingParams(Protocol):
     allowed_token_ids: list[int] | None
 
 
+class PrefillStats(Protocol):
+    num_cached_tokens: int
+    num_local_cached_tokens: int
+
+
 class Request(Protocol):
     request_id: str
     status: object
@@ -56,6 +61,7 @@ class Request(Protocol):
     mm_features: Sequence[MultiModalFeatureSpec]
     sampling_params: SamplingParams | None
     structured_output_request: object
+    prefill_stats: PrefillStats | None  # Until its first output.
     max_tokens: int
     prompt_token_ids: Sequence[int] | None
     prompt_embeds: torch.Tensor | None

@@ -28,6 +28,36 @@ class TableSlice(NamedTuple):
     ids: list[int]
 
 
+# Commands about the engine itself.
+
+
+class Arrived(Struct, frozen=True):
+    """From vLLM's input thread: a request has come, which the scheduler will see after the step under way."""
+
+    request_id: str
+    prompt: Prompt
+    tokens: int
+    ticket: Ticket | None  # If it is going to ask.
+
+
+class Accepted(Struct, frozen=True):
+    """The scheduler has seen the request. It comes after the `AddHold` and before the `OpenAsk`."""
+
+    request_id: str
+
+
+class Stepped(Struct, frozen=True):
+    pass
+
+
+class SetPaused(Struct, frozen=True):
+    is_paused: bool
+
+
+# The control thread is not woken for these. It takes them with its next input, or its next tick.
+UNHURRIED = (Arrived, Accepted, Stepped)
+
+
 # Commands for the engine as a source.
 
 
@@ -47,6 +77,7 @@ class SaveBlocks(Struct, frozen=True):
     tokens: int
     blocks: tuple[TableSlice, ...]
     weights: str
+    hit_tokens: int = 0  # The request's hit in the prefix cache.
 
 
 class KeepHold(Struct, frozen=True):
@@ -106,7 +137,11 @@ class DeclineTicket(Struct, frozen=True):
 
 
 Command = (
-    AddHold
+    Arrived
+    | Accepted
+    | Stepped
+    | SetPaused
+    | AddHold
     | SaveBlocks
     | KeepHold
     | RevokeHold
@@ -129,6 +164,7 @@ class KVAvailable(Struct, frozen=True):
     ask: int
     tokens: int
     weights: str
+    hit_tokens: int | None = None  # The source's own prefix-cache hit, if it says.
 
 
 class AskOutcome(Enum):
@@ -143,9 +179,10 @@ class AskEnded(Struct, frozen=True):
 
     ask: int
     outcome: AskOutcome
-    reason: Reason | None = None
+    reason: Reason | None = None  # Why it missed, or must ask again.
     detail: str = ""
     quarantined: tuple[int, ...] = ()
+    to_accept: str | None = None  # The request, if it is to ask again. It counts as arrived until `Accepted`.
 
 
 class QuarantineEnded(Struct, frozen=True):

@@ -7,7 +7,7 @@ stride, so that two names prove how long a prefix their prompts share, and at th
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -31,6 +31,8 @@ class Prompt:
     scope: tuple[str | None, ...] = ()  # What applies to every token: cache salt, LoRA.
     media: tuple[Media, ...] = ()
     embeddings: memoryview | None = None  # Bytes, one row of equal length for each token.
+    # The scope without the LoRA's path, where the weights' version says what is in that path.
+    alias_scope: tuple[str | None, ...] | None = None
 
 
 class Name(msgspec.Struct, frozen=True):
@@ -69,6 +71,11 @@ def name_of(prompt: Prompt, also_at: Iterable[int] = ()) -> Name:
         tail.update(content(len(links) * STRIDE_TOKENS, tail_end))
         tails[tail_end] = tail.digest()[:DIGEST_BYTES]
     return Name(total, b"".join(links)[:MAX_CHAIN_BYTES], tails)
+
+
+def alias_of(prompt: Prompt, also_at: Iterable[int] = ()) -> Name | None:
+    """A second name, under which engines that keep an adapter in different folders find the prompt."""
+    return None if prompt.alias_scope is None else name_of(replace(prompt, scope=prompt.alias_scope), also_at)
 
 
 def _content_of(prompt: Prompt) -> Callable[[int, int], bytes]:

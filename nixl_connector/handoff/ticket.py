@@ -9,7 +9,7 @@ from typing import Any
 
 from nixl_connector.errors import BadInput
 from nixl_connector.handoff.names import Prompt
-from nixl_connector.trust import MAX_PORT, Address, parse_host
+from nixl_connector.trust import MAX_PORT, Address, parse_host_to_dial
 
 # Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
 _ID_PREFIX = "nc1."
@@ -60,7 +60,7 @@ def is_set(params: object, flag: str) -> bool:
 def read_ticket(params: Mapping[str, Any]) -> Ticket:
     """Parse `kv_transfer_params`. Raises BadInput, with a message that repeats nothing the client wrote."""
     try:
-        host = parse_host(_text(params, "remote_host"))
+        host = parse_host_to_dial(_text(params, "remote_host"))
     except ValueError:
         raise BadInput("remote_host is not an IP address or a host name") from None
     port = _count(params, "remote_port", MAX_PORT)

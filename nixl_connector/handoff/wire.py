@@ -88,6 +88,7 @@ class Message(Struct, frozen=True, tag_field="type", rename=_WIRE_NAMES):
 class Hello(Message, frozen=True, tag="hello"):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
     info: EngineInfo
+    has_asks: bool = False  # Requests wait for this pairing, so their holds must not be evicted meanwhile.
 
 
 class Announce(Message, frozen=True, tag="announce"):
@@ -98,6 +99,11 @@ class Announce(Message, frozen=True, tag="announce"):
     tokens: Count  # The most that the target can use.
     hold: Text  # From the ticket. Empty: the source's leg may still be on its way.
     weights: Text | None = None  # None: KV of any weight version will do.
+    alias: Name | None = None
+
+    @property
+    def names(self) -> tuple[Name, ...]:
+        return (self.name,) if self.alias is None else (self.alias, self.name)
 
 
 class Renew(Message, frozen=True, tag="renew"):
@@ -123,6 +129,7 @@ class Close(Message, frozen=True, tag="close"):
 
     ask: Count
     keep: bool = False  # The request will ask again, so its hold must stay.
+    evictable: bool = False  # But not for a while, so the hold needs no grace period.
 
 
 class Decline(Message, frozen=True, tag="decline"):
@@ -183,6 +190,13 @@ class Status(Message, frozen=True, tag="status"):
     tokens: Count = 0  # How many the source can prove and supply.
     ready_tokens: Count = 0
     weights: Text = ""
+    # Earlier releases send neither of these.
+    hit_tokens: Count | None = None  # The source's own prefix-cache hit, for the client's usage report.
+    step_s: Amount | None = None  # How long the source's step under way has lasted.
+
+    @property
+    def is_complete(self) -> bool:
+        return self.stage is Stage.ADMITTED and self.ready_tokens >= self.tokens
 
 
 class Miss(Message, frozen=True, tag="miss"):

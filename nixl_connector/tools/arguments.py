@@ -12,6 +12,9 @@ from nixl_connector import values
 from nixl_connector.trust import MAX_PORT, Address
 
 T = TypeVar("T")
+MAX_PORTS_IN_RANGE = 256
+_SCHEMES = ("http", "https")
+_API_PATH = re.compile(r"/v1(/(chat/completions|completions|responses|messages|models))?$")
 
 
 def argument(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -52,8 +55,19 @@ def address(text: str) -> Address:
 
 
 def server_urls(text: str) -> list[str]:
-    """Parse a comma-separated list of `host:8100`, `8100`, `http://host:8100/` or `http://host:8100/v1`."""
-    return [_server_url(word.strip()) for word in text.strip(", ").split(",")]
+    """Parse a comma-separated list of `host:8100`, `8100`, `host:8100-8103` or `http://host:8100/v1`."""
+    return [_server_url(one) for word in text.strip(", ").split(",") for one in _each_port(word.strip())]
+
+
+def _each_port(text: str) -> list[str]:
+    if not (match := re.fullmatch(r"(?P<host>.*:|)(?P<first>\d{1,5})-(?P<last>\d{1,5})(?P<path>/.*|)", text)):
+        return [text]
+    ports = range(int(match["first"]), int(match["last"]) + 1)
+    if not 0 < len(ports) <= MAX_PORTS_IN_RANGE:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not 1 to {MAX_PORTS_IN_RANGE} ports, the lower one first"
+        )
+    return [f"{match['host']}{number}{match['path']}" for number in ports]
 
 
 def _server_url(text: str) -> str:
@@ -64,9 +78,10 @@ def _server_url(text: str) -> str:
         url = URL()
     if url.user or url.password:
         raise argparse.ArgumentTypeError("an engine's URL cannot hold a password; clients send their own key")
-    if url.scheme not in ("http", "https") or not url.host or " " in url.host or url.query or url.fragment:
+    is_host = url.host and " " not in url.host and url.host not in _SCHEMES  # As in "http:/host".
+    if url.scheme not in _SCHEMES or not is_host or url.query or url.fragment:
         raise argparse.ArgumentTypeError(f"{text!r} is not an engine's address, such as http://10.0.0.1:8100")
-    return str(url).rstrip("/").removesuffix("/v1")
+    return _API_PATH.sub("", str(url).rstrip("/"))
 
 
 def http_url(host: str, port: int) -> str:

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-from nixl_connector.config import SECRET_VARIABLE, Settings, SideChannelConfig, read_trust
+from nixl_connector.config import SECRET_VARIABLE, Settings, read_trust
 from nixl_connector.errors import CommandError, SetupError
+from nixl_connector.transport.control.address import SideChannelConfig
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust

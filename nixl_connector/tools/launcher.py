@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nixl_connector import values
 from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
 from nixl_connector.errors import CommandError
 from nixl_connector.tools import vllm_args
@@ -21,8 +20,7 @@ from nixl_connector.tools.arguments import http_url
 from nixl_connector.tools.host import cpu_environment, free_port
 from nixl_connector.tools.process import Server, stop
 from nixl_connector.tools.vllm_args import DP, KV_CONFIG, PP, TP
-
-LOOPBACK = "127.0.0.1"
+from nixl_connector.trust import LOOPBACK
 
 # Run through our own interpreter, so that the engines find this package whatever PATH says.
 _MODULES = {
@@ -149,11 +147,10 @@ def _with_connector(side: Side) -> list[str]:
             )
     chosen, others = vllm_args.take_kv_config(side.arguments)
     role = "kv_producer" if side.name == "prefill" else "kv_consumer"
-    extra = chosen.get("kv_connector_extra_config")
-    with contextlib.suppress(ValueError):  # The key is absent, or has a value that the engine will refuse.
-        if isinstance(extra, dict) and values.flag(extra.get("bidirectional_kv_xfer")):
-            role = "kv_both"
-    return [KV_CONFIG, json.dumps(connector_config(role) | chosen, separators=(",", ":")), *others]
+    if chosen.get("kv_role") in ("kv_producer", "kv_consumer"):  # Pasted from one side, and given to both.
+        del chosen["kv_role"]
+    config = connector_config(role) | chosen
+    return [KV_CONFIG, json.dumps(config, separators=(",", ":")), *others]
 
 
 def plan_router(program: str, engines: Sequence[Launch], host: str, port: int, *, admin: bool) -> Launch:

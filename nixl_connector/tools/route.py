@@ -5,18 +5,23 @@ import asyncio
 import logging
 import resource
 import signal
+from typing import Any
 
 from aiohttp import web
+from yarl import URL
 
+from nixl_connector import hosts
 from nixl_connector.errors import CommandError
 from nixl_connector.router.app import Router
 from nixl_connector.router.dispatch import Fleet
 from nixl_connector.router.pool import Pool
 from nixl_connector.tools import arguments
+from nixl_connector.trust import LOOPBACK, Address
 
 logger = logging.getLogger(__name__)
 
 DRAIN_S = 25  # Within the 30 s that Kubernetes and Slurm allow between SIGTERM and SIGKILL.
+_Place = tuple[str, int | None, str]  # A host, a port and a path.
 
 EXAMPLES = """\
   nixl-connector route --prefill 10.0.0.1:8100 --decode 10.0.0.2:8200
@@ -25,14 +30,32 @@ EXAMPLES = """\
 """
 
 
+class _Engines(argparse.Action):
+    """Collects the URLs of one side."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None
+    ) -> None:
+        if len(words) == 2 and "://" in words[0] and (words[1].isdecimal() or words[1].lower() == "none"):
+            raise argparse.ArgumentError(
+                self,
+                f"{words[1]!r} looks like vllm-router's bootstrap port, which is not needed. Leave it out, "
+                f"or give another engine its own {flag}",
+            )
+        try:
+            urls = [url for word in words for url in arguments.server_urls(word)]
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *urls])
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for side in ("prefill", "decode"):
         parser.add_argument(
             f"--{side}",
             metavar="URL",
-            type=arguments.server_urls,
             nargs="+",
-            action="extend",
+            action=_Engines,
             required=True,
             help=f"a {side} engine; repeat for more",
         )
@@ -68,19 +91,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def build_router(args: argparse.Namespace) -> Router:
-    prefill, decode = (
-        list(dict.fromkeys(url for urls in side for url in urls)) for side in (args.prefill, args.decode)
-    )
-    if both := sorted(set(prefill) & set(decode)):
+    prefill, decode = (list(dict.fromkeys(side)) for side in (args.prefill, args.decode))
+    places = {url: _places(url) for url in prefill + decode}
+    of_decode = set().union(*(places[url] for url in decode))
+    if both := [url for url in prefill if places[url] & of_decode]:
         raise CommandError(f"{both[0]} is given as both --prefill and --decode; an engine serves one side")
-    if (own := arguments.http_url(args.host, args.port)) in prefill + decode:
-        raise CommandError(f"{own} is the router's own address; give the router another --port")
+    if own := [url for url in places if _is_own(places[url], args.host, args.port)]:
+        raise CommandError(f"{own[0]} is the router's own address; give the router another --port")
     fleet = Fleet(
         prefill=Pool("prefill", prefill, args.prefill_dp_size),
         decode=Pool("decode", decode, args.decode_dp_size),
         concurrent=args.dispatch == "concurrent",
     )
     return Router(fleet, max_body_mib=args.max_body_mib, enable_admin=args.enable_admin)
+
+
+def _places(url: str) -> set[_Place]:
+    """Where a URL leads, so that two spellings of one engine compare equal. A name may not resolve yet."""
+    parsed = URL(url)
+    host = parsed.host or ""
+    found = hosts.resolve(host) or [host]
+    return {(LOOPBACK if ip == "0.0.0.0" else ip, parsed.port, parsed.path) for ip in found}
+
+
+def _is_own(places: set[_Place], host: str, port: int) -> bool:
+    ips = {ip for ip, their_port, _ in places if their_port == port and Address(ip, 0).ip is not None}
+    if host in ("", "0.0.0.0", "::"):
+        return any(map(hosts.is_own, ips))
+    return bool(ips and ips & set(hosts.resolve(host)))
 
 
 def run(args: argparse.Namespace) -> int:

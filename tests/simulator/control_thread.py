@@ -66,7 +66,7 @@ class ControlThread:
         self._world, self._engine = world, engine
         self.address = engine.address
         self.inbox, self.events, self.dials = deque(), deque(), {}
-        self._ended_asks = set()
+        self._ended_asks, self._known_frozen_s = set(), 0.0
         self._bell = engine.queue("control", self._take_command)
         self.timer = engine.queue("control", self._tick)
         self.controller = Controller(
@@ -75,30 +75,38 @@ class ControlThread:
 
     def post(self, command):
         self.inbox.append(command)
-        self._bell.ring("command")
+        if not isinstance(command, commands.UNHURRIED):
+            self._bell.ring("command")
 
     def take_event(self):
         return self.events.popleft() if self.events else None
+
+    def _now(self):
+        now = self._engine.now - self._engine.frozen_s
+        if frozen_s := self._engine.frozen_s - self._known_frozen_s:
+            self._known_frozen_s = self._engine.frozen_s
+            self.controller.was_frozen(frozen_s, now)
+        return now
 
     # Inputs, in the real control thread's order.
 
     def from_worker(self, rank, report):
         self.take_commands()
-        self.controller.report(rank, report, self._engine.now)
+        self.controller.report(rank, report, self._now())
         invariants.check_controller(self.controller)
 
     def from_target(self, route, message):
         self.take_commands()
-        self.controller.as_source.receive(route, message, self._engine.now)
+        self.controller.as_source.receive(route, message, self._now())
         invariants.check_controller(self.controller)
 
     def from_source(self, address, message):
-        self.controller.as_target.receive(address, message, self._engine.now)
+        self.controller.as_target.receive(address, message, self._now())
         invariants.check_controller(self.controller)
 
     def lost(self, address):
         del self.dials[address]
-        self.controller.as_target.lost(address, "it closed the connection", self._engine.now)
+        self.controller.as_target.lost(address, "it closed the connection", self._now())
         invariants.check_controller(self.controller)
 
     def take_commands(self):
@@ -108,13 +116,14 @@ class ControlThread:
     def _take_command(self, _=None):
         if self.inbox:
             self._world.loop.note(f"{self._engine.name} control", self.inbox[0])
-            self.controller.command(self.inbox.popleft(), self._engine.now)
+            self.controller.command(self.inbox.popleft(), self._now())
             invariants.check_controller(self.controller)
         if self.inbox:
             self._bell.ring("command")
 
     def _tick(self, _):
-        self.controller.tick(self._engine.now)
+        self.take_commands()
+        self.controller.tick(self._now())
         invariants.check_controller(self.controller)
 
     # Outputs.

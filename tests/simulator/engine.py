@@ -19,6 +19,7 @@ class Engine:
         pick = world.loop.pick
         self._loop, self.name, self.address = world.loop, name, address
         self.gate = Gate()
+        self.frozen_s = 0.0  # Which the control thread's clock leaves out.
         self._clock_offset_s = pick((0, 17.5, 86_400, 3e7))
         self.tp, self.chunk_tokens = pick((1, 1, 1, 2)), pick((40, 64, 256, 256))
         self.checkpoint = int(world.faults.strikes("other model"))
@@ -40,6 +41,15 @@ class Engine:
     @property
     def now(self):
         return self._loop.now + self._clock_offset_s
+
+    @property
+    def gates(self):
+        return [
+            self.gate,
+            self.scheduler.gate,
+            self.scheduler.pause,
+            *(worker.gate for worker in self.workers),
+        ]
 
     @property
     def is_dead(self):

@@ -7,7 +7,7 @@ from tests.simulator.loop import NEVER
 OF_MESSAGES = ("drop", "delay", "repeat")
 OF_WRITES = ("write late", "break link", "corrupt", "fail write")
 OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject")
-OF_SCHEDULERS = ("abort", "preempt", "reset", "update")
+OF_SCHEDULERS = ("abort", "preempt", "reset", "update", "pause", "long step")
 OF_ENGINES = (*OF_SCHEDULERS, "freeze", "stall", "partition", "disconnect", "crash", "lag")
 KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model")
 DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
@@ -34,7 +34,7 @@ class Faults:
             engine = self._loop.pick(self._world.engines)
             self._loop.note(engine.name, kind.upper())
             if not engine.is_dead:
-                getattr(self, f"_{kind}")(engine)
+                getattr(self, "_" + kind.replace(" ", "_"))(engine)
 
     def _draw(self, kinds, rate):
         if not (self.left and kinds and self._loop.random() < rate):
@@ -62,6 +62,20 @@ class Faults:
         generation = engine.scheduler.generation + 1
         for updated in self._loop.pick(([engine], self._world.engines)):
             updated.scheduler.call(updated.scheduler.update_weights, generation)
+
+    def _pause(self, engine):
+        self._close(engine.scheduler.pause)
+        engine.scheduler.wake()
+
+    def _long_step(self, engine):
+        """In a calm schedule it is shorter than the lease and the load timeout, and the engine's only one."""
+        scheduler, duration_s = engine.scheduler, self._loop.pick(DURATIONS_S)
+        if self._world.is_calm:
+            if scheduler.gate.closed_until:
+                return
+            duration_s = self._world.settings.kv_lease_duration * self._loop.pick((0.1, 0.3, 0.6))
+        for gate in (scheduler.gate, *(worker.gate for worker in engine.workers)):
+            gate.closed_until = self._loop.now + duration_s
 
     def _freeze(self, engine):
         self._close(engine.gate)

@@ -82,10 +82,12 @@ def hand_off_leftovers(engine):
     saves, recvs = scheduler.core.saves, scheduler.core.recvs
     tables = {
         "save set": saves.requests or saves.pinned,
-        "recv set": recvs.requests or recvs.is_active,
+        "recv set": recvs.requests or recvs.is_active or recvs.awaiting_peers,
         "quarantine": recvs.quarantine,
         "blocks": engine.cache.used_blocks,
         "holds": list(controller.as_source.holds),
+        "count of held blocks": controller.as_source.holds.block_count,
+        "arrivals": len(controller.context.arrivals),
         "leases": controller.as_source.leases,
         "asks": controller.as_target.asks,
         "slots": controller.as_target.grants.granted_slot_bytes,

@@ -22,6 +22,7 @@ class Job:
     due_tokens: int | None  # Where a load should end if nothing goes wrong. None: either will do.
     has_next_turn: bool = False
     last_turn: Ticket | None = None
+    decoder: object = None  # By default any.
     decoded: Request | None = None
 
 
@@ -37,13 +38,13 @@ class Router:
     def open_legs(self):
         return [request for engine, request in self.legs if not (request.outcome or engine.is_dead)]
 
-    def submit(self, *, plain=False):
+    def submit(self, *, plain=False, decoder=None):
         pick, name = self._loop.pick, f"job{len(self.jobs)}"
         if self.jobs and not plain and self._loop.random() < 0.3:
             prompt = pick(self.jobs).prompt
         else:
             prompt = (len(self.jobs),) * pick(PROMPT_TOKENS)
-        job = Job(name, prompt, prompt, len(prompt) - self._world.kept_back_tokens)
+        job = Job(name, prompt, prompt, len(prompt) - self._world.kept_back_tokens, decoder=decoder)
         self.jobs.append(job)
         if not (plain or self.is_concurrent) and self._loop.random() < 0.2:
             self._edit(job)
@@ -80,7 +81,7 @@ class Router:
             self._later(self._decode, job, Ticket(engine.address))
         else:
             request.on_finish = partial(self._prefilled, job)
-        self._later(self._send, engine, engine.scheduler.arrive, request)
+        self._later(self._send, engine, request)
 
     def _prefilled(self, job, ticket):
         faults = self._world.faults
@@ -94,18 +95,16 @@ class Router:
         )
 
     def _decode(self, job, ticket):
-        engine = self._loop.pick(self._world.decoders)
+        engine = job.decoder or self._loop.pick(self._world.decoders)
         job.decoded = request = Request(f"{job.name}-d", job.decode_prompt, is_prefill=False, ticket=ticket)
         if job.has_next_turn:  # It gets no prefix hit, as this model of a scheduler has no KV for one.
             request.keeps_conversation, request.on_finish = True, partial(self._next_turn, job)
         elif self._world.model != "state" and self._loop.random() < 0.25:
             blocks = (len(job.decode_prompt) - 1) // engine.cache.block_tokens
             request.local_tokens = self._loop.pick(range(blocks + 1)) * engine.cache.block_tokens
-        scheduler = engine.scheduler
-        self._send(
-            engine, scheduler.reject if self._world.faults.strikes("reject") else scheduler.arrive, request
-        )
+        request.is_rejected = self._world.faults.strikes("reject")
+        self._send(engine, request)
 
-    def _send(self, engine, method, request):
+    def _send(self, engine, request):
         self.legs.append((engine, request))
-        engine.scheduler.call(method, request)
+        engine.scheduler.input.put(request)

@@ -20,6 +20,7 @@ from nixl_connector.layout.geometry import Kind
 from nixl_connector.trust import Trust
 from tests.simulator.invariants import check_scheduler, require
 from tests.simulator.kv import right_kv
+from tests.simulator.loop import Gate
 
 OUTPUT_TOKEN = 77  # The one that every decode leg samples.
 
@@ -39,6 +40,8 @@ class Request:
     local_tokens: int = 0  # Its hit in the prefix cache.
     on_finish: object = field(default=lambda ticket: None, repr=False)
     keeps_conversation: bool = False
+    is_rejected: bool = False
+    is_parked: bool = False  # It is not looked up until the core has news of it.
     state: State = State.WAITING
     lacks_block: bool = False  # In its next step.
     is_mixed: bool = False  # Its KV is of several sets of weights.
@@ -78,10 +81,15 @@ class Scheduler:
             weights=Weights("0", engine.info.engine),
             misses_fail=engine.misses_fail,
             new_hold_id=hold_ids.__next__,
+            on_news=self._unpark,
         )
         self.requests = {}
         self.granted = {}  # By ask: the blocks that it may fill, each with its life at the time.
-        self._thread = engine.queue("scheduler", self._run)
+        self.gate = Gate()  # Closed during a long step.
+        self.pause = Gate()
+        self._has_woken = False
+        self._thread = engine.queue("scheduler", self._run, self.gate)
+        self.input = engine.queue("input", self._receive)
 
     def call(self, method, *arguments):
         self._thread.put(partial(method, *arguments))
@@ -96,17 +104,25 @@ class Scheduler:
 
     # What clients and operators do.
 
-    def arrive(self, request):
+    def _receive(self, request):
+        """On vLLM's input thread, which runs on during a step."""
+        params = None if request.is_prefill else _params(request.ticket)
+        self.core.note_arrival(request.id, Prompt(request.token_ids), params)
+        self.call(self._reject if request.is_rejected else self._add, request)
+
+    def _add(self, request):
         self.requests[request.id], prompt = request, Prompt(request.token_ids)
         request.end_token = (
             self.core.offer(request.id, prompt) if request.is_prefill else len(prompt.token_ids)
         )
+        self.core.accept(request.id)
         if request.ticket is not None:
             params, now = _params(request.ticket), self._engine.now
             self.core.ask(request.id, prompt, params, now, is_earlier_turn=request.is_prefill)
 
-    def reject(self, request):
+    def _reject(self, request):
         request.outcome = "aborted"
+        self.core.accept(request.id)
         self.core.decline(_params(request.ticket))
 
     def abort(self, request):
@@ -149,8 +165,15 @@ class Scheduler:
     def _step(self):
         """Returns whether the next step may have something to do."""
         core, now = self.core, self._engine.now
+        is_paused = self.pause.closed_until > self._world.loop.now
+        core.note_paused(is_paused)
         for request_id, result in core.take_results(now, *LoadResult).items():
             self._hear(self.requests.get(request_id), result)
+        if is_paused:  # Its metadata still goes out.
+            saves, recvs = core.end_step(len(self.cache.free), is_empty=True)
+            self._set_fences([*recvs, *saves])
+            return False
+        self._has_woken = False
         running, preempted, scheduled = self._in_state(State.RUNNING), [], {}
         for request in running:
             if request.computed == request.end_token:
@@ -172,7 +195,7 @@ class Scheduler:
         for stretches in scheduled.values():
             self._on_workers(self._forward, stretches)
         self._set_fences([save for save in saves if not save.cached])
-        return bool(running or admitted or core.recvs.results)
+        return bool(running or admitted or core.recvs.results or self._has_woken)
 
     def _in_state(self, state):
         return [request for request in self.requests.values() if request.state is state]
@@ -181,7 +204,10 @@ class Scheduler:
         admitted = False
         for request in self._in_state(State.WAITING):
             local = request.local_tokens
+            if request.is_parked:
+                continue
             if (external := self.core.match(request.id, request.end_token, local, self._engine.now)) is None:
+                request.is_parked = True
                 continue
             if not self._allocate(request, local + external):
                 break
@@ -193,6 +219,10 @@ class Scheduler:
                 request.state, request.computed = State.RUNNING, local
                 self._on_workers(self._wipe, [block for table in request.tables for block in table])
         return admitted
+
+    def _unpark(self, request_id):
+        self.requests[request_id].is_parked = False
+        self._has_woken = True
 
     def _allocate(self, request, present_tokens):
         size = self.cache.block_tokens

@@ -18,12 +18,12 @@ from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.log import log
 from tests.simulator import faults
 from tests.simulator.invariants import Violation
-from tests.simulator.world import World
+from tests.simulator.world import SICKNESSES, World
 
 pytestmark = pytest.mark.slow
 
 SCHEDULES = 1500
-RARE_SEEDS = (3489, 4556)  # In these a lingering hold is evicted.
+RARE_SEEDS = (4682,)  # The source preempts a prefill during a long step of the target.
 
 
 @pytest.fixture(autouse=True)
@@ -42,11 +42,12 @@ def test_the_invariants_hold():
             raise
         seen += world.summary()
     reasons = "checksum expired mismatch peer_lost peer_stalled reset timeout transport unknown"
-    reasons += " unreachable weights"
+    reasons += " unreachable weights evicted not_arrived stalled"
     assert set(seen) >= {
         *(f"fault: {kind}" for kind in faults.KINDS),
         *(f"fallback: {reason}" for reason in reasons.split()),
         *(f"path: {path}" for path in ("direct", "staged", "host")),
+        *(f"decoder: {sickness}" for sickness in SICKNESSES),
         "next turn: loaded",
         "timeouts: default",
     }
@@ -117,7 +118,23 @@ def holds_never_expire(real):
 
 
 def loads_never_time_out(_):
+    return lambda as_target, ask, now: None
+
+
+def requests_are_heard_of_only_between_steps(_):
+    return lambda core, request_id, prompt, params: None
+
+
+def a_sick_decoder_keeps_its_leases(_):
     return lambda as_target, source, now: None
+
+
+def a_stall_is_blamed_on_the_source(_):
+    return lambda as_target, ask, given: given
+
+
+def parked_requests_are_never_woken(_):
+    return lambda recvs, recv: None
 
 
 def everything_is_recomputed(_):
@@ -164,6 +181,10 @@ PLANTED = [
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
     (Source, "keep_hold", holds_never_expire, "never stranded"),
     (Target, "_time_out", loads_never_time_out, "never stuck"),
+    (RecvSet, "_note_news", parked_requests_are_never_woken, "never stuck"),
+    (SchedulerCore, "note_arrival", requests_are_heard_of_only_between_steps, "really moves"),
+    (Target, "_let_go_if_stalled", a_sick_decoder_keeps_its_leases, "others move on"),
+    (Target, "_cause", a_stall_is_blamed_on_the_source, "own stalls fail nothing"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]
 # These need a rare coincidence, which a quick set with every kind of fault would meet only by luck.

@@ -6,6 +6,9 @@ from functools import partial
 
 from nixl_connector.config import Settings
 from nixl_connector.handoff import wire
+from nixl_connector.handoff.commands import Arrived
+from nixl_connector.handoff.control.arrivals import LATE_S
+from nixl_connector.handoff.control.pulse import PAUSE_S
 from nixl_connector.metrics import Metric
 from nixl_connector.trust import Address
 from tests.simulator import faults, invariants, kv
@@ -14,7 +17,10 @@ from tests.simulator.invariants import require
 from tests.simulator.loop import Gate, Loop, Queue
 from tests.simulator.router import Router
 
-CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption happens.
+CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption or a long step happens.
+SICK_SHARE = 0.1  # In these one decoder stops for as long as the other takes to be served.
+SICKNESSES = ("paused", "hung", "stuck worker", "frozen")
+SICK_PACE_S = 0.5
 MAX_STEPS = 50_000
 MAX_WAIT_LEASES = 75
 SHORT_TIMEOUTS = Settings(
@@ -25,9 +31,14 @@ SHORT_TIMEOUTS = Settings(
 class World:
     def __init__(self, seed, trace=None, only_faults=None):
         self.loop = loop = Loop(random.Random(seed), trace)
-        self.is_calm = loop.random() < CALM_SHARE
-        kinds = ["preempt"] if self.is_calm else loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
-        self.faults = faults.Faults(self, kinds if self.is_calm else only_faults or kinds)
+        draw = loop.random()
+        self.is_calm = draw < CALM_SHARE
+        self.sickness = loop.pick(SICKNESSES) if draw > 1 - SICK_SHARE else None
+        if self.is_calm or self.sickness:
+            kinds = loop.pick((["preempt"], ["preempt", "long step"], ["long step"])) if self.is_calm else []
+        else:
+            kinds = only_faults or loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
+        self.faults = faults.Faults(self, kinds)
         self.settings = loop.pick((SHORT_TIMEOUTS, SHORT_TIMEOUTS, Settings()))
         self.keeps_conversations = loop.random() < 0.2
         self.model = loop.pick(list(kv.MODELS))
@@ -37,7 +48,8 @@ class World:
         self.engines_by_id = {}  # The dead too.
         self._links = defaultdict(Gate)
         self.prefillers = [self._start(f"P{n}", Address("p", n + 1)) for n in range(loop.pick((1, 1, 2)))]
-        self.decoders = [self._start(f"D{n}", Address("d", n + 1)) for n in range(loop.pick((1, 1, 2)))]
+        decoders = 2 if self.sickness else loop.pick((1, 1, 2))
+        self.decoders = [self._start(f"D{n}", Address("d", n + 1)) for n in range(decoders)]
         self.router = Router(self)
 
     @property
@@ -58,6 +70,8 @@ class World:
         Queue(self.loop, engine.name, start, Gate(self.loop.now + after_s)).put("RESTART")
 
     def advance(self, seconds):
+        for engine in self.engines:
+            engine.frozen_s += seconds * (engine.gate.closed_until > self.loop.now + seconds)
         self.loop.advance(seconds)
         for engine in self.engines:
             engine.control_thread.timer.ring("tick")
@@ -66,7 +80,9 @@ class World:
 
     def run(self):
         """Raises Violation, or whatever the code under test raises."""
-        for _ in range(self.loop.pick((1, 2, 2, 3, 5))):
+        if self.sickness:
+            self._require_progress_beside_a_sick_decoder()
+        for _ in range(0 if self.sickness else self.loop.pick((1, 2, 2, 3, 5))):
             self.router.submit()
         self._run_until_none(lambda: self.router.open_legs, "never stuck")
         self.faults.left = 0
@@ -80,10 +96,50 @@ class World:
         peers = partial(self._leftovers, invariants.peer_leftovers)
         self._run_until_none(peers, "bounded", pace_s=self.settings.engine_ttl + 1)
 
+    def _require_progress_beside_a_sick_decoder(self):
+        (sick, healthy), loop = self.decoders, self.loop
+        workers = [worker.gate for worker in sick.workers]
+        gates = {
+            "paused": [sick.scheduler.pause],
+            "hung": [sick.scheduler.gate, *workers],
+            "stuck worker": workers[:1],
+            "frozen": [sick.gate],
+        }[self.sickness]
+        jobs = [self.router.submit(plain=True, decoder=sick) for _ in range(loop.pick((1, 3, 8)))]
+        for _ in range(loop.pick((0, 10, 30, 100))):  # It falls sick in any phase of these.
+            loop.step()
+        for gate in gates:
+            gate.closed_until = 1e9  # Not NEVER, which is death.
+        sick.scheduler.wake()
+        self._settle()
+
+        # Each turn of a prefiller's cache takes a grace period, unless the decoder can say that it is sick.
+        turn_s = (self.settings.kv_grace_period if self.sickness == "frozen" else 0) + 2 * SICK_PACE_S
+        deadline = PAUSE_S if self.sickness == "paused" else self.settings.kv_lease_duration
+        deadline += loop.now + (len(jobs) + 2) * turn_s
+        job = self.router.submit(plain=True, decoder=healthy)
+        self._settle()
+        while not (job.decoded and job.decoded.outcome):
+            require(loop.now < deadline, "others move on", f"{job.name} waits for a {self.sickness} decoder")
+            self.advance(SICK_PACE_S)
+            self._settle()
+        self._require_transfers([job])
+
+        resume_at = loop.now + loop.pick((0, 1, 3)) * self.settings.kv_lease_duration
+        self._run_until_none(lambda: loop.now < resume_at, "never stuck")
+        for gate in gates:
+            gate.closed_until = 0
+        self.advance(0)
+        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        for job in jobs:
+            require(
+                job.decoded.outcome == "done", "own stalls fail nothing", f"{job.name} failed on resuming"
+            )
+
     def _require_recovery(self):
         gates = [*self._links.values()]
         for engine in self.engines_by_id.values():
-            gates += [] if engine.is_dead else [engine.gate, *(worker.gate for worker in engine.workers)]
+            gates += [] if engine.is_dead else engine.gates
         for gate in gates:
             gate.closed_until = 0
         self._run_until_none(lambda: self.loop.is_held_up, "never stuck")
@@ -131,8 +187,20 @@ class World:
         self._settle()
         while found := pending():
             require(self.loop.now < deadline, invariant, found)
-            self.advance(pace_s * (0.5 + self.loop.random() / 2))
+            if self._is_ask_due():
+                self.advance(2 * LATE_S)
+            else:
+                self.advance(pace_s * (0.5 + self.loop.random() / 2))
             self._settle()
+
+    def _is_ask_due(self):
+        """Whether a control thread is about to ask for a request that waits behind a long step."""
+        return any(
+            engine.control_thread.controller.context.arrivals._fresh
+            or any(isinstance(command, Arrived) for command in engine.control_thread.inbox)
+            for engine in self.engines
+            if engine.gate.closed_until <= self.loop.now
+        )
 
     def _settle(self):
         loop, faults = self.loop, self.faults
@@ -150,6 +218,7 @@ class World:
     def summary(self):
         """What this schedule exercised."""
         seen = Counter({f"fault: {kind}": count for kind, count in self.faults.struck.items()})
+        seen.update([f"decoder: {self.sickness}"] if self.sickness else [])
         seen["steps"] = self.loop.steps
         seen[f"timeouts: {'short' if self.settings is SHORT_TIMEOUTS else 'default'}"] = 1
         for _, request in self.router.legs:

@@ -2,9 +2,11 @@ import logging
 
 import pytest
 
-from nixl_connector.config import Settings, TransferPath, read_settings, read_side_channel, read_trust
+from nixl_connector import hosts
+from nixl_connector.config import Settings, TransferPath, read_settings, read_trust
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
+from nixl_connector.transport.control.address import read_side_channel
 from nixl_connector.trust import Address
 
 SECRET = {"NIXL_CONNECTOR_SECRET": "s" * 16}
@@ -17,6 +19,14 @@ def logged(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", False)
     caplog.set_level(logging.INFO, log.name)
     return caplog
+
+
+@pytest.fixture(autouse=True)
+def names(monkeypatch):
+    """A stand-in for the resolver and the routes."""
+    known = {"p.example": ["127.0.1.1", "10.0.0.7"], "myself": ["127.0.1.1"], "ip6-localhost": ["::1"]}
+    monkeypatch.setattr(hosts, "resolve", lambda host: known.get(host, []))
+    monkeypatch.setattr(hosts, "public_address", lambda environ: environ.get("VLLM_HOST_IP", "10.0.0.9"))
 
 
 def side_channel(environ, dp_rank=0, **extra):
@@ -32,6 +42,8 @@ def side_channel(environ, dp_rank=0, **extra):
         ("enforce_handshake_compat", [False, 0, "false", "OFF", "no"], False),
         ("transfer_path", ["staged", " Staged"], TransferPath.STAGED),
         ("kv_load_timeout", [90, 90.0, "90", "90.", "90s", "90 sec", "90 seconds", "1.5m", "9e1"], 90),
+        ("kv_load_timeout", ["2 mins", "120 secs", "2 Minutes"], 120),
+        ("engine_ttl", ["1hr", "1 hour"], 3600),
         ("kv_grace_period", [0.25, ".25", "250ms"], 0.25),
         ("kv_lease_duration", [None], 30),
         ("staging_bytes", [2**30, "1GiB", "1g", "1Gi", "1024 MiB", "1_073_741_824"], 2**30),
@@ -55,11 +67,12 @@ def test_values_as_people_type_them(key, spellings, value):
         ({"transfer_path": "fast"}, "one of auto, direct, staged, host"),
         ({"kv_load_timeout": 0}, "seconds from 0.5 to"),
         ({"kv_load_timeout": float("nan")}, "seconds from 0.5 to"),
+        ({"kv_load_timeout": "2 weeks"}, "with a unit: ms, s, m, h or d"),
         ({"kv_lease_duration": True}, "seconds from 0.5 to"),
         ({"staging_bytes": 512}, 'such as "512MiB"'),
         ({"num_threads": 1.5}, "a whole number from 0 to 256"),
         ({"backends": []}, "is empty"),
-        ({"allowed_peers": "prefill.example"}, 'such as "10.0.0.0/8"'),
+        ({"allowed_peers": "10.0.0.300"}, 'such as "10.0.0.0/8"'),
         ({"side_channel_bind": "tcp://0.0.0.0:1"}, "without a scheme"),
         ('{"verify": true}', "must be a JSON object"),
     ],
@@ -96,6 +109,28 @@ def test_an_unknown_key_suggests_the_nearest(logged):
     assert logged.messages == ["Ignoring the unknown key 'KV_LOAD_TIMOUT'. Did you mean 'kv_load_timeout'?"]
 
 
+@pytest.mark.parametrize(
+    ("key", "remedy"),
+    [
+        ("kv_load_failure_policy", "Move it up a level"),
+        ("kv_role", "Move it up a level"),
+        ("NIXL_CONNECTOR_SECRET", "Set the environment variable NIXL_CONNECTOR_SECRET"),
+    ],
+)
+def test_a_key_that_belongs_elsewhere_says_where(logged, key, remedy):
+    assert read_settings({key: "hunter2"}) == Settings()
+    assert remedy in logged.text and "hunter2" not in logged.text
+
+
+def test_a_long_grace_period_still_lengthens_the_wait_for_a_prefill_leg():
+    given = [
+        {"kv_grace_period": 1},
+        {"kv_grace_period": 60},
+        {"kv_grace_period": 60, "kv_arrival_timeout": 5},
+    ]
+    assert [read_settings(extra).kv_arrival_timeout for extra in given] == [10, 60, 5]
+
+
 def test_secrets_are_separated_by_commas():
     trust = read_trust(Settings(), {"NIXL_CONNECTOR_SECRET": f"{'n' * 16}, {'o' * 16}\n"})
     assert trust.secrets == (b"n" * 16, b"o" * 16)
@@ -116,12 +151,33 @@ def test_the_side_channel():
 
 
 @pytest.mark.parametrize(
+    ("environ", "advertised", "bind"),
+    [
+        ({HOST: "0.0.0.0"}, "127.0.0.1", "127.0.0.1"),
+        ({HOST: "[::]"}, "127.0.0.1", "127.0.0.1"),
+        ({HOST: "0.0.0.0"} | SECRET, "10.0.0.9", "0.0.0.0"),
+        ({HOST: "*"} | SECRET, "10.0.0.9", "0.0.0.0"),
+        ({HOST: "::"} | SECRET, "10.0.0.9", "[::]"),
+        ({HOST: "0.0.0.0", "VLLM_HOST_IP": "fd00::7"} | SECRET, "[fd00::7]", "[::]"),
+        ({HOST: "myself"}, "127.0.1.1", "127.0.1.1"),
+        ({HOST: "ip6-localhost"}, "[::1]", "[::1]"),
+        ({HOST: "::ffff:127.0.0.1"}, "127.0.0.1", "127.0.0.1"),
+        ({HOST: "P-0.pool.svc."} | SECRET, "p-0.pool.svc.", "p-0.pool.svc."),
+    ],
+)
+def test_hosts_as_people_set_them(environ, advertised, bind):
+    assert side_channel(environ)[:2] == (f"{advertised}:5600", f"{bind}:5600")
+
+
+@pytest.mark.parametrize(
     ("environ", "extra", "message"),
     [
         ({HOST: "10.0.0.7"}, {}, "NIXL_CONNECTOR_SECRET is not set"),
         ({}, {"side_channel_bind": "0.0.0.0"}, "NIXL_CONNECTOR_SECRET is not set"),
         ({}, {"allowed_peers": "10.0.0.0/8"}, "NIXL_CONNECTOR_SECRET is not set"),
-        ({HOST: "0.0.0.0"} | SECRET, {}, "which peers cannot dial"),
+        ({HOST: "p.example"}, {}, "NIXL_CONNECTOR_SECRET is not set"),
+        ({HOST: "unknown.example"}, {}, "NIXL_CONNECTOR_SECRET is not set"),
+        ({}, {"allowed_peers": "*.example"}, "NIXL_CONNECTOR_SECRET is not set"),
         ({PORT: "65535"}, {}, "from 1 to 65534"),
         ({}, {"side_channel_bind": "localhost:65535"}, "from 1 to 65534"),
     ],

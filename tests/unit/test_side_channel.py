@@ -1,6 +1,8 @@
 """The side channel over real sockets on loopback."""
 
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from itertools import pairwise
@@ -8,9 +10,10 @@ from itertools import pairwise
 import pytest
 import zmq
 
-from nixl_connector.config import SideChannelConfig
 from nixl_connector.handoff.wire import MAX_FRAME_BYTES
 from nixl_connector.tools.host import free_port
+from nixl_connector.transport.control import side_channel
+from nixl_connector.transport.control.address import SideChannelConfig
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
@@ -145,6 +148,32 @@ def test_a_peer_that_is_not_there_or_leaves_is_reported(end):
     source.channel.close()
     run_until(lambda: target.losses, target)
     assert target.losses == ["it closed the connection"]
+
+
+def test_a_frozen_peer_is_silent_and_not_one_with_another_secret(end, monkeypatch):
+    monkeypatch.setattr(side_channel, "HANDSHAKE_MS", 100)
+    target = end(OLD)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        address, until = Address(*frozen.getsockname()), time.monotonic() + 0.5
+        target.channel.to_source(address, b"hello")
+        run_until(lambda: time.monotonic() > until, target)
+        assert target.losses == []
+
+
+@pytest.mark.parametrize("ip", ["127.0.0.1", "::1"])
+def test_a_name_of_either_family(tmp_path, ip):
+    """In namespaces of its own, where a made-up name can be in /etc/hosts."""
+    (tmp_path / "hosts").write_text(f"{ip} engine.test\n")
+    script = """if True:
+        from tests.unit.test_side_channel import *
+        named, plain = Address("engine.test", 5600), Address("127.0.0.1", 5601)
+        source, target = (End((OLD,), SideChannelConfig(at, at, False)) for at in (named, plain))
+        print(greet(target, source))
+        source.channel.close(), target.channel.close()
+    """
+    shell = 'mount --bind "$1" /etc/hosts && PATH=$PATH:/usr/sbin ip link set lo up && exec "$2" -c "$3"'
+    command = ["unshare", "-rmn", "sh", "-c", shell, "sh", tmp_path / "hosts", sys.executable, script]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "[b're: hello']\n"
 
 
 def test_engines_on_one_host_need_no_port_setting(end):

@@ -59,6 +59,8 @@ def test_who_is_dialled_without_a_signature(trust, local, peer):
         ("10.0.0.7/8", ("10.9.9.9", 65535), ("ten.example", 1)),
         ("10.0.0.0/8:5600-5607", ("10.0.0.1", 5607), ("10.0.0.1", 5608)),
         ("10.0.0.7:5600", ("10.0.0.7", 5600), ("10.0.0.7", 5599)),
+        ("P.example:5600", ("p.example.", 5600), ("q.example", 5600)),
+        ("*.pool.svc", ("p-0.pool.svc", 1), ("evilpool.svc", 1)),
         ("fd00::/64", ("fd00::1", 1), ("10.0.0.1", 1)),
         ("fd00::1:5600", ("fd00::1:5600", 1), ("fd00::1", 5600)),
         ("[fd00::1]:5600", ("fd00::1", 5600), ("fd00::1", 5601)),
@@ -70,7 +72,9 @@ def test_allowed_peers(text, inside, outside):
     assert (Address(*inside) in peers, Address(*outside) in peers) == (True, False)
 
 
-@pytest.mark.parametrize("text", ["peer.example", "10.0.0.0/33", "::/0:5607-5600", "::/0:0", "::/0:65536"])
+@pytest.mark.parametrize(
+    "text", ["10.0.0.300", "*", "p*.example", "10.0.0.0/33", "::/0:5607-5600", "::/0:0", "::/0:65536"]
+)
 def test_allowed_peers_that_make_no_sense(text):
     with pytest.raises(ValueError):
         AllowedPeers.parse(text)

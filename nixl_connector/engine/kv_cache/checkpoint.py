@@ -3,9 +3,12 @@
 import hashlib
 import json
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 SAMPLE_BYTES = 4096
 TOTAL_SAMPLES = 32768  # Shared among the tensors, but each gets at least one.
@@ -14,6 +17,20 @@ MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 _ARCHIVE_TAIL_BYTES = 1 << 20
 _READERS = 16  # Network file systems answer many small reads at once far sooner than one after another.
 _NOT_WEIGHTS = {"training_args", "optimizer", "scheduler", "scaler"}
+_SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 class _Tensor(NamedTuple):
@@ -42,11 +59,42 @@ def weights_digest(files: list[Path]) -> str:
     """A digest that differs if any tensor was retrained. An edit of a few of its rows can go unseen."""
     with ThreadPoolExecutor(_READERS) as pool:
         listed = list(pool.map(_tensors, files))
-        share = TOTAL_SAMPLES // max(sum(map(len, listed)), 1)
-        samples = max(1, min(share, MAX_SAMPLES_PER_TENSOR))
+        samples = _samples_per_tensor(sum(map(len, listed)))
         by_file = pool.map(_digests, files, listed, [samples] * len(files))
-        digests = sorted(digest for digests in by_file for digest in digests)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+        return _combined([digest for digests in by_file for digest in digests])
+
+
+def pickled_digest(files: list[Path]) -> str | None:
+    """For PyTorch's files: the `weights_digest` of the same tensors as safetensors. None for any other."""
+    if any(path.suffix not in (".bin", ".pt") for path in files):
+        return None
+    try:
+        loaded = [torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in files]
+        tensors: dict[object, tuple[str, torch.Tensor]] = {}
+        for name, tensor in (item for of_file in loaded for item in of_file.items()):
+            label = f"{name} {_SAFETENSORS_DTYPES[tensor.dtype]} {list(tensor.shape)}"
+            # Tied weights are one tensor with two names here, and have only the first in safetensors.
+            tensors.setdefault((tensor.data_ptr() or name, tensor.shape, tensor.stride()), (label, tensor))
+    except (RuntimeError, pickle.UnpicklingError, AttributeError, KeyError):
+        return None  # Too old a format to map, or not a plain table of tensors.
+    samples, digests = _samples_per_tensor(len(tensors)), []
+    for label, tensor in tensors.values():
+        content, digest = (
+            tensor.detach().reshape(-1).view(torch.uint8).numpy(),
+            hashlib.sha256(label.encode()),
+        )
+        for offset, length in _sample_ranges(len(content), samples):
+            digest.update(content[offset : offset + length].tobytes())
+        digests.append(digest.digest())
+    return _combined(digests)
+
+
+def _samples_per_tensor(tensors: int) -> int:
+    return max(1, min(TOTAL_SAMPLES // max(tensors, 1), MAX_SAMPLES_PER_TENSOR))
+
+
+def _combined(digests: list[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
 
 
 def _tensors(path: Path) -> list[_Tensor]:

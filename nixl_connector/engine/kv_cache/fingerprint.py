@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from vllm import envs
 
+from nixl_connector.config import Settings
 from nixl_connector.engine.kv_cache import checkpoint
 from nixl_connector.engine.kv_cache.layer import dtype_name
 from nixl_connector.errors import SetupError
@@ -33,19 +34,39 @@ _IGNORED_CONFIG_KEYS = {
 }
 
 
-def model_fingerprint(vllm_config: Any, model_id: str | None) -> dict[str, str]:
-    """The settings and weights that two engines must share to use each other's KV. Unset ones have no key."""
-    weights = {"model": model_id or _checkpoint(vllm_config.model_config, vllm_config.load_config)}
-    if model_id is None and (speculation := drafting(vllm_config)) is not None:
+def fingerprints(
+    vllm_config: Any, settings: Settings, by_worker: Iterable[Mapping[str, str]] = ()
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The settings and weights that two engines must share to use each other's KV. Unset ones have no key.
+
+    The first is as earlier releases compare it. The second is as the workers resolved it, and does not
+    depend on the format of the weights' files.
+    """
+    by_file = config_fingerprint(vllm_config)
+    by_tensor = dict(by_file)
+    for key, (model, load_config) in _models(vllm_config, settings).items():
+        by_file[key], by_tensor[key] = map(_text, _checkpoint(model, load_config, settings))
+    return by_file, _resolved(vllm_config, by_tensor, by_worker)
+
+
+def check_early(vllm_config: Any, settings: Settings) -> None:
+    """Refuses, before they are loaded, weights that will never be on this host's disk."""
+    for model, load_config in _models(vllm_config, settings).values():
+        if "://" in (model.model_weights or model.model) or envs.VLLM_USE_MODELSCOPE:
+            _checkpoint(model, load_config, settings)
+
+
+def _models(vllm_config: Any, settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """Each model whose weights go into the KV, with the configuration for loading it."""
+    models = {"model": (vllm_config.model_config, vllm_config.load_config)}
+    if settings.model_id is None and (speculation := drafting(vllm_config)) is not None:
         draft = speculation.draft_model_config
         if draft is not None and draft.model != vllm_config.model_config.model:
-            weights["draft_model"] = _checkpoint(
-                draft, speculation.draft_load_config or vllm_config.load_config
-            )
-    return {key: _text(value) for key, value in weights.items()} | config_fingerprint(vllm_config)
+            models["draft_model"] = draft, speculation.draft_load_config or vllm_config.load_config
+    return models
 
 
-def resolved_fingerprint(
+def _resolved(
     vllm_config: Any, fingerprint: Mapping[str, str], by_worker: Iterable[Mapping[str, str]]
 ) -> dict[str, str]:
     """Updates the scheduler's `fingerprint` with the settings that workers changed as they built the model.
@@ -94,17 +115,23 @@ def lookahead_tokens(vllm_config: Any) -> int:
     return int(vllm_config.num_prefill_lookahead_tokens)
 
 
-def _checkpoint(model: Any, load_config: Any) -> str:
+def _checkpoint(model: Any, load_config: Any, settings: Settings) -> tuple[str, str]:
+    """What stands for the weights: by their files, and by their tensors."""
+    if settings.model_id is not None:
+        return settings.model_id, settings.model_id
     load_format = str(load_config.load_format)
     if load_format == "dummy":
         log.warning("The weights are dummies, so KV is exchanged only with other engines that run dummies.")
-        return "dummy weights"
+        return "dummy weights", "dummy weights"
     source = model.model_weights or model.model
     try:
         folder = _on_disk(source, model.revision, load_config.download_dir)
         files = checkpoint.weight_files(folder, prefer_consolidated=load_format in ("auto", "mistral"))
-        return f"checkpoint {checkpoint.weights_digest(files)}"
+        by_file = checkpoint.weights_digest(files)
+        return f"checkpoint {by_file}", f"checkpoint {checkpoint.pickled_digest(files) or by_file}"
     except (OSError, ValueError, KeyError) as error:
+        if not settings.enforce_handshake_compat:  # A peer that does check will refuse this engine.
+            return "unread weights, without a model_id", "unread weights, without a model_id"
         raise SetupError(
             f"Cannot read the weights of {source!r} to tell this checkpoint from others ({error}). "
             'Name it yourself: set the same "model_id" in kv_connector_extra_config on all its engines, '

@@ -4,22 +4,28 @@ Each difference is detected by the feature itself, since forks and nightly build
 That string decides only whether the patches for speed go on, and whether a guard's target may be absent.
 """
 
+from nixl_connector.engine.patches.arrivals import listen_to_arrivals
 from nixl_connector.engine.patches.blocks import Blocks
 from nixl_connector.engine.patches.encoder_cache import drop_position_delta, guard_encoder
 from nixl_connector.engine.patches.engine_loop import Engine
 from nixl_connector.engine.patches.kv_events import report_hash_boundaries
 from nixl_connector.engine.patches.multi_connector import claim_stats, mute_while, sibling_names
-from nixl_connector.engine.patches.requests import shorten_prompt, wants_all_computed
-from nixl_connector.engine.patches.weights_and_sleep import listen_to_commands
+from nixl_connector.engine.patches.parking import Parking
+from nixl_connector.engine.patches.requests import report_cached_tokens, shorten_prompt, wants_all_computed
+from nixl_connector.engine.patches.weights_and_sleep import listen_to_adapters, listen_to_commands
 
 __all__ = [
     "Blocks",
     "Engine",
+    "Parking",
     "claim_stats",
     "drop_position_delta",
     "guard_encoder",
+    "listen_to_adapters",
+    "listen_to_arrivals",
     "listen_to_commands",
     "mute_while",
+    "report_cached_tokens",
     "report_hash_boundaries",
     "shorten_prompt",
     "sibling_names",

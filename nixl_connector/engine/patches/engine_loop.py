@@ -120,7 +120,7 @@ class Engine:
                 scheduler = checked(self.scheduler, _PolledScheduler)
                 wrap(Patch.POLL_BEFORE_STEP, scheduler, schedule=schedule)
 
-    def sleep_while_loading(self, awaits_peer: Callable[[str], bool]) -> None:
+    def sleep_while_loading(self, awaiting_peers: Callable[[], int]) -> None:
         """Has the engine sleep until its next input while every request waits for the control thread.
 
         vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
@@ -130,7 +130,7 @@ class Engine:
             return
 
         def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self._has_no_step_due(core, scheduler) and all(map(awaits_peer, scheduler.requests)):
+            if self._has_no_step_due(core, scheduler) and awaiting_peers() == len(scheduler.requests):
                 with inbox.not_empty:
                     inbox.not_empty.wait_for(lambda: inbox.queue, MAX_SLEEP_S)
             return original(*args, **kwargs)

@@ -35,6 +35,18 @@ def shorten_prompt(request: Request, tokens: int) -> None:
     _rehash(request)
 
 
+def report_cached_tokens(request: Request, source_hit_tokens: int | None) -> None:
+    """Keeps a load out of the client's `cached_tokens`, which is to be the hit of the engine that prefilled.
+
+    vLLM's API server takes that from the ticket, but one that was written ahead of the prefill lacks it. If
+    the source does not say either, our own hit is all that is known to have been cached.
+    """
+    stats, params = request.prefill_stats, request.kv_transfer_params
+    if stats is not None and not isinstance(params.get("remote_prefill_cached_tokens"), int):
+        hit_tokens = stats.num_local_cached_tokens if source_hit_tokens is None else source_hit_tokens
+        stats.num_cached_tokens = min(hit_tokens, request.num_prompt_tokens)
+
+
 def set_salt(request: Request, salt: str | None) -> None:
     """Gives the request another cache salt. Only requests with the same salt can hit on its blocks."""
     request.cache_salt = salt
@@ -58,6 +70,7 @@ def check_requests() -> None:
             vllm.v1.request.Request("probe", [0, 0], params, None, block_hasher=hasher), Request
         )
         checked(request.sampling_params, vllm_types.SamplingParams)
+        checked(request.prefill_stats, vllm_types.PrefillStats)
         wanted_all = wants_all_computed(request)
         allow_external_kv(request)
         shorten_prompt(request, 1)

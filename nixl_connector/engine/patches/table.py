@@ -75,7 +75,7 @@ class Patch(Enum):
         "hooks at the start and the end of an update, and a new handshake after each registration",
     )
     ADAPTERS = Wraps(
-        "EngineCore.add_lora",
+        "EngineCore.add_lora, EngineCore.remove_lora",
         "learn that an adapter's weights change",
         "a hook for the loading of an adapter",
     )
@@ -102,6 +102,17 @@ class Patch(Enum):
     )
 
     # Hand-offs.
+    ARRIVALS = Wraps(
+        "EngineCore.preprocess_add_request",
+        "hear of a request that arrives during a long step",
+        "a hook on its input thread",
+        need="speed",
+    )
+    CACHED_TOKENS = Uses(
+        "Request.prefill_stats",
+        "report the prefill engine's cache hit as `cached_tokens` where the ticket does not carry it",
+        "a load result that can carry that number",
+    )
     PIN = Uses(
         "BlockPool.touch, BlockPool.free_blocks",
         "keep blocks for a peer, apart from the life of their request",
@@ -161,6 +172,13 @@ class Patch(Enum):
         "EngineCoreProc._process_input_queue",
         "sleep while every request awaits KV",
         "counting such an engine as idle, given the callback that wakes it",
+        need="speed",
+    )
+    PARK_REQUESTS = Wraps(
+        "Scheduler.schedule, Scheduler.get_request_counts, Scheduler.waiting, "
+        "Scheduler._enqueue_waiting_request",
+        "keep requests that queue on a peer out of each step's prefix-cache look-ups",
+        "a blocked status that a connector can give a request before it has blocks",
         need="speed",
     )
     LOAD_BESIDE_STEP = Uses(

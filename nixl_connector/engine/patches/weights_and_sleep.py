@@ -22,7 +22,6 @@ class Listener(Protocol):
     def relabel(self, label: str) -> None: ...
     def begin_update(self) -> None: ...
     def end_update(self) -> None: ...
-    def load_adapter(self, name: str, path: str) -> None: ...
     def prepare_to_sleep(self) -> None: ...
 
 
@@ -42,7 +41,6 @@ def listen_to_commands(engine: Engine, listener: Listener) -> None:
 
     wrap(Patch.RESET, engine.scheduler, reset_prefix_cache=reset)
     _listen_to_updates(engine, listener)
-    _listen_to_adapters(engine.core, listener)
     _listen_to_sleep(engine, listener)
 
 
@@ -101,16 +99,22 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
     wrap(Patch.WEIGHT_UPDATES, core, **dict.fromkeys(updates.unknown_core_updates(core), update))
 
 
-def _listen_to_adapters(core: EngineCore, listener: Listener) -> None:
+def listen_to_adapters(
+    core: EngineCore, on_load: Callable[[LoRARequest], None], on_unload: Callable[[int], None]
+) -> None:
     def add_lora(original: _Method, lora_request: LoRARequest, *args: Any, **kwargs: Any) -> Any:
         # Each API server adds the adapters given at start-up, and the workers load them once.
         is_repeat = not lora_request.load_inplace and lora_request.lora_int_id in core.list_loras()
         result = original(lora_request, *args, **kwargs)
         if not is_repeat:
-            listener.load_adapter(lora_request.lora_name, lora_request.lora_path)
+            on_load(lora_request)
         return result
 
-    wrap(Patch.ADAPTERS, core, add_lora=add_lora)
+    def remove_lora(original: _Method, lora_id: int, *args: Any, **kwargs: Any) -> Any:
+        on_unload(lora_id)
+        return original(lora_id, *args, **kwargs)
+
+    wrap(Patch.ADAPTERS, core, add_lora=add_lora, remove_lora=remove_lora)
 
 
 def _listen_to_sleep(engine: Engine, listener: Listener) -> None:

@@ -1,5 +1,6 @@
 """Asks: the target's record of one attempt each to get a request's KV."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -24,22 +25,28 @@ ASK_MOVES = {
 
 @dataclass(slots=True, eq=False)
 class Ask:
-    request_id: str
+    command: commands.OpenAsk
     source: RemoteSource
     announce: wire.Announce
     asked_at: float
     heard_at: float
-    sent_at: float  # Of the last message that must be repeated until it is answered.
+    sent_at: float  # Of its last `Announce`.
     phase: AskPhase = AskPhase.ASKING
     status: wire.Status | None = None
     complete_at: float | None = None  # When the source had it all, or the ask began if that was later.
     load: Load | None = None  # From when vLLM has allocated blocks.
     receipts: list[tuple[PartTransfer, wire.Receipt]] = field(default_factory=list)  # For the metrics.
-    keep_hold: bool = False  # The request will ask again.
+    # It only keeps the hold until the scheduler sees the request, and the scheduler hears nothing of it.
+    is_placeholder: bool = False
+    close: wire.Close | None = None  # From when it has ended.
 
     @property
     def id(self) -> int:
         return self.announce.ask
+
+    @property
+    def request_id(self) -> str:
+        return self.command.request_id
 
     @property
     def transfers(self) -> dict[int, PartTransfer]:
@@ -50,6 +57,22 @@ class Ask:
         """The source's status, once its request has been scheduled."""
         return self.status if self.status is not None and self.status.stage is wire.Stage.ADMITTED else None
 
+    @property
+    def silent_since(self) -> float:
+        """From when `kv_load_timeout` runs: the source's last answer, or the last progress that it owed."""
+        load, status = self.load, self.status
+        if load is None or status is None or not load.fence_passed:
+            return self.heard_at
+        # A prefill can wait through several steps. Its source says whether it steps, unless it is too old to.
+        if not load.is_moving and status.step_s is not None:
+            return self.heard_at
+        return min(self.heard_at, load.progress_at)
+
+    def as_arrival(self) -> commands.Arrived:
+        return commands.Arrived(
+            self.request_id, self.command.prompt, self.command.tokens, self.command.ticket
+        )
+
     def hear(self, now: float) -> None:
         self.heard_at = now
 
@@ -58,8 +81,7 @@ class Ask:
 
     def take_status(self, status: wire.Status, now: float) -> None:
         self.phase = move(ASK_MOVES, self.phase, AskPhase.LEASED)
-        is_complete = status.stage is wire.Stage.ADMITTED and status.ready_tokens >= status.tokens
-        if is_complete and self.complete_at is None:
+        if status.is_complete and self.complete_at is None:
             self.complete_at = self.asked_at if self.status is None else now
         self.status = status
 
@@ -69,6 +91,63 @@ class Ask:
     def add_receipt(self, transfer: PartTransfer, receipt: wire.Receipt) -> None:
         self.receipts.append((transfer, receipt))
 
-    def end(self, *, keep_hold: bool) -> None:
+    def end(self, *, keep_hold: bool, evictable: bool) -> None:
         self.phase = move(ASK_MOVES, self.phase, AskPhase.ENDED)
-        self.keep_hold = keep_hold
+        self.close = wire.Close(self.source.session, self.id, keep_hold, evictable)
+
+
+class Asks(Mapping[int, Ask]):
+    """The asks by id, and by source in the order in which they were opened."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, Ask] = {}
+        self._open: dict[RemoteSource, dict[int, Ask]] = {}
+        self._ended: dict[RemoteSource, dict[int, Ask]] = {}
+
+    def __getitem__(self, ask_id: int) -> Ask:
+        return self._by_id[ask_id]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_id)
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    @property
+    def any_open(self) -> bool:
+        return bool(self._open)
+
+    def open_with(self, source: RemoteSource) -> list[Ask]:
+        return list(self._open.get(source, {}).values())
+
+    def ended_with(self, source: RemoteSource) -> list[Ask]:
+        return list(self._ended.get(source, {}).values())
+
+    def count_open(self, source: RemoteSource) -> int:
+        return len(self._open.get(source, ()))
+
+    def count_ended(self, source: RemoteSource) -> int:
+        return len(self._ended.get(source, ()))
+
+    def is_unsettled(self, source: RemoteSource) -> bool:
+        """Whether the source may still write for an ask that has ended."""
+        return any(ask.transfers for ask in self._ended.get(source, {}).values())
+
+    def enter(self, ask: Ask) -> None:
+        self._by_id[ask.id] = self._open.setdefault(ask.source, {})[ask.id] = ask
+
+    def end(self, ask: Ask, *, keep_hold: bool, evictable: bool) -> None:
+        ask.end(keep_hold=keep_hold, evictable=evictable)
+        take_out(self._open, ask)
+        self._ended.setdefault(ask.source, {})[ask.id] = ask
+
+    def drop(self, ask: Ask) -> None:
+        del self._by_id[ask.id]
+        take_out(self._ended, ask)
+
+
+def take_out(by_source: dict[RemoteSource, dict[int, Ask]], ask: Ask) -> None:
+    """Take an ask out of a table, if it is in it. No source stays there without an ask."""
+    asks = by_source.get(ask.source, {})
+    if asks.pop(ask.id, None) and not asks:
+        del by_source[ask.source]

@@ -1,10 +1,12 @@
-"""What an engine's source and target sides share: its description, its settings and its I/O."""
+"""What an engine's source and target sides share: its description, settings, state and I/O."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from nixl_connector.config import Settings
 from nixl_connector.handoff.commands import Event
+from nixl_connector.handoff.control.arrivals import Arrivals
+from nixl_connector.handoff.control.pulse import Pulse
 from nixl_connector.handoff.orders import Order
 from nixl_connector.handoff.wire import EngineInfo, FromSource, FromTarget
 from nixl_connector.layout.geometry import Group, Incompatible
@@ -40,6 +42,8 @@ class Context:
     io: ControlIO
     lookahead_tokens: int = 0  # How many following tokens a position's KV depends on.
     stats: Stats = field(default_factory=Stats)
+    pulse: Pulse = field(default_factory=Pulse)
+    arrivals: Arrivals = field(default_factory=Arrivals)
 
     def order_all(self, order: Order) -> None:
         for rank in range(len(self.info.ranks)):

@@ -14,7 +14,7 @@ TICK_S = 0.1  # Deadlines are checked this often.
 
 class Controller:
     def __init__(self, context: Context) -> None:
-        self.context = context
+        self.context, self._pulse, self._arrivals = context, context.pulse, context.arrivals
         self.as_source = Source(context)
         self.as_target = Target(context)
         # By fence: how many workers have yet to pass it, and what to call then.
@@ -25,7 +25,30 @@ class Controller:
             context.io.order(rank, orders.AssignRank(rank, geometries))
 
     def command(self, command: commands.Command, now: float) -> None:
+        if not isinstance(command, commands.Arrived):
+            self._pulse.hear_scheduler()
+        try:
+            self._obey(command, now)
+        except Exception:
+            # The scheduler has no deadline of its own, and would wait for this hold or ask for good.
+            if (hold := getattr(command, "hold", None)) is not None:
+                self.as_source.abandon(hold)
+            elif (ask := getattr(command, "ask", None)) is not None:
+                self.as_target.abandon(ask, now)
+            raise
+
+    def _obey(self, command: commands.Command, now: float) -> None:
         match command:
+            case commands.Stepped():
+                for request_id in self._arrivals.note_step(now):
+                    self.as_target.drop_placeholder(request_id, now)
+            case commands.Arrived():
+                self._arrivals.note_arrival(command, now)
+            case commands.Accepted():
+                self._arrivals.forget(command.request_id)
+                self.as_target.drop_placeholder(command.request_id, now)
+            case commands.SetPaused():
+                self._pulse.pause(command.is_paused, now)
             case commands.AddHold():
                 self.as_source.add_hold(command, now)
             case commands.SaveBlocks():
@@ -63,9 +86,18 @@ class Controller:
                 self.as_target.source_gone(rank, report, now)
 
     def tick(self, now: float) -> None:
+        has_work = bool(self._arrivals) or self.as_source.holds.any_unfinished or self.as_target.asks.any_open
+        self._pulse.expect(now, scheduler=has_work, workers=bool(self._fences))
+        for arrived in self._arrivals.take_late(now):
+            self.as_target.open_placeholder(arrived, now)
         self.as_source.tick(now)
         self.as_target.tick(now)
         self._note_gauges()
+
+    def was_frozen(self, frozen_s: float, now: float) -> None:
+        """The control thread has not run for this long. `now` leaves that time out, so no peer is blamed."""
+        if frozen_s >= self.context.settings.kv_lease_duration / 2:
+            self._pulse.note_stall(now)
 
     def _note_gauges(self) -> None:
         gauges = {
@@ -87,8 +119,11 @@ class Controller:
         self._fences[fence] = len(self.context.info.ranks), passed
 
     def _pass_fence(self, fence: int, now: float) -> None:
+        if fence not in self._fences:  # It was set for a control thread that has been replaced.
+            return
         ranks_left, passed = self._fences.pop(fence)
         if ranks_left > 1:
             self._fences[fence] = ranks_left - 1, passed
         else:
+            self._pulse.hear_workers()
             passed(now)

@@ -93,8 +93,13 @@ class Load:
     def is_complete(self) -> bool:
         return self.cut_tokens >= self.command.end and not self.is_moving
 
-    def pass_fence(self) -> None:
-        self.fence_passed = True
+    @property
+    def waits_for_own_workers(self) -> bool:
+        phases = {transfer.phase for transfer in self.transfers.values()}
+        return phases == {TransferPhase.COMMITTING}
+
+    def pass_fence(self, now: float) -> None:
+        self.fence_passed, self.progress_at = True, now
 
     def note_progress(self, at: float) -> None:
         self.progress_at = max(self.progress_at, at)

@@ -1,11 +1,14 @@
 """Holds: the KV of one prompt each, which a source keeps for its targets and finds by name."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.commands import NULL_BLOCK, SaveBlocks
+from nixl_connector.handoff.control.context import RETRY_S
+from nixl_connector.handoff.control.timers import Timers
 from nixl_connector.handoff.names import Name
 from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Group, Kind
@@ -32,16 +35,18 @@ HOLD_MOVES = {
 @dataclass(slots=True, eq=False)
 class Hold:
     id: str
-    name: Name
+    names: tuple[Name, ...]  # Its name, and its alias if it has one.
     tokens: int
     phase: HoldPhase = HoldPhase.QUEUED
     tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
     block_count: int = 0  # Mirrors the save set's pins, so that this thread can choose what to evict.
     ready_tokens: int = 0  # Those that every worker has finished computing.
     weights: str = ""
+    hit_tokens: int = 0
     leases: set[int] = field(default_factory=set)
     is_optional: bool = False  # A kept conversation, which its target can do without.
     presented: bool = False  # Its ticket has come back, with another prompt.
+    has_grace: bool = True  # False from when its target has said that it will not ask for a while.
     # Both count only while the hold is kept and has no lease.
     unleased_since: float = 0.0
     expires_at: float = float("inf")
@@ -50,9 +55,16 @@ class Hold:
     def is_unleased(self) -> bool:
         return self.phase is HoldPhase.FINISHED and not self.leases
 
+    def is_called(self, names: tuple[Name, ...]) -> bool:
+        return any(ours.digest == theirs.digest for ours in self.names for theirs in names)
+
+    def may_be_of(self, weights: str | None) -> bool:
+        """False only for a finished hold, since one that is not may be the asker's own."""
+        return self.phase is not HoldPhase.FINISHED or weights in (None, self.weights)
+
     def add_blocks(self, save: SaveBlocks) -> None:
         self.phase = move(HOLD_MOVES, self.phase, HoldPhase.SAVING)
-        self.weights = save.weights
+        self.weights, self.hit_tokens = save.weights, save.hit_tokens
         for group, first_position, ids in save.blocks:
             table = self.tables.setdefault(group, [])
             table += [NULL_BLOCK] * (first_position - len(table)) + ids
@@ -68,12 +80,13 @@ class Hold:
 
     def add_lease(self, number: int) -> None:
         self.leases.add(number)
+        self.has_grace = True
 
     def remove_lease(self, number: int) -> None:
         self.leases.remove(number)
 
-    def await_next_ask(self, keep_s: float, now: float) -> None:
-        self.unleased_since = now
+    def await_next_ask(self, keep_s: float, now: float, *, evictable: bool) -> None:
+        self.unleased_since, self.has_grace = now, not evictable
         self.expires_at = max(self.expires_at, now + keep_s)
 
     def linger(self, now: float) -> None:
@@ -82,53 +95,103 @@ class Hold:
 
 
 class Holds:
+    """Finds holds by id, by name, and by what is next to expire or to be evicted. No look-up scans them."""
+
     def __init__(self, groups: dict[int, Group], lookahead_tokens: int, *, causal: bool) -> None:
         self._groups = groups
         self._lookahead_tokens = lookahead_tokens
         self._causal = causal
+        self.block_count = 0
         self._by_id: dict[str, Hold] = {}
         self._by_digest: dict[bytes, list[Hold]] = {}
-        # Why recent holds ended, by id, for targets that ask too late. A reset is also noted by name, since
-        # not every request knows its hold's id: a prompt list shares one ticket, a concurrent leg has none.
-        self._ended_reasons: dict[str | bytes, Reason] = {}
+        self._unfinished: set[str] = set()
+        self._expiries: Timers[str] = Timers()
+        # Both by `unleased_since`.
+        self._unleased: Timers[str] = Timers()
+        self._leased_turns: Timers[str] = Timers()
+        # Why recent holds ended, for targets that ask too late. It is noted by id and by name, since not
+        # every request knows its hold's id: a prompt list shares one ticket, and a concurrent leg has none.
+        self._ended_reasons: OrderedDict[str | bytes, Reason] = OrderedDict()
 
     def __iter__(self) -> Iterator[Hold]:
         return iter(list(self._by_id.values()))
 
+    @property
+    def any_unfinished(self) -> bool:
+        return bool(self._unfinished)
+
     def get(self, hold_id: str) -> Hold | None:
         return self._by_id.get(hold_id)
 
-    def named(self, name: Name) -> list[Hold]:
-        return self._by_digest.get(name.digest, [])
+    def named(self, names: tuple[Name, ...]) -> list[Hold]:
+        return next(filter(None, (self._by_digest.get(name.digest) for name in names)), [])
 
     def add(self, hold: Hold) -> None:
         self._by_id[hold.id] = hold
-        self._by_digest.setdefault(hold.name.digest, []).append(hold)
+        self._unfinished.add(hold.id)
+        for name in hold.names:
+            self._by_digest.setdefault(name.digest, []).append(hold)
+            self._ended_reasons.pop(name.digest, None)
+
+    def add_blocks(self, hold: Hold, save: SaveBlocks) -> None:
+        before = hold.block_count
+        hold.add_blocks(save)
+        self.block_count += hold.block_count - before
+
+    def refile(self, hold: Hold) -> None:
+        """To be called when a hold has been kept, or has gained or lost a lease."""
+        self._unfile(hold)
+        if hold.phase is not HoldPhase.FINISHED:
+            self._unfinished.add(hold.id)
+        elif hold.is_unleased:
+            self._expiries.start(hold.id, hold.expires_at)
+            self._unleased.start(hold.id, hold.unleased_since if hold.has_grace else float("-inf"))
+        elif hold.is_optional:
+            self._leased_turns.start(hold.id, hold.unleased_since)
+
+    def expired(self, now: float) -> Iterator[Hold]:
+        return map(self._by_id.__getitem__, self._expiries.due(now, RETRY_S))
+
+    def take_spare(self, kept_by: float) -> Hold | None:
+        """The next to evict: the hold that has been without a lease for longest, or else a leased turn."""
+        hold_id = self._unleased.take_first(kept_by) or self._leased_turns.take_first(kept_by)
+        return None if hold_id is None else self._by_id[hold_id]
 
     def remove(self, hold: Hold, reason: Reason) -> None:
+        self._unfile(hold)
         del self._by_id[hold.id]
-        self._by_digest[hold.name.digest].remove(hold)
-        if not self._by_digest[hold.name.digest]:
-            del self._by_digest[hold.name.digest]
-        self._ended_reasons[hold.id] = reason
-        if not reason.is_failure:
-            self._ended_reasons.pop(hold.name.digest, None)  # So that it counts as the latest.
-            self._ended_reasons[hold.name.digest] = reason
-        while len(self._ended_reasons) > MAX_ENDED_REASONS:
-            del self._ended_reasons[next(iter(self._ended_reasons))]
+        self.block_count -= hold.block_count
+        self._note_end(hold.id, reason)
+        for name in hold.names:
+            self._by_digest[name.digest].remove(hold)
+            if not self._by_digest[name.digest]:
+                del self._by_digest[name.digest]
+            if reason in (Reason.RESET, Reason.EVICTED, Reason.EXPIRED):
+                self._note_end(name.digest, reason)
 
-    def why_absent(self, hold_id: str) -> Reason:
-        return self._ended_reasons.get(hold_id, Reason.UNKNOWN)
+    def why_absent(self, hold_id: str, names: tuple[Name, ...]) -> Reason | None:
+        """Why that hold, or else the last of that name, was taken away before it could be used."""
+        keys: list[str | bytes] = [hold_id, *(name.digest for name in names)]
+        reasons = map(self._ended_reasons.get, keys)
+        return next((reason for reason in reasons if reason not in (None, Reason.UNKNOWN)), None)
 
-    def why_withdrawn(self, name: Name) -> Reason | None:
-        """The reset or weight update, if any, that lately ended a hold of this name."""
-        return self._ended_reasons.get(name.digest)
+    def _unfile(self, hold: Hold) -> None:
+        self._unfinished.discard(hold.id)
+        for timers in (self._expiries, self._unleased, self._leased_turns):
+            timers.cancel(hold.id)
 
-    def supply(self, hold: Hold, name: Name, wanted_tokens: int) -> int:
-        """How many of the first tokens of the prompt called `name` the hold can stand in for."""
-        if not self._causal and name.digest != hold.name.digest:
+    def _note_end(self, key: str | bytes, reason: Reason) -> None:
+        self._ended_reasons[key] = reason
+        self._ended_reasons.move_to_end(key)
+        if len(self._ended_reasons) > MAX_ENDED_REASONS:
+            self._ended_reasons.popitem(last=False)
+
+    def supply(self, hold: Hold, names: tuple[Name, ...], wanted_tokens: int) -> int:
+        """How many of the first tokens of the prompt with these names the hold can stand in for."""
+        if not self._causal and not hold.is_called(names):
             return 0
-        tokens = min(hold.tokens, wanted_tokens, hold.name.shared_tokens(name) - self._lookahead_tokens)
+        shared_tokens = max(ours.shared_tokens(theirs) for ours in hold.names for theirs in names)
+        tokens = min(hold.tokens, wanted_tokens, shared_tokens - self._lookahead_tokens)
         if tokens <= 0 or not all(
             _reaches_back(group, hold.tokens, tokens) for group in self._groups.values()
         ):

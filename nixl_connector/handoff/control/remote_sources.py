@@ -14,6 +14,8 @@ from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import Lane
 from nixl_connector.trust import Address
 
+STALLED_S = 600.0  # For how long after its last use a stalled source is remembered, and called again.
+
 
 class SourcePhase(Enum):
     PAIRING = auto()
@@ -42,7 +44,7 @@ class RemoteSource:
     refusal: tuple[Reason, str] = (Reason.PEER_LOST, "")
     lanes: tuple[Lane, ...] = ()
     writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
-    stalled_at: float | None = None  # When a load last timed out, unless the peer has since recovered.
+    stalled_at: float | None = None  # When it last timed out, unless it has since recovered.
 
     # What it has been granted and not yet answered for, by target rank.
     claims: int = 0
@@ -120,7 +122,7 @@ class RemoteSources:
     def tell(self, source: RemoteSource, message: wire.FromTarget) -> None:
         self._context.io.to_source(source.address, message)
 
-    def reach(self, address: Address, now: float) -> RemoteSource | None:
+    def reach(self, address: Address, now: float, *, to_ask: bool) -> RemoteSource | None:
         """The peer now at `address`, greeted if it is new. None if there are too many peers."""
         known = self.at(address)
         if known and known[-1].phase is not SourcePhase.RETIRED:
@@ -128,15 +130,19 @@ class RemoteSources:
             return known[-1]
         if len(self) >= wire.MAX_PEERS:
             return None
-        source = RemoteSource(f"{self._context.info.engine}-{next(self._numbers)}", address, now, now, now)
-        self._by_session[source.session] = source
-        self._by_address.setdefault(address, []).append(source)
-        self.greet(source, now)
+        source = self._add(address, now, used_at=now)
+        self.greet(source, now, has_asks=to_ask)
         return source
 
-    def greet(self, source: RemoteSource, now: float) -> None:
+    def greet(self, source: RemoteSource, now: float, *, has_asks: bool) -> None:
         source.call_again_at(now + RETRY_S)
-        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info))
+        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info, has_asks))
+
+    def forget_silent(self, source: RemoteSource, now: float) -> None:
+        """If it has stalled, its address stays so until something answers there, on a new connection."""
+        self.forget(source)
+        if source.stalled_at is not None and now < source.used_at + STALLED_S:
+            self._add(source.address, now, source.used_at).stall(now)
 
     def open(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
         """Finish pairing, or raise Incompatible. The source has checked too, but by its own settings."""
@@ -161,6 +167,12 @@ class RemoteSources:
         if not self._by_address[source.address]:
             del self._by_address[source.address]
             self._context.io.hang_up(source.address)
+
+    def _add(self, address: Address, now: float, used_at: float) -> RemoteSource:
+        session = f"{self._context.info.engine}-{next(self._numbers)}"
+        source = self._by_session[session] = RemoteSource(session, address, now, used_at, call_at=now)
+        self._by_address.setdefault(address, []).append(source)
+        return source
 
     def _renewal_s(self, welcome: wire.Welcome) -> float:
         # Several renewals can be lost before either side gives up on the other.

@@ -77,12 +77,18 @@ class RemoteTargets:
         self._context = context
         self._by_session: dict[str, RemoteTarget] = {}
         self._hellos_paid_until = self._described_at = float("-inf")
+        self._about_to_ask: set[str] = set()
 
     def __iter__(self) -> Iterator[RemoteTarget]:
         return iter(list(self._by_session.values()))
 
     def __len__(self) -> int:
         return len(self._by_session)
+
+    @property
+    def any_about_to_ask(self) -> bool:
+        """Whether a target has requests that it cannot ask for until its pairing is done."""
+        return bool(self._about_to_ask)
 
     def get(self, session: str) -> RemoteTarget | None:
         return self._by_session.get(session)
@@ -102,6 +108,14 @@ class RemoteTargets:
         else:
             self._hellos_paid_until = max(self._hellos_paid_until, now) + 1 / HELLOS_PER_S
             self._pair(route, hello, now)
+        if hello.has_asks and hello.session in self._by_session:
+            self._about_to_ask.add(hello.session)
+        else:
+            self._about_to_ask.discard(hello.session)
+
+    def hear(self, target: RemoteTarget, route: bytes, now: float) -> None:
+        target.hear(route, now)
+        self._about_to_ask.discard(target.session)
 
     def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
         if now < self._described_at + 1 / INQUIRIES_PER_S:
@@ -124,6 +138,7 @@ class RemoteTargets:
 
     def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
+        self._about_to_ask.discard(target.session)
         self._context.order_all(orders.Disconnect(target.session))
 
     def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:

@@ -10,12 +10,17 @@ import itertools
 
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.control.context import SILENCE_S, Context, travelling_groups
+from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context, travelling_groups
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
 from nixl_connector.handoff.control.leases import Lease, LeasePhase
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
-from nixl_connector.handoff.names import name_of
+from nixl_connector.handoff.control.timers import Timers
+from nixl_connector.handoff.names import alias_of, name_of
 from nixl_connector.metrics import Metric
+
+# How long an early ask waits for a hold of its own, before it makes do with what another request of the
+# same prompt has left.
+OWN_HOLD_S = 2.0
 
 
 class Source:
@@ -25,7 +30,8 @@ class Source:
         self.holds = Holds(travelling_groups(context.info), context.lookahead_tokens, causal=causal)
         self.targets = RemoteTargets(context)
         self.leases: dict[int, Lease] = {}
-        self._awaiting: dict[int, Lease] = {}
+        self._awaiting: dict[bytes, dict[int, Lease]] = {}  # By each digest asked for, then oldest first.
+        self._timers: Timers[int] = Timers()  # When to look at each lease next.
         self._warnings = Warnings()
         # Far from the numbers of any earlier engine at this address, whose claims may still be on their way.
         self._lease_numbers = itertools.count(int(context.info.engine[:12], 16) << 12)
@@ -33,16 +39,17 @@ class Source:
     # The scheduler's commands.
 
     def add_hold(self, command: commands.AddHold, now: float) -> None:
-        hold = Hold(command.hold, name_of(command.prompt), command.tokens)
+        names = filter(None, (alias_of(command.prompt), name_of(command.prompt)))
+        hold = Hold(command.hold, tuple(names), command.tokens)
         self.holds.add(hold)
-        for lease in self._awaiting.values():
-            if lease.announce.name.digest == hold.name.digest:
-                self._bind(lease, hold, now)
+        for name in hold.names:
+            if awaiting := self._awaiting.get(name.digest):
+                self._bind(next(iter(awaiting.values())), hold, now)
                 return
 
     def save_blocks(self, command: commands.SaveBlocks, now: float) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
-            hold.add_blocks(command)
+            self.holds.add_blocks(hold, command)
             self._answer_all(hold, now)
 
     def save_fence_passed(self, command: commands.SaveBlocks, now: float) -> None:
@@ -54,6 +61,7 @@ class Source:
     def keep_hold(self, command: commands.KeepHold, now: float) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
             hold.keep(command.keep_s, now, is_optional=command.is_optional)
+            self.holds.refile(hold)
 
     def revoke_hold(self, command: commands.RevokeHold) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
@@ -61,21 +69,22 @@ class Source:
 
     def evict_holds(self, command: commands.EvictHolds, now: float) -> None:
         """Release holds that nobody is waiting for, oldest first, once their grace period is over."""
-        excess_blocks = sum(hold.block_count for hold in self.holds) - command.down_to_blocks
-        asked_by = now - self._context.settings.kv_grace_period
-        spare = [hold for hold in self.holds if self._may_evict(hold) and hold.unleased_since <= asked_by]
-        for hold in sorted(spare, key=lambda hold: (bool(hold.leases), hold.unleased_since)):
-            if excess_blocks <= 0:
-                break
-            excess_blocks -= hold.block_count
-            self._context.stats.add(Metric.EVICTED)
-            self._release(hold, Reason.EVICTED)
+        if self.targets.any_about_to_ask:
+            return
+        kept_by = now - self._context.settings.kv_grace_period
+        while self.holds.block_count > command.down_to_blocks and (hold := self.holds.take_spare(kept_by)):
+            # A kept conversation goes even while it is leased, unless it is being read. Otherwise two engines
+            # could each be full of holds for requests that queue on the other, and neither would move.
+            if all(self.leases[number].last_claim < 0 for number in hold.leases):
+                self._context.stats.add(Metric.EVICTED)
+                self._release(hold, Reason.EVICTED)
 
-    def _may_evict(self, hold: Hold) -> bool:
-        # A kept conversation goes even while it is leased, unless it is being read. Otherwise two engines
-        # could each be full of holds for requests that queue on the other, and neither would move.
-        is_unread = all(self.leases[number].last_claim < 0 for number in hold.leases)
-        return hold.is_unleased or (hold.is_optional and is_unread)
+    def abandon(self, hold_id: str) -> None:
+        """A command for this hold has raised."""
+        if (hold := self.holds.get(hold_id)) is not None:
+            self._release(hold, Reason.INTERNAL)
+        else:
+            self._context.io.emit(commands.HoldReleased(hold_id))
 
     # A target's messages.
 
@@ -93,7 +102,7 @@ class Source:
             )
             self._context.io.to_target(route, unknown)
         elif target.phase is TargetPhase.OPEN:
-            target.hear(route, now)
+            self.targets.hear(target, route, now)
             match message:
                 case wire.Announce():
                     self._announce(target, message, now)
@@ -116,32 +125,55 @@ class Source:
         lease = Lease(next(self._lease_numbers), target, announce, opened_at=now, renewed_at=now)
         self.leases[lease.number] = lease
         target.add_lease(announce.ask, lease.number)
-        self._find_hold(lease, now, may_wait=not announce.hold)
-
-    def _find_hold(self, lease: Lease, now: float, *, may_wait: bool) -> None:
-        """Bind the lease to a hold of its name, or else to the ticket's hold, which may share a prefix."""
-        named, ticketed = self.holds.named(lease.announce.name), self.holds.get(lease.announce.hold)
-        # Identical prompts each take a hold of their own where there is one, so that none is left over.
-        if unleased := [hold for hold in named if not hold.leases]:
-            self._bind(lease, max(unleased, key=lambda hold: (hold is ticketed, hold.ready_tokens)), now)
-        elif may_wait:
-            self._awaiting[lease.number] = lease
+        self._timers.start(lease.number, now + RETRY_S)
+        self._find_hold(lease, now)
+        if lease.phase is LeasePhase.AWAITING:
+            for name in announce.names:
+                self._awaiting.setdefault(name.digest, {})[lease.number] = lease
             self._answer(lease, now)
+
+    def _find_hold(self, lease: Lease, now: float) -> None:
+        """Bind the lease to a hold of its name, or else to the ticket's hold, which may share a prefix.
+
+        It stays unbound if its prefill leg may still come.
+        """
+        announce, timeout_s = lease.announce, self._context.settings.kv_arrival_timeout
+        named, ticketed = self.holds.named(announce.names), self.holds.get(announce.hold)
+        usable = [hold for hold in named if hold.may_be_of(announce.weights)]
+        why_absent = self.holds.why_absent(announce.hold, announce.names)
+        # Identical prompts each take a hold of their own where there is one, so that none is left over.
+        if unleased := [hold for hold in usable if not hold.leases]:
+            self._bind(lease, max(unleased, key=lambda hold: (hold is ticketed, hold.ready_tokens)), now)
+        elif self._may_still_come(lease, min(OWN_HOLD_S, timeout_s), now):
+            return
         elif named:
-            self._bind(lease, named[0], now)
-        elif (withdrawn := self.holds.why_withdrawn(lease.announce.name)) is not None:
-            self._fail(lease, withdrawn, now)
-        elif ticketed is not None:
+            self._bind(lease, (usable or named)[0], now)
+        elif ticketed and (
+            why_absent is None or self.holds.supply(ticketed, announce.names, announce.tokens)
+        ):
             self._bind(lease, ticketed, now)
-        else:
-            reason = self.holds.why_absent(lease.announce.hold)
-            if reason is Reason.EXPIRED:
+        elif why_absent is not None:
+            if why_absent is Reason.EXPIRED:
                 self._context.stats.add(Metric.LATE)
-            self._fail(lease, reason, now)
+            self._fail(lease, why_absent, now)
+        elif not self._may_still_come(lease, timeout_s, now):
+            self._fail(lease, Reason.UNKNOWN if announce.hold else Reason.NOT_ARRIVED, now)
+
+    def _may_still_come(self, lease: Lease, within_s: float, now: float) -> bool:
+        """Whether an early ask's prefill leg may yet reach this process in time, or has and is unread."""
+        read_until = min(now, self._context.arrivals.oldest_at)
+        return not lease.announce.hold and read_until < lease.opened_at + within_s
+
+    def _stop_awaiting(self, lease: Lease) -> None:
+        for name in lease.announce.names:
+            awaiting = self._awaiting.get(name.digest, {})
+            if awaiting.pop(lease.number, None) and not awaiting:
+                del self._awaiting[name.digest]
 
     def _bind(self, lease: Lease, hold: Hold, now: float) -> None:
-        self._awaiting.pop(lease.number, None)
-        lease.bind(hold, self.holds.supply(hold, lease.announce.name, lease.announce.tokens))
+        self._stop_awaiting(lease)
+        lease.bind(hold, self.holds.supply(hold, lease.announce.names, lease.announce.tokens))
+        self.holds.refile(hold)
         if lease.tokens:
             self._answer(lease, now)
         else:
@@ -175,7 +207,7 @@ class Source:
 
     def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
         if (lease := self._lease(target, close.ask)) is not None:
-            self._end(lease, now, keep_hold=close.keep)
+            self._end(lease, now, close=close)
         else:
             self.targets.tell(target, wire.Closed(target.session, close.ask))
 
@@ -198,15 +230,17 @@ class Source:
 
     def tick(self, now: float) -> None:
         settings = self._context.settings
-        for lease in list(self.leases.values()):
-            if lease.phase is LeasePhase.AWAITING and now >= lease.opened_at + settings.kv_grace_period:
-                self._find_hold(lease, now, may_wait=False)
-            elif lease.phase is LeasePhase.BOUND and now >= lease.renewed_at + settings.kv_lease_duration:
+        for lease in map(self.leases.__getitem__, self._timers.due(now, RETRY_S)):
+            expires_at = lease.renewed_at + settings.kv_lease_duration
+            if lease.phase is LeasePhase.AWAITING:
+                self._find_hold(lease, now)
+            elif now < expires_at:
+                self._timers.start(lease.number, expires_at)
+            else:
                 self._context.stats.add(Metric.EXPIRED)
                 self._fail(lease, Reason.EXPIRED, now)
-        for hold in self.holds:
-            if hold.is_unleased and now >= hold.expires_at:
-                self._expire(hold, now)
+        for hold in self.holds.expired(now):
+            self._expire(hold, now)
         for target in self.targets:
             if now >= target.heard_at + max(SILENCE_S, settings.kv_lease_duration):
                 self._dismiss(target, Reason.PEER_LOST, now)
@@ -226,18 +260,27 @@ class Source:
         """Tell the target where its ask stands, or fail the lease if the KV is of other weights."""
         session, hold = lease.target.session, lease.hold
         ask, wanted = lease.announce.ask, lease.announce.weights
+        step_s = self._context.pulse.step_s(now)
         answer: wire.Status | wire.Miss
         if lease.phase is LeasePhase.ENDED:
             answer = wire.Miss(session, ask, Reason.UNKNOWN)
         elif hold is None or hold.phase is HoldPhase.QUEUED:
             stage = wire.Stage.AWAITED if hold is None else wire.Stage.QUEUED
-            answer = wire.Status(session, ask, lease.number, stage)
+            answer = wire.Status(session, ask, lease.number, stage, step_s=step_s)
         elif wanted not in (None, hold.weights):
             self._fail(lease, Reason.WEIGHTS, now, f"the KV is of {hold.weights!r}, not {wanted!r}")
             return
         else:
             answer = wire.Status(
-                session, ask, lease.number, wire.Stage.ADMITTED, lease.tokens, hold.ready_tokens, hold.weights
+                session,
+                ask,
+                lease.number,
+                wire.Stage.ADMITTED,
+                tokens=lease.tokens,
+                ready_tokens=hold.ready_tokens,
+                weights=hold.weights,
+                hit_tokens=hold.hit_tokens,
+                step_s=step_s,
             )
         self.targets.tell(lease.target, answer)
 
@@ -256,24 +299,28 @@ class Source:
             self.targets.tell(lease.target, miss)
 
     def _end(
-        self, lease: Lease, now: float, *, reason: Reason = Reason.UNKNOWN, keep_hold: bool = False
+        self, lease: Lease, now: float, *, reason: Reason = Reason.UNKNOWN, close: wire.Close | None = None
     ) -> None:
         hold = lease.hold
         self._unbind(lease)
-        if hold is None or hold.leases:
+        if hold is None:
             return
-        if keep_hold:
-            hold.await_next_ask(self._context.settings.kv_lease_duration, now)
-        elif hold.name.digest == lease.announce.name.digest:
-            self._release(hold, reason)
-        else:
-            hold.linger(now)
+        if not hold.leases:
+            if close is not None and close.keep:
+                hold.await_next_ask(self._context.settings.kv_lease_duration, now, evictable=close.evictable)
+            elif hold.is_called(lease.announce.names):
+                self._release(hold, reason)
+                return
+            else:
+                hold.linger(now)
+        self.holds.refile(hold)
 
     def _unbind(self, lease: Lease) -> None:
         if lease.writes and lease.phase is LeasePhase.BOUND:
             self._context.order_all(orders.CancelWrites(lease.target.session, lease.number))
+        self._stop_awaiting(lease)
+        self._timers.cancel(lease.number)
         lease.end()
-        self._awaiting.pop(lease.number, None)
         self._drop_if_quiet(lease)
 
     def _drop_if_quiet(self, lease: Lease) -> None:

@@ -1,61 +1,95 @@
 """The target's side of a hand-off: it asks, claims parts, and accepts a load once each is vouched for."""
 
-from nixl_connector.fallbacks import Reason
+import itertools
+
+from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskOutcome
-from nixl_connector.handoff.control.asks import Ask, AskPhase
+from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks, take_out
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
 from nixl_connector.handoff.control.grants import GrantTable, TransferPhase, share_progress
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
-from nixl_connector.handoff.names import name_of
+from nixl_connector.handoff.control.timers import Timers
+from nixl_connector.handoff.names import alias_of, name_of
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.trust import Address
 
 # vLLM allocates a request's blocks before the source has answered. If it stays silent this long, the blocks
 # go back to vLLM while the request goes on asking.
 ANSWER_S = 1.0
+_FIRST_PLACEHOLDER = 2**62  # Far from the numbers that the scheduler gives its asks.
+# What a source says of a hold that it has let go, or of a target that it has.
+_GIVEN_UP = (Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN, Reason.NOT_ARRIVED, Reason.PEER_LOST)
 
 
 class Target:
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._pulse = context, context.pulse
         self.sources = RemoteSources(context)
         self.grants = GrantTable(context)
-        self.asks: dict[int, Ask] = {}
+        self.asks = Asks()
         self._metrics = LoadMetrics(context)
-        self._by_source: dict[RemoteSource, dict[int, Ask]] = {}
-        self._waiting: dict[int, Ask] = {}  # Those with parts that wait for room, oldest first.
+        self._warnings = Warnings()
+        self._timers: Timers[int] = Timers()  # When to look at each ask next.
+        self._waiting: dict[RemoteSource, dict[int, Ask]] = {}  # With parts that wait for room, oldest first.
+        self._placeholders: dict[str, Ask] = {}  # By request.
+        self._placeholder_ids = itertools.count(_FIRST_PLACEHOLDER)
 
     # The scheduler's commands.
 
     def open_ask(self, command: commands.OpenAsk, now: float) -> None:
-        name = name_of(command.prompt, also_at=[command.ticket.prompt_tokens])
-        source = self.sources.reach(command.ticket.address, now)
-        if source is None or len(self._asks_of(source)) >= wire.MAX_ASKS:
+        if not self._open(command, now, is_placeholder=False):
             self._context.io.emit(commands.AskEnded(command.ask, AskOutcome.MISSED, Reason.OVERLOADED))
-            return
+
+    def open_placeholder(self, arrived: commands.Arrived, now: float) -> None:
+        """Ask for a request that is behind a long step, so that its hold is not taken for abandoned."""
+        if arrived.ticket is not None and arrived.request_id not in self._placeholders:
+            ask_id, request_id = next(self._placeholder_ids), arrived.request_id
+            command = commands.OpenAsk(
+                ask_id, request_id, arrived.ticket, arrived.prompt, arrived.tokens, None
+            )
+            self._open(command, now, is_placeholder=True)
+
+    def drop_placeholder(self, request_id: str, now: float) -> None:
+        if (ask := self._placeholders.get(request_id)) is not None:
+            self._end(ask, now, AskOutcome.ASK_AGAIN)
+
+    def _open(self, command: commands.OpenAsk, now: float, *, is_placeholder: bool) -> bool:
+        """Returns False if there are too many peers or asks."""
+        ticket, prompt, also_at = command.ticket, command.prompt, [command.ticket.prompt_tokens]
+        name, alias = name_of(prompt, also_at), alias_of(prompt, also_at)
+        source = self.sources.reach(ticket.address, now, to_ask=True)
+        if source is None or self.asks.count_open(source) + self.asks.count_ended(source) >= wire.MAX_ASKS:
+            return False
         announce = wire.Announce(
-            source.session, command.ask, name, command.tokens, command.ticket.hold, command.weights
+            source.session, command.ask, name, command.tokens, ticket.hold, command.weights, alias
         )
-        ask = Ask(command.request_id, source, announce, asked_at=now, heard_at=now, sent_at=now)
-        self.asks[ask.id] = self._by_source.setdefault(source, {})[ask.id] = ask
+        ask = Ask(command, source, announce, now, now, now, is_placeholder=is_placeholder)
+        self.asks.enter(ask)
+        self._timers.start(ask.id, now + RETRY_S)
+        if is_placeholder:
+            self._placeholders[ask.request_id] = ask
+        # A scheduler that steps while a worker is stuck asks again at once, which would keep the hold.
+        is_stuck = self._pulse.step_s(now) >= self._lease_s(source)
         if source.phase is SourcePhase.REFUSED:
             self._miss(ask, now, *source.refusal)
         elif source.stalled_at is not None:
             self._miss(ask, now, Reason.PEER_STALLED)
-        elif source.phase is SourcePhase.OPEN:
+        elif source.phase is SourcePhase.OPEN and (is_placeholder or not is_stuck):
             self.sources.tell(source, announce)
+        return True
 
     def load_blocks(self, command: commands.LoadBlocks, now: float) -> None:
         if (ask := self._unended(command.ask)) is not None:
             ask.start_load(command, now)
+            self._timers.start(ask.id, now + ANSWER_S)
             self._advance(ask, now)
 
     def load_fence_passed(self, command: commands.LoadBlocks, now: float) -> None:
         """No worker uses the blocks for an earlier request any more, so they may be written."""
         if (ask := self._unended(command.ask)) is not None and ask.load is not None:
-            ask.load.pass_fence()
+            ask.load.pass_fence(now)
             self._advance(ask, now)
 
     def cancel_ask(self, command: commands.CancelAsk, now: float) -> None:
@@ -63,8 +97,15 @@ class Target:
             self._end(ask, now, AskOutcome.CANCELLED)
 
     def decline_ticket(self, command: commands.DeclineTicket, now: float) -> None:
-        if (source := self.sources.reach(command.ticket.address, now)) is not None:
+        if (source := self.sources.reach(command.ticket.address, now, to_ask=False)) is not None:
             self.sources.tell(source, wire.Decline(source.session, command.ticket.hold))
+
+    def abandon(self, ask_id: int, now: float) -> None:
+        """A command for this ask has raised."""
+        if (ask := self.asks.get(ask_id)) is not None:
+            self._miss(ask, now, Reason.INTERNAL)
+        else:
+            self._context.io.emit(commands.AskEnded(ask_id, AskOutcome.MISSED, Reason.INTERNAL))
 
     # A source's messages.
 
@@ -81,7 +122,7 @@ class Target:
             case wire.UnknownSession() if source.welcome is not None:
                 self._unknown_session(source, message, now)
             case wire.Status() | wire.Miss() | wire.Written() | wire.Closed() if source.welcome is not None:
-                if (ask := self._by_source.get(source, {}).get(message.ask)) is not None:
+                if (ask := self.asks.get(message.ask)) is not None and ask.source is source:
                     self._answer(ask, message, now)
                 elif isinstance(message, wire.Status):  # A late copy of an announcement opened a lease.
                     self.sources.tell(source, wire.Close(source.session, message.ask, keep=True))
@@ -98,11 +139,11 @@ class Target:
         except Incompatible as difference:
             self._refused(source, Reason.INCOMPATIBLE, str(difference), now)
             return
-        for ask in self._asks_of(source):
+        cancelled = self.asks.ended_with(source)
+        for ask in (*self.asks.open_with(source), *cancelled):
             self._announce(ask, now)
-        for ask in self._asks_of(source):
-            if ask.phase is AskPhase.ENDED:  # Cancelled meanwhile. Closing it frees the source's hold.
-                self._close(ask, now)
+        for ask in cancelled:  # Closing it frees the source's hold.
+            self._close(ask, now)
 
     def _refused(self, source: RemoteSource, reason: Reason, detail: str, now: float) -> None:
         source.refuse(reason, detail)
@@ -112,11 +153,12 @@ class Target:
         """The source has forgotten us, or another engine has taken its address."""
         same_engine = source.welcome is not None and unknown.engine == source.welcome.info.engine
         source.retire(hung_up=not same_engine)
-        for ask in self._asks_of(source):
+        for ask in self.asks.open_with(source):
             if ask.phase is AskPhase.ASKING:  # A new session with that address may find the KV.
-                self._end(ask, now, AskOutcome.ASK_AGAIN)
-        self._miss_all(source, now, Reason.PEER_LOST)
-        for ask in self._asks_of(source):
+                self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.PEER_LOST)
+            else:
+                self._miss(ask, now, self._cause(ask, Reason.PEER_LOST) if same_engine else Reason.PEER_LOST)
+        for ask in self.asks.ended_with(source):
             if same_engine and ask.status is not None and ask.status.lease < unknown.lease:
                 self._void_claims(ask, now)
 
@@ -139,23 +181,33 @@ class Target:
             # With an early ticket, the aborted request may be an earlier copy that the client has resent.
             may_be_anothers = not ask.announce.hold and ask.admitted is None
             if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
-                self._end(ask, now, AskOutcome.ASK_AGAIN)
+                self._end(ask, now, AskOutcome.ASK_AGAIN, answer.reason)
             else:
-                self._miss(ask, now, answer.reason, answer.detail)
+                self._miss(ask, now, self._cause(ask, answer.reason), answer.detail)
             if answer.reason is Reason.TRANSPORT:
                 ask.source.retire()
                 self._miss_all(ask.source, now, answer.reason, answer.detail)
 
+    def _cause(self, ask: Ask, given: Reason) -> Reason:
+        """The reason that the source gave for a miss, unless our own stall is what lies behind it."""
+        return Reason.STALLED if given in _GIVEN_UP and self._pulse.has_delayed(ask.asked_at) else given
+
     def _status(self, ask: Ask, status: wire.Status, now: float) -> None:
         known = ask.admitted
         if ask.status is not None and status.lease != ask.status.lease:
-            self._end(ask, now, AskOutcome.ASK_AGAIN)
+            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
+            return
+        if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
+            self._miss(ask, now, Reason.PEER_STALLED, f"its step has lasted {status.step_s:.0f} s")
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
         ask.take_status(status, now)
-        if ask.admitted is not None and (known is None or known.weights != status.weights):
-            self._context.io.emit(commands.KVAvailable(ask.id, status.tokens, status.weights))
+        is_news = ask.admitted is not None and (known is None or known.weights != status.weights)
+        if is_news and not ask.is_placeholder:
+            self._context.io.emit(
+                commands.KVAvailable(ask.id, status.tokens, status.weights, status.hit_tokens)
+            )
         self._advance(ask, now)
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
@@ -197,59 +249,106 @@ class Target:
             source.note_gone(rank, now)
 
     def tick(self, now: float) -> None:
+        if self._has_stalled(self._context.settings.kv_lease_duration, now):
+            self._pulse.note_stall(now)
         for source in self.sources:
-            self._time_out(source, now)
-            self._repeat(source, now)
+            self._let_go_if_stalled(source, now)
+            self._time_out_if_silent(source, now)
+        shared: set[RemoteSource] = set()
+        for ask_id in self._timers.due(now, RETRY_S):
+            self._check(self.asks[ask_id], now, shared)
+        for source in self.sources:
+            self._call(source, now)
             self._review(source, now)
 
-    def _time_out(self, source: RemoteSource, now: float) -> None:
-        given_up_before = now - self._context.settings.kv_load_timeout
-        share_progress(ask.load for ask in self._asks_of(source) if ask.load is not None)
-        for ask in self._asks_of(source):
-            if ask.phase is AskPhase.ENDED:
-                continue
-            stuck = ask.load is not None and ask.load.progress_at <= given_up_before
-            if stuck or ask.heard_at <= given_up_before:
-                if ask.transfers or source.heard_at <= given_up_before:
-                    source.stall(now)
-                self._miss(ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE)
-            elif (
-                ask.phase is AskPhase.ASKING
-                and ask.load is not None
-                and now >= ask.load.started_at + ANSWER_S
-            ):
-                self._end(ask, now, AskOutcome.ASK_AGAIN)
+    def _lease_s(self, source: RemoteSource) -> float:
+        return source.welcome.lease_s if source.welcome else self._context.settings.kv_lease_duration
 
-    def _repeat(self, source: RemoteSource, now: float) -> None:
-        """Send again what has not been answered, and renew the leases."""
-        for ask in self._asks_of(source):
-            if source.welcome is None or now < ask.sent_at + RETRY_S:
-                continue
-            if ask.phase is AskPhase.ASKING:
-                self._announce(ask, now)
-            elif ask.phase is AskPhase.ENDED:
+    def _has_stalled(self, lease_s: float, now: float) -> bool:
+        return self._pulse.is_long_paused(now) or self._pulse.step_s(now) >= lease_s
+
+    def _is_held_up_here(self, now: float) -> bool:
+        """Whether our own step is so long that it may be why a peer has got nowhere."""
+        return self._pulse.step_s(now) >= self._context.settings.kv_load_timeout / 2
+
+    def _let_go_if_stalled(self, source: RemoteSource, now: float) -> None:
+        """Leave the source free to evict the holds of requests that our engine is not going to run soon."""
+        lease_s = self._lease_s(source)
+        if not self._has_stalled(lease_s, now):
+            return
+        self._pulse.note_stall(now)
+        # A load that has its blocks ends by itself while the engine is paused.
+        asks = [ask for ask in self.asks.open_with(source) if ask.load is None or not self._pulse.is_paused]
+        for ask in asks:
+            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
+        if asks:
+            state = "is paused" if self._pulse.is_paused else f"has not stepped for {lease_s:g} s"
+            what = f"This engine {state}, so {source.address} may evict the KV of {len(asks)} requests"
+            self._warnings.warn(Reason.STALLED, now, what)
+
+    def _time_out_if_silent(self, source: RemoteSource, now: float) -> None:
+        """A source that answers no call is given up once, for all its asks and those to come."""
+        if source.phase is SourcePhase.PAIRING and self._is_held_up_here(now):
+            source.hear(now)  # Its workers cannot finish pairing without ours.
+        is_called = source.phase in (SourcePhase.PAIRING, SourcePhase.OPEN)
+        if is_called and now >= source.heard_at + self._context.settings.kv_load_timeout:
+            source.stall(now)
+            for ask in self.asks.open_with(source):
+                self._miss(ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE, "it is silent")
+
+    def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
+        """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
+        source, timeout_s = ask.source, self._context.settings.kv_load_timeout
+        if ask.phase is AskPhase.ENDED:
+            if source.welcome is not None:
                 self._close(ask, now)
                 self._reclaim_if_dead(ask, now)
+            return
+        if now >= ask.silent_since + timeout_s and source not in shared:
+            shared.add(source)
+            share_progress(other.load for other in self.asks.open_with(source) if other.load is not None)
+        if now >= ask.silent_since + timeout_s:
+            self._time_out(ask, now)
+        elif ask.phase is AskPhase.LEASED:
+            self._timers.start(ask.id, ask.silent_since + timeout_s)
+        elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
+            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.TIMEOUT)
+        elif source.welcome is not None and now >= ask.sent_at + RETRY_S:
+            self._announce(ask, now)
+
+    def _time_out(self, ask: Ask, now: float) -> None:
+        if self._is_held_up_here(now) or (ask.load is not None and ask.load.waits_for_own_workers):
+            self._pulse.note_stall(now)
+            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
+            return
+        if ask.transfers:
+            ask.source.stall(now)
+        self._miss(ask, now, Reason.TIMEOUT if ask.source.welcome else Reason.UNREACHABLE)
+
+    def _call(self, source: RemoteSource, now: float) -> None:
+        """Greet the source again, or renew the leases."""
         if now >= source.call_at and source.phase is SourcePhase.PAIRING:
-            self.sources.greet(source, now)
+            self.sources.greet(source, now, has_asks=self.asks.count_open(source) > 0)
         elif now >= source.call_at and source.phase is SourcePhase.OPEN:
-            leased = tuple(ask.id for ask in self._asks_of(source) if ask.phase is AskPhase.LEASED)
+            leased = tuple(ask.id for ask in self.asks.open_with(source) if ask.phase is AskPhase.LEASED)
             self.sources.renew(source, leased, now)
 
     def _review(self, source: RemoteSource, now: float) -> None:
         """Trust a stalled source again once it has recovered, and forget one that is of no more use."""
-        settings, asks = self._context.settings, self._asks_of(source)
-        unsettled = any(ask.phase is AskPhase.ENDED and ask.transfers for ask in asks)
-        if not unsettled:
-            source.recover_if_heard()
-        if unsettled or any(ask.phase is not AskPhase.ENDED for ask in asks):
+        if self.asks.is_unsettled(source):
             return
-        silent = now >= source.heard_at + SILENCE_S
-        unused = 0 < settings.engine_ttl <= now - source.used_at
-        if source.phase is SourcePhase.RETIRED or silent or unused:
-            for ask in asks:
+        source.recover_if_heard()
+        if self.asks.count_open(source):
+            return
+        is_unused = 0 < self._context.settings.engine_ttl <= now - source.used_at
+        is_over = source.phase is SourcePhase.RETIRED or is_unused
+        if is_over or now >= source.heard_at + SILENCE_S:
+            for ask in self.asks.ended_with(source):
                 self._drop(ask)
-            self.sources.forget(source)
+            if is_over:
+                self.sources.forget(source)
+            else:
+                self.sources.forget_silent(source, now)
 
     # Moving a load on, and ending it.
 
@@ -263,7 +362,7 @@ class Target:
         if load is None or ask.status is None:
             return
         if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
-            self._end(ask, now, AskOutcome.ASK_AGAIN)
+            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
             return
         if load.fence_passed and load.cut_tokens < min(status.ready_tokens, load.command.end):
             try:
@@ -294,9 +393,9 @@ class Target:
             )
             self.sources.tell(source, claim)
         if load.waiting:
-            self._waiting[ask.id] = ask
+            self._waiting.setdefault(source, {})[ask.id] = ask
         else:
-            self._waiting.pop(ask.id, None)
+            take_out(self._waiting, ask)
 
     def _finish_transfer(self, ask: Ask, number: int, now: float) -> None:
         assert ask.load is not None
@@ -306,15 +405,15 @@ class Target:
         elif not ask.transfers:
             self._drop(ask)
         # Peers that have been granted least go first, so that a busy one cannot starve the others.
-        full: set[RemoteSource] = set()
-        for waiting in sorted(self._waiting.values(), key=lambda waiting: waiting.source.claims):
-            if waiting.source not in full:
-                self._claim(waiting, now)
-                if waiting.id in self._waiting:
-                    full.add(waiting.source)
+        for source in sorted(self._waiting, key=lambda source: source.claims):
+            while asks := self._waiting.get(source):
+                first = next(iter(asks.values()))
+                self._claim(first, now)
+                if first.id in asks:
+                    break
 
     def _miss_all(self, source: RemoteSource, now: float, reason: Reason, detail: str = "") -> None:
-        for ask in self._asks_of(source):
+        for ask in self.asks.open_with(source):
             self._miss(ask, now, reason, detail)
 
     def _miss(self, ask: Ask, now: float, reason: Reason, detail: str = "") -> None:
@@ -324,19 +423,28 @@ class Target:
     def _end(
         self, ask: Ask, now: float, outcome: AskOutcome, reason: Reason | None = None, detail: str = ""
     ) -> None:
-        ask.end(keep_hold=outcome is AskOutcome.ASK_AGAIN)
+        keep_hold = outcome is AskOutcome.ASK_AGAIN or ask.is_placeholder
+        self.asks.end(ask, keep_hold=keep_hold, evictable=reason is Reason.STALLED)
+        take_out(self._waiting, ask)
         quarantined = self.grants.quarantine(ask.id, ask.transfers.values())
-        self._waiting.pop(ask.id, None)
-        self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, quarantined))
+        if ask.is_placeholder:
+            self._placeholders.pop(ask.request_id, None)
+        else:
+            again = ask.request_id if outcome is AskOutcome.ASK_AGAIN else None
+            self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, quarantined, again))
+        if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED):
+            # It too may be behind a long step, like a request that has just come.
+            self._context.arrivals.note_arrival(ask.as_arrival(), now)
         # An ask that is cancelled during pairing is closed in `_welcome`, when the source can be told.
         if ask.source.phase is not SourcePhase.PAIRING or outcome is not AskOutcome.CANCELLED:
             self._close(ask, now)
 
     def _close(self, ask: Ask, now: float) -> None:
         source = ask.source
-        ask.note_sent(now)
+        assert ask.close is not None
+        self._timers.start(ask.id, now + RETRY_S)
         if source.welcome is not None:
-            self.sources.tell(source, wire.Close(source.session, ask.id, ask.keep_hold))
+            self.sources.tell(source, ask.close)
         elif source.phase is SourcePhase.REFUSED:
             self.sources.tell(source, wire.Decline(source.session, ask.announce.hold))
         if not ask.transfers:
@@ -357,15 +465,11 @@ class Target:
                 self._finish_transfer(ask, number, now)
 
     def _drop(self, ask: Ask) -> None:
-        del self.asks[ask.id], self._by_source[ask.source][ask.id]
-        if not self._by_source[ask.source]:
-            del self._by_source[ask.source]
+        self.asks.drop(ask)
+        self._timers.cancel(ask.id)
         if self.grants.end_quarantine(ask.id):
             self._context.io.emit(commands.QuarantineEnded(ask.id))
 
     def _unended(self, ask_id: int) -> Ask | None:
         ask = self.asks.get(ask_id)
         return ask if ask is not None and ask.phase is not AskPhase.ENDED else None
-
-    def _asks_of(self, source: RemoteSource) -> list[Ask]:
-        return list(self._by_source.get(source, {}).values())

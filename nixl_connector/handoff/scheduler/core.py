@@ -48,7 +48,7 @@ class CachedKV(Protocol):
     def take_back_loads(self) -> int:
         """Free the blocks of each load whose request has not run yet. Returns how many had succeeded."""
 
-    def outdate(self, adapter: str | None) -> list[str]:
+    def outdate(self, adapter_name: str | None) -> list[str]:
         """Keep new requests from finding KV of the old weights. Returns the requests that have some."""
 
     def is_empty(self) -> bool: ...
@@ -76,7 +76,7 @@ class Conversation(NamedTuple):
     computed_tokens: int
     in_flight_tokens: int  # Of those, the ones in steps that have not ended.
     tables: Callable[[int], Tables]
-    adapter: str | None
+    adapter: int | None
 
 
 class SchedulerCore:
@@ -93,16 +93,18 @@ class SchedulerCore:
         receives: bool = True,
         misses_fail: bool = False,
         new_hold_id: Callable[[], str] = lambda: secrets.token_hex(12),
+        on_news: Callable[[str], None] = lambda request_id: None,
     ) -> None:
         """Hold ids must be unguessable, since whoever knows one can end its hold."""
         self.control, self.weights, self.stats = control, weights, Stats()
         self.saves = SaveSet(pins, self._post, self.stats, groups, lookahead_tokens, new_hold_id)
-        self.recvs = RecvSet(pins, self._post, self.stats, weights)
+        self.recvs = RecvSet(pins, self._post, self.stats, weights, on_news)
         self.is_recurrent = any(group.kind is Kind.STATE for group in groups.values())
         # Not handed over: the prompt's last token, which the target samples from, or a drafter's lookahead.
         self.kept_back_tokens = max(1, lookahead_tokens)
         self._groups, self._settings, self._trust = groups, settings, trust
         self._receives, self._misses_fail = receives, misses_fail
+        self._is_paused = False
         self._fence_numbers = itertools.count()
         # Both lists go into the next step's metadata.
         self._save_fences: list[SaveFence] = []
@@ -111,14 +113,23 @@ class SchedulerCore:
 
     # A request arrives.
 
+    def note_arrival(self, request_id: str, prompt: Prompt, params: Mapping[str, Any] | None) -> None:
+        """A leg has reached the process. Any thread may call this. `params` are those of a decode leg."""
+        tokens = len(prompt.token_ids) - self.kept_back_tokens
+        ticket = self._trusted_ticket(params) if params and self._receives and tokens > 0 else None
+        self._post(commands.Arrived(request_id, prompt, tokens, ticket))
+
+    def accept(self, request_id: str) -> None:
+        """The scheduler has that leg now. Call this after its `offer`, and before its `ask` or `decline`."""
+        self._post(commands.Accepted(request_id))
+
     def offer(self, request_id: str, prompt: Prompt) -> int:
         """Put a prefill leg in the save set. Returns how many of its tokens the engine is to compute."""
         whole = len(prompt.token_ids)
         tokens = whole - self.kept_back_tokens
         # A recurrent state cannot be wound back, so the prefill stops where the hand-off ends.
         prefill_tokens = tokens if self.is_recurrent else whole
-        cuts_media = any(item.first_token + item.tokens > tokens for item in prompt.media)
-        if tokens <= 0 or (self.is_recurrent and cuts_media):
+        if tokens <= 0 or self._must_cut_media(prompt):
             return whole
         self.saves.add(request_id, prompt, tokens, prefill_tokens)
         return prefill_tokens
@@ -130,7 +141,7 @@ class SchedulerCore:
         params: Mapping[str, Any],
         now: float,
         *,
-        adapter: str | None = None,
+        adapter: int | None = None,
         is_earlier_turn: bool = False,
         is_asleep: bool = False,
     ) -> bool:
@@ -144,7 +155,7 @@ class SchedulerCore:
             required=self._misses_fail and not is_earlier_turn,
             least_tokens=max(1, self._settings.kv_recompute_threshold) if is_earlier_turn else 1,
             adapter=adapter,
-            weights=None if self._settings.allow_stale_kv else self.weights.version(adapter),
+            any_weights=self._settings.allow_stale_kv,
             is_earlier_turn=is_earlier_turn,
         )
         miss = partial(self.recvs.add_missed, request_id, now=now)
@@ -164,16 +175,27 @@ class SchedulerCore:
             miss(spec, Reason.WRONG_ROLE, "")
         elif is_asleep:
             miss(spec, Reason.RESET, "the engine is asleep")
+        elif ticket.is_early and self._must_cut_media(prompt):
+            miss(spec, Reason.NOT_HELD, "a recurrent state cannot stop inside the prompt's last media item")
         elif spec.tokens > 0:
             self.recvs.add(request_id, spec, ticket)
         return True
 
     def decline(self, params: Mapping[str, Any]) -> None:
         """Tell the source that a ticket's request will never run, so that it can release the hold."""
+        if (ticket := self._trusted_ticket(params)) is not None:
+            self._post(commands.DeclineTicket(ticket))
+
+    def _trusted_ticket(self, params: Mapping[str, Any]) -> Ticket | None:
         with suppress(BadInput):
             ticket = read_ticket(params)
             if self._trust.may_dial(ticket.address, ticket.signature):
-                self._post(commands.DeclineTicket(ticket))
+                return ticket
+        return None
+
+    def _must_cut_media(self, prompt: Prompt) -> bool:
+        tokens = len(prompt.token_ids) - self.kept_back_tokens
+        return self.is_recurrent and any(item.first_token + item.tokens > tokens for item in prompt.media)
 
     # A step is scheduled.
 
@@ -210,13 +232,14 @@ class SchedulerCore:
         request_id: str,
         computed_tokens: int,
         tables: Callable[[int], Tables],
-        adapter: str | None = None,
+        adapter: int | None = None,
         *,
         cached: bool = False,
+        hit_tokens: int = 0,
     ) -> None:
         """Save the blocks that are final once `computed_tokens` are. With `cached`, they are a prefix hit."""
-        fence = next(self._fence_numbers)
-        if self.saves.save(request_id, computed_tokens, tables, self.weights.of(request_id, adapter), fence):
+        fence, weights = next(self._fence_numbers), self.weights.of(request_id, adapter)
+        if self.saves.save(request_id, computed_tokens, tables, weights, fence, hit_tokens):
             self._save_fences.append(SaveFence(fence, cached))
 
     def preempted(self, request_ids: Iterable[str]) -> bool:
@@ -238,6 +261,8 @@ class SchedulerCore:
             # With blocks to spare the request may have met the token budget instead, unless nothing runs.
             if needed > free_blocks or is_empty:
                 self.saves.make_room(max(needed - free_blocks, 1))
+        self.saves.end_step()
+        self._post(commands.Stepped())
         fences = self._save_fences, self._recv_fences
         self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None
         return fences
@@ -297,6 +322,19 @@ class SchedulerCore:
 
     # The operator or a trainer steps in.
 
+    def note_paused(self, is_paused: bool) -> None:
+        """Say whether the engine is paused. A paused one keeps no memory in use on its peers."""
+        if is_paused == self._is_paused:
+            return
+        self._is_paused = is_paused
+        self._post(commands.SetPaused(is_paused))
+        if is_paused:
+            # The targets of unfinished prefills hear `preempted`, free their blocks, and wait in a queue.
+            self.preempted(sorted(filter(self.saves.is_saving, self.saves.started)))
+            self.recvs.pause()
+        else:
+            self.recvs.resume()
+
     def reset(self, cached: CachedKV, now: float) -> None:
         """Give up all KV, ahead of a reset of the prefix cache that preempts every running request."""
         # Restarting comes first, so that those requests' targets hear `preempted` and ask again.
@@ -304,11 +342,11 @@ class SchedulerCore:
         self.saves.revoke_saved(Reason.RESET)
         self._discard_loads(cached, Reason.RESET, now)
 
-    def weights_changed(self, cached: CachedKV, now: float, adapter: str | None = None) -> None:
+    def weights_changed(self, cached: CachedKV, now: float, adapter_name: str | None = None) -> None:
         """Holds stay: they name their weights, and a target that has yet to be updated can use them."""
         if not self._settings.allow_stale_kv:
             self._discard_loads(cached, Reason.WEIGHTS, now)
-        self.weights.outdate_all(cached.outdate(adapter), is_cached=not cached.is_empty())
+        self.weights.outdate_all(cached.outdate(adapter_name), is_cached=not cached.is_empty())
 
     def disconnect(self, cached: CachedKV, now: float) -> None:
         """End every hand-off, because the workers have new agents. No peer can reach the cache any more."""
@@ -321,6 +359,8 @@ class SchedulerCore:
         """Go on with a new control thread, once the old one has stopped."""
         self.stats.merge(self.control.take_samples())
         self.control = control
+        if self._is_paused:
+            self._post(commands.SetPaused(is_paused=True))
         self.saves.offer_again()
 
     def _discard_loads(self, cached: CachedKV, reason: Reason, now: float) -> None:

@@ -15,7 +15,7 @@ from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.phases import move
 from nixl_connector.handoff.scheduler.pins import Pins
 from nixl_connector.handoff.scheduler.weights import Weights
-from nixl_connector.handoff.ticket import Ticket
+from nixl_connector.handoff.ticket import NO_HOLD, Ticket
 from nixl_connector.metrics import Metric, Stats
 
 MAX_ATTEMPTS = 16
@@ -56,8 +56,8 @@ class RecvSpec:
     tokens: int
     required: bool  # A miss is an error, under `kv_load_failure_policy: fail`.
     least_tokens: int = 1  # Fewer are not worth a load.
-    adapter: str | None = None
-    weights: str | None = None  # None: KV of any version will do.
+    adapter: int | None = None
+    any_weights: bool = True  # KV of any version will do.
     is_earlier_turn: bool = False  # A conversation's KV, which the source may well have let go.
 
 
@@ -72,25 +72,29 @@ class Recv:
     tokens: int = 0  # How many the source can supply. Before it answers this is a guess, or 0 for unknown.
     weights: str = ""  # Of the KV on offer.
     local_tokens: int = 0  # The request's hit in the prefix cache.
-    is_put_off: bool = False  # vLLM has looked it up, and been told to try again.
+    source_hit_tokens: int | None = None  # Its hit in the source's, if the source has said.
     blocks: list[int] = field(default_factory=list)  # Those being loaded.
     reason: Reason | None = None  # Why it missed.
     detail: str = ""
 
-    def open_ask(self, ask: int) -> commands.OpenAsk:
-        assert self.ticket is not None
+    def start_over(self) -> None:
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
+        self.tokens, self.blocks = 0, []
+
+    def open_ask(self, ask: int, weights: str | None) -> commands.OpenAsk:
+        assert self.ticket is not None
         # Waiting for the source's answer would cost a whole engine step. So the first attempt believes a
         # ticket whose length fits, and vLLM allocates at once. A wrong guess costs only another attempt.
         fits = not self.ticket.is_early and self.ticket.prompt_tokens == len(self.spec.prompt.token_ids)
         self.tokens = self.spec.tokens if fits and not self.attempts else 0
-        self.ask, self.blocks, self.is_put_off = ask, [], False
+        self.ask = ask
         self.attempts += 1
         spec = self.spec
-        return commands.OpenAsk(ask, self.request_id, self.ticket, spec.prompt, spec.tokens, spec.weights)
+        return commands.OpenAsk(ask, self.request_id, self.ticket, spec.prompt, spec.tokens, weights)
 
     def take_answer(self, available: commands.KVAvailable) -> None:
         self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
+        self.source_hit_tokens = available.hit_tokens
         if self.phase is RecvPhase.ASKING:
             self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
 
@@ -99,7 +103,6 @@ class Recv:
             return 0
         self.local_tokens = local_tokens
         if self.phase is RecvPhase.ASKING and not self.tokens:
-            self.is_put_off = True
             return None
         lacking = self.tokens - local_tokens
         return lacking if lacking >= self.spec.least_tokens else 0
@@ -117,13 +120,23 @@ class Recv:
 
 class RecvSet:
     def __init__(
-        self, pins: Pins, post: Callable[[commands.Command], None], stats: Stats, weights: Weights
+        self,
+        pins: Pins,
+        post: Callable[[commands.Command], None],
+        stats: Stats,
+        weights: Weights,
+        on_news: Callable[[str], None] = lambda request_id: None,
     ) -> None:
+        """`on_news` is told of each request for which `match` has returned None, and now would not."""
         self._pins, self._post, self._stats, self._weights = pins, post, stats, weights
+        self._on_news = on_news
         self.requests: dict[str, Recv] = {}
         self.results: dict[str, LoadResult] = {}  # Not yet given to vLLM.
         self.quarantine: dict[int, tuple[int, ...]] = {}  # Pinned blocks that a source may write, by ask.
         self._asks: dict[int, Recv] = {}  # Those whose `AskEnded` still matters.
+        self._put_off: set[str] = set()  # Looked up, and told to try again.
+        self._loading: set[str] = set()
+        self._after_pause: dict[str, Recv] | None = None  # While paused: those that are to ask again.
         self._ask_numbers = itertools.count()
         self._warnings = Warnings()
 
@@ -132,12 +145,10 @@ class RecvSet:
         """Whether a result is due, or may fall due without another request."""
         return bool(self._asks or self.results)
 
-    def awaits_peer(self, request_id: str) -> bool:
-        """Whether the request can go no further until the control thread has news of it."""
-        recv = self.requests.get(request_id)
-        if recv is None or request_id in self.results:
-            return False
-        return recv.phase is RecvPhase.LOADING or (recv.phase is RecvPhase.ASKING and recv.is_put_off)
+    @property
+    def awaiting_peers(self) -> int:
+        """How many requests can go no further until the control thread has news of them."""
+        return len(self._put_off) + len(self._loading)
 
     def add(self, request_id: str, spec: RecvSpec, ticket: Ticket) -> None:
         self.requests[request_id] = Recv(request_id, spec, ticket)
@@ -149,7 +160,9 @@ class RecvSet:
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
         """How many tokens to load after those in the prefix cache. None if that is not known yet."""
-        return self.requests[request_id].match(local_tokens) if request_id in self.requests else 0
+        tokens = self.requests[request_id].match(local_tokens) if request_id in self.requests else 0
+        (self._put_off.add if tokens is None else self._put_off.discard)(request_id)
+        return tokens
 
     def load(self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int], fence: int) -> bool:
         """vLLM has allocated for `tokens` matched tokens. Returns False if the request has missed since.
@@ -161,6 +174,7 @@ class RecvSet:
             self._give_up_load(recv)
             return False
         recv.load(tables)
+        self._loading.add(request_id)
         start = recv.local_tokens
         self._post(commands.LoadBlocks(recv.ask, fence, start, start + tokens, tables, starts))
         return True
@@ -168,10 +182,23 @@ class RecvSet:
     def remove(self, request_id: str) -> None:
         """The request has finished, or goes ahead without a load. Its source is released at once."""
         recv = self.requests.pop(request_id, None)
+        self._put_off.discard(request_id)
+        self._loading.discard(request_id)
+        if self._after_pause:
+            self._after_pause.pop(request_id, None)
         if recv is not None and recv.ask in self._asks:
             self._post(commands.CancelAsk(recv.ask))
             if recv.phase is not RecvPhase.LOADING:
                 del self._asks[recv.ask]
+
+    def pause(self) -> None:
+        """The control thread lets go of a paused engine's asks, so none is opened again until `resume`."""
+        self._after_pause = {}
+
+    def resume(self) -> None:
+        due, self._after_pause = self._after_pause or {}, None
+        for recv in due.values():
+            self._ask(recv)
 
     def discard_all(self, reason: Reason, now: float) -> None:
         """Give up every hand-off without waiting for the control thread. The requests are computed here."""
@@ -197,9 +224,12 @@ class RecvSet:
             self._set_quarantine(event.ask, ())
         elif isinstance(event, commands.AskEnded):
             self._set_quarantine(event.ask, event.quarantined)
+            if event.to_accept is not None:
+                self._post(commands.Accepted(event.to_accept))
             self._end(event, now)
         elif event.ask in self._asks:
             self._asks[event.ask].take_answer(event)
+            self._note_news(self._asks[event.ask])
 
     def take_results(self, *kinds: LoadResult) -> dict[str, LoadResult]:
         taken = {request_id: result for request_id, result in self.results.items() if result in kinds}
@@ -208,14 +238,28 @@ class RecvSet:
         return taken
 
     def _ask(self, recv: Recv) -> None:
-        command = recv.open_ask(next(self._ask_numbers))
+        weights = None if recv.spec.any_weights else self._weights.version(recv.spec.adapter)
+        command = recv.open_ask(next(self._ask_numbers), weights)
         self._asks[command.ask] = recv
         self._post(command)
+
+    def _ask_again(self, recv: Recv) -> None:
+        recv.start_over()
+        if self._after_pause is None:
+            self._ask(recv)
+        else:
+            self._after_pause[recv.request_id] = recv
+
+    def _note_news(self, recv: Recv) -> None:
+        if recv.request_id in self._put_off:
+            self._put_off.remove(recv.request_id)
+            self._on_news(recv.request_id)
 
     def _end(self, ended: commands.AskEnded, now: float) -> None:
         if (recv := self._asks.pop(ended.ask, None)) is None:
             return
         request_id, was_loading = recv.request_id, recv.phase is RecvPhase.LOADING
+        self._loading.discard(request_id)
         if self.requests.get(request_id) is not recv:
             # It was aborted while it loaded, and vLLM waits for a result before it frees the blocks.
             self.results[request_id] = LoadResult.RECOMPUTE
@@ -227,14 +271,17 @@ class RecvSet:
         elif ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS:
             if was_loading:
                 self.results[request_id] = LoadResult.RECOMPUTE
-            self._ask(recv)
+            self._ask_again(recv)
         else:
-            self._miss(recv, ended.reason or Reason.PREEMPTED, ended.detail, now)
+            self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now)
             if was_loading:
                 self._give_up_load(recv)
 
     def _miss(self, recv: Recv, reason: Reason, detail: str, now: float) -> None:
+        if reason is Reason.UNKNOWN and recv.ticket is not None and recv.ticket.hold == NO_HOLD:
+            reason = Reason.NOT_HELD
         recv.miss(reason, detail)
+        self._note_news(recv)
         self._stats.add(Metric.FALLBACKS, label=reason.value)
         if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
             return

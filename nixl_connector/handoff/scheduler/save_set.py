@@ -46,7 +46,10 @@ class SaveSet:
         self._groups, self._lookahead_tokens, self._new_hold_id = groups, lookahead_tokens, new_hold_id
         self.requests: dict[str, Save] = {}
         self.pinned: dict[str, list[int]] = {}  # By hold. An entry outlives its request, until the release.
+        self.started: set[str] = set()  # The requests that have saved something. The others only queue.
+        self._kept: set[str] = set()  # The holds of finished requests. Only those can be evicted.
         self._pinned_blocks = 0
+        self._is_short = False  # In this step.
         self._short_since: float | None = None  # Since when room has been lacking, with no hold released.
 
     def add(self, request_id: str, prompt: Prompt, tokens: int, prefill_tokens: int) -> None:
@@ -62,7 +65,13 @@ class SaveSet:
         return save is not None and save.saved_tokens < save.tokens and save.hold in self.pinned
 
     def save(
-        self, request_id: str, computed: int, tables: Callable[[int], Tables], weights: str, fence: int
+        self,
+        request_id: str,
+        computed: int,
+        tables: Callable[[int], Tables],
+        weights: str,
+        fence: int,
+        hit_tokens: int = 0,
     ) -> bool:
         """Pin the blocks that are final once `computed` tokens are. Returns whether any is new."""
         save = self.requests[request_id]
@@ -80,7 +89,8 @@ class SaveSet:
                 self.pinned[save.hold] += real
                 self._count(len(real))
         self.requests[request_id] = replace(save, saved_tokens=end)
-        self._post(commands.SaveBlocks(save.hold, fence, end, tuple(blocks), weights))
+        self.started.add(request_id)
+        self._post(commands.SaveBlocks(save.hold, fence, end, tuple(blocks), weights, hit_tokens))
         return True
 
     def restart(self, request_id: str) -> bool:
@@ -89,6 +99,7 @@ class SaveSet:
         if save is None or not save.saved_tokens or save.hold not in self.pinned:
             return False
         self._revoke(save.hold, Reason.PREEMPTED)
+        self.started.remove(request_id)
         self.add(request_id, save.prompt, save.tokens, save.final_at)
         return True
 
@@ -97,7 +108,10 @@ class SaveSet:
         save = self.requests.pop(request_id, None)
         if save is None:
             return None
+        self.started.discard(request_id)
         if keep_s is not None and save.saved_tokens == save.tokens:
+            if save.hold in self.pinned:
+                self._kept.add(save.hold)
             self._post(commands.KeepHold(save.hold, keep_s, is_optional))
         else:
             self._revoke(save.hold, Reason.ABORTED)
@@ -124,13 +138,21 @@ class SaveSet:
 
     def may_make_room(self, now: float) -> bool:
         """Whether it is still worth waiting for `make_room` to have an effect."""
-        if self.pinned.keys() <= {save.hold for save in self.requests.values()}:
-            return False  # Only the holds of finished requests can be evicted.
+        if not self._kept:
+            return False
+        self._is_short = True
         if self._short_since is None:
             self._short_since = now
         return now < self._short_since + EVICTION_WAIT_S
 
+    def end_step(self) -> None:
+        """A step that lacked no room ends a shortage, so the next one gets its own wait."""
+        if not self._is_short:
+            self._short_since = None
+        self._is_short = False
+
     def release(self, hold: str) -> None:
+        self._kept.discard(hold)
         if blocks := self.pinned.pop(hold, None):
             self._short_since = None
             # Last block first, as vLLM frees them: its prefix cache then evicts tails before heads.

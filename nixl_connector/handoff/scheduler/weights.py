@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from nixl_connector.handoff.scheduler.adapters import Adapters
+
 MAX_VERSION_CHARS = 200
 
 
@@ -15,24 +17,27 @@ class Weights:
     engine: str  # Unique to this engine.
     updates: int = 0  # Since the label last changed.
     is_updating: bool = False
-    adapters: dict[str, str] = field(default_factory=dict)  # What each LoRA's name stands for.
+    adapters: Adapters = field(init=False)
     outdated: set[str] = field(default_factory=set)  # The requests that have KV of earlier weights.
     is_cache_stale: bool = False  # The prefix cache may have such KV. It matters only with `allow_stale_kv`.
+
+    def __post_init__(self) -> None:
+        self.adapters = Adapters(self.engine)
 
     @property
     def mixed(self) -> str:
         """The version of KV that several sets of weights went into. No other engine's version equals it."""
         return f"mixed weights on {self.engine}"
 
-    def version(self, adapter: str | None = None) -> str:
+    def version(self, adapter: int | None = None) -> str:
         if self.is_updating:
             return self.mixed
         text = repr(self.label) + (f" + {self.updates} updates" if self.updates else "")
-        if adapter in self.adapters:
-            text += f" with LoRA {self.adapters[adapter]}"
+        if adapter is not None:
+            text += f" with LoRA {self.adapters.version(adapter)}"
         return text if len(text) <= MAX_VERSION_CHARS else hashlib.sha256(text.encode()).hexdigest()
 
-    def of(self, request_id: str, adapter: str | None) -> str:
+    def of(self, request_id: str, adapter: int | None) -> str:
         """The version of a request's KV."""
         return self.mixed if request_id in self.outdated else self.version(adapter)
 
@@ -52,12 +57,6 @@ class Weights:
         self.is_updating = False
         self.updates += 1
 
-    def load_adapter(self, name: str, digest: str | None) -> bool:
-        """Returns whether it replaces other content. Without a digest, each load counts as new content."""
-        before = self.adapters.get(name)
-        self.adapters[name] = digest or hashlib.sha256((before or "").encode()).hexdigest()[:16]
-        return before not in (None, self.adapters[name])
-
     # The KV of earlier weights.
 
     def outdate(self, request_id: str) -> None:
@@ -68,7 +67,7 @@ class Weights:
         self.outdated.update(request_ids)
         self.is_cache_stale = is_cached or bool(self.outdated)
 
-    def accept(self, version: str, adapter: str | None) -> bool:
+    def accept(self, version: str, adapter: int | None) -> bool:
         """KV of this version has been loaded. Returns whether it is stale."""
         is_stale = version != self.version(adapter)
         self.is_cache_stale |= is_stale

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nixl_connector.config import SideChannelConfig, read_settings
+from nixl_connector.config import read_settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.handoff.control.context import travelling_groups
@@ -21,6 +21,7 @@ from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.testing.model_less.cache import Cache, Stretch
 from nixl_connector.testing.model_less.records import Params, Request, Result, Spec, State
 from nixl_connector.testing.pool import Pool
+from nixl_connector.transport.control.address import SideChannelConfig
 from nixl_connector.transport.control.thread import ControlThread
 from nixl_connector.transport.worker.agent import WorkerAgent
 from nixl_connector.trust import Address, Trust

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from nixl_connector.config import Settings, read_settings
 from nixl_connector.errors import CommandError, SetupError
+from nixl_connector.placement import check_key_placement
 from nixl_connector.tools import arguments, channel
 from nixl_connector.tools.doctor import findings, peers, software
 from nixl_connector.tools.doctor.findings import Finding, Status
@@ -116,6 +117,10 @@ def _config(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         config = None
     if isinstance(config, dict) and {"kv_connector", "kv_role", "kv_connector_extra_config"} & set(config):
+        try:
+            check_key_placement(config)
+        except SetupError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
         through_host = str(config.get("kv_buffer_device")).strip().lower() == "cpu"
         config = config.get("kv_connector_extra_config") or {}
         if through_host and isinstance(config, dict):

@@ -4,10 +4,11 @@ import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from nixl_connector.config import Settings, read_side_channel, read_trust
+from nixl_connector.config import Settings, read_trust
 from nixl_connector.errors import SetupError
 from nixl_connector.tools.doctor.findings import Finding, Status, from_error
 from nixl_connector.tools.host import is_cpu_build
+from nixl_connector.transport.control.address import read_side_channel
 
 VLLM_RELEASES = ((0, 32), (0, 35))
 LEAST_NIXL = (1, 5, 1)

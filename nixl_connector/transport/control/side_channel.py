@@ -2,7 +2,6 @@
 
 import errno
 import hmac
-import socket as os_socket
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,9 +12,11 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, SideChannelConfig
+from nixl_connector import hosts
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.wire import MAX_ASKS, MAX_CLAIMS, MAX_FRAME_BYTES, MAX_PEERS
+from nixl_connector.transport.control.address import SideChannelConfig
 from nixl_connector.transport.reactor import Reactor, Socket
 from nixl_connector.trust import Address, Trust, derive_key
 
@@ -56,6 +57,8 @@ class _Dial:
     socket: Socket
     monitor: Socket
     secret_index: int
+    ipv6: bool
+    dialled_at: float = field(default_factory=time.monotonic)
     connected: bool = False
     # What was sent before a handshake succeeded, to be sent again if the next secret must be tried.
     early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_EARLY_MESSAGES))
@@ -69,7 +72,7 @@ class SideChannel:
         self._context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self._dials: dict[Address, _Dial] = {}
         self._handshakes_since: deque[float] = deque()  # When each caller's unfinished handshake began.
-        self._server = self._socket(zmq.ROUTER, where.bind)
+        self._server = self._socket(zmq.ROUTER)
         self._server.router_mandatory = True  # A send to a lost peer then fails, and can be counted.
         reactor.watch(self._server, self._read_target)
         events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED
@@ -114,19 +117,18 @@ class SideChannel:
         self._reactor.close()
         self._context.destroy(linger=0)
 
-    def _socket(self, kind: int, address: Address) -> Socket:
+    def _socket(self, kind: int) -> Socket:
         socket = self._context.socket(kind)
         socket.linger, socket.handshake_ivl = 0, HANDSHAKE_MS
         socket.rcvhwm, socket.sndhwm = MAX_UNREAD_MESSAGES, MAX_UNSENT_MESSAGES
         socket.maxmsgsize = 2 * MAX_FRAME_BYTES  # Above this ZeroMQ hangs up, and we cannot count it.
-        socket.ipv6 = ":" in address.host
         return socket
 
     def _bind(self, where: SideChannelConfig) -> Address:
         bind = where.bind
         try:
-            if bind.ip is None:  # ZeroMQ would read a host name as an interface's name.
-                bind = Address(os_socket.gethostbyname(bind.host), bind.port)
+            bind = Address(hosts.own_address(bind.host), bind.port)  # To ZeroMQ a name is an interface's.
+            self._server.ipv6 = ":" in bind.host
             if not bind.port:
                 return Address(where.advertised.host, self._bind_any_port(bind))
             self._server.bind(f"tcp://{bind}")
@@ -151,14 +153,15 @@ class SideChannel:
         verdict = b"200" if hmac.compare_digest(request[-1], expected) else b"400"
         self._reactor.send(zap, b"1.0", request[1], verdict, b"", b"", b"")
 
-    def _dial(self, address: Address, secret_index: int) -> _Dial:
-        socket = self._socket(zmq.DEALER, address)
+    def _dial(self, address: Address, secret_index: int, *, ipv6: bool = False) -> _Dial:
+        socket = self._socket(zmq.DEALER)
+        socket.ipv6 = ipv6 = ipv6 or ":" in address.host
         if self._keys:
             server, client = self._keys[secret_index]
             socket.curve_serverkey = server.public
             socket.curve_publickey, socket.curve_secretkey = client
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-        dial = self._dials[address] = _Dial(socket, socket.get_monitor_socket(events), secret_index)
+        dial = self._dials[address] = _Dial(socket, socket.get_monitor_socket(events), secret_index, ipv6)
         self._reactor.watch(socket, partial(self._read_source, address))
         self._reactor.watch(dial.monitor, partial(self._read_event, address, dial))
         socket.connect(f"tcp://{address}")
@@ -174,14 +177,23 @@ class SideChannel:
         self.hang_up(address)
         if dial.connected:
             self._listener.lost(address, "it closed the connection")
+        elif event == zmq.EVENT_CONNECT_RETRIED and address.ip is None and not dial.ipv6:
+            # ZeroMQ tries one address of a name. Listeners prefer IPv4, so that has come first.
+            self._dial_again(address, dial, dial.secret_index, ipv6=True)
         elif event == zmq.EVENT_CONNECT_RETRIED:
             self._listener.lost(address, "nothing accepts connections there")
+        elif time.monotonic() >= dial.dialled_at + HANDSHAKE_MS / 1000:
+            # Its kernel accepts, and its process is frozen. That is silence, for the caller to time out.
+            self._dial_again(address, dial, dial.secret_index)
         elif dial.secret_index + 1 < len(self._keys):
-            self._dial(address, dial.secret_index + 1)
-            for frame in dial.early:
-                self.to_source(address, frame)
+            self._dial_again(address, dial, dial.secret_index + 1)
         else:
             self._listener.lost(address, f"the handshake failed, as it does when {SECRET_VARIABLE} differs")
+
+    def _dial_again(self, address: Address, failed: _Dial, secret_index: int, *, ipv6: bool = False) -> None:
+        self._dial(address, secret_index, ipv6=ipv6 or failed.ipv6)
+        for frame in failed.early:
+            self.to_source(address, frame)
 
     def _read_caller(self, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]

@@ -13,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from nixl_connector.config import Settings, SideChannelConfig
+from nixl_connector.config import Settings
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
@@ -22,12 +22,14 @@ from nixl_connector.handoff.control.controller import TICK_S, Controller
 from nixl_connector.log import log
 from nixl_connector.metrics import Metric, Samples, Stats
 from nixl_connector.transport import endpoints
+from nixl_connector.transport.control.address import SideChannelConfig
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
 
 STOP_S = 5.0
 ANSWER_S = 60.0  # For `writes`. The thread answers at once unless the whole process is frozen.
+MAX_GAP_S = 1.0  # The thread reads its clock ten times a second, so in a longer gap it has not run.
 _decode_report = msgspec.msgpack.Decoder(orders.Report).decode
 
 
@@ -100,6 +102,7 @@ class _Loop:
         on_news: Callable[[], None],
     ) -> None:
         self._running = True
+        self._read_at, self._frozen_s = time.monotonic(), 0.0
         self._inbox: deque[commands.Command | Future[commands.Writes]] = deque()
         self.events: deque[commands.Event] = deque()
         self.stats, self.published, self.publishing = Stats(), Stats(), threading.Lock()
@@ -115,7 +118,8 @@ class _Loop:
     def post(self, item: commands.Command | Future[commands.Writes]) -> None:
         """From any thread, like `stop`."""
         self._inbox.append(item)
-        self.reactor.wake()
+        if not isinstance(item, commands.UNHURRIED):
+            self.reactor.wake()
 
     def stop(self) -> None:
         self._running = False
@@ -126,23 +130,35 @@ class _Loop:
         while self._running:
             try:
                 self._take_commands()
-                if (now := time.monotonic()) >= tick_at:
+                if (now := self._now()) >= tick_at:
                     tick_at = now + TICK_S
-                    self.channel.tick(now)
+                    self.channel.tick(time.monotonic())
                     self.controller.tick(now)
                     self._publish()
                 self.reactor.run_once(tick_at - now)
             except Exception:
-                # A bug in handling one input must not stop all other hand-offs.
-                log.exception("The control thread failed to handle an input. %s", Reason.INTERNAL.advice)
+                _log_bug()
         self.channel.close()
+
+    def _now(self) -> float:
+        """The time for deadlines. It stands still while this thread cannot run, and so cannot hear a peer."""
+        read_at = time.monotonic()
+        frozen_s, self._read_at = read_at - self._read_at - MAX_GAP_S, read_at
+        if frozen_s > 0:
+            self._frozen_s += frozen_s
+            self.controller.was_frozen(frozen_s, read_at - self._frozen_s)
+        return read_at - self._frozen_s
 
     def _take_commands(self) -> None:
         while self._inbox:
-            if isinstance(item := self._inbox.popleft(), Future):
-                item.set_result(self.controller.writes())
-            else:
-                self.controller.command(item, time.monotonic())
+            item = self._inbox.popleft()
+            try:
+                if isinstance(item, Future):
+                    item.set_result(self.controller.writes())
+                else:
+                    self.controller.command(item, self._now())
+            except Exception:  # Here, or it would also lose the report or message that the caller has read.
+                _log_bug()
 
     def _publish(self) -> None:
         if self.stats.samples:
@@ -154,7 +170,7 @@ class _Loop:
 
     def _from_worker(self, rank: int, frames: list[bytes]) -> None:
         self._take_commands()
-        self.controller.report(rank, _decode_report(frames[0]), time.monotonic())
+        self.controller.report(rank, _decode_report(frames[0]), self._now())
 
     def from_target(self, route: bytes, frame: bytes) -> None:
         try:
@@ -163,7 +179,7 @@ class _Loop:
             self.dropped("malformed")
         else:
             self._take_commands()
-            self.controller.as_source.receive(route, message, time.monotonic())
+            self.controller.as_source.receive(route, message, self._now())
 
     def from_source(self, address: Address, frame: bytes) -> None:
         try:
@@ -171,10 +187,10 @@ class _Loop:
         except BadInput:
             self.dropped("malformed")
         else:
-            self.controller.as_target.receive(address, message, time.monotonic())
+            self.controller.as_target.receive(address, message, self._now())
 
     def lost(self, address: Address, detail: str) -> None:
-        self.controller.as_target.lost(address, detail, time.monotonic())
+        self.controller.as_target.lost(address, detail, self._now())
 
     def dropped(self, why: str) -> None:
         self.stats.add(Metric.DROPPED, label=why)
@@ -200,3 +216,8 @@ class _Loop:
         self._publish()  # So that a request's metrics are there by the time of its answer.
         self.events.append(event)
         self._on_news()
+
+
+def _log_bug() -> None:
+    """A bug in handling one input must not stop all other hand-offs."""
+    log.exception("The control thread failed to handle an input. %s", Reason.INTERNAL.advice)

@@ -16,6 +16,7 @@ from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.wire import Area
 from nixl_connector.layout.extents import Runs, align
+from nixl_connector.log import log
 from nixl_connector.transport.worker import ucx_config
 
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
@@ -76,8 +77,12 @@ class NixlAgent:
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
-        for backend in settings.backends:
-            self._create_backend(backend, settings)
+        # As NIXL's own agent does, it goes on with those that it can start.
+        problems = list(filter(None, (self._create_backend(name, settings) for name in settings.backends)))
+        if len(problems) == len(settings.backends):
+            raise SetupError(f"No NIXL backend can be started. {' '.join(problems)}")
+        for problem in problems:
+            log.warning("Going on without one of the backends. %s", problem)
 
     def register(self, tensors: Sequence[torch.Tensor]) -> tuple[Area, ...]:
         """Register memory with NIXL. The tensors must be flat, of bytes, and on one device."""
@@ -177,22 +182,29 @@ class NixlAgent:
         del self._agent  # Ends the progress thread, which must not outlive the memory.
         self._registered.clear()
 
-    def _create_backend(self, backend: str, settings: Settings) -> None:
+    def _create_backend(self, backend: str, settings: Settings) -> str | None:
+        """Returns why it cannot be started, if it cannot."""
         if backend not in (plugins := self._agent.getAvailPlugins()):
-            raise SetupError(f"backends names {backend!r}, but this NIXL has only {', '.join(plugins)}.")
+            return f"backends names {backend!r}, but this NIXL has only {', '.join(plugins)}."
         params = {"num_threads": str(settings.num_threads)} if settings.num_threads else {}
         if backend == "UCX":
             params |= ucx_config.checked_params(settings.ucx_backend_params, os.environ)
         try:
             self._call(self._agent.createBackend, backend, params)
         except TransportError as error:
+            if backend != "UCX":
+                return (
+                    f"NIXL cannot start its {backend} backend ({error}), as when this host lacks its "
+                    "library, driver or device. Install those, or take it out of backends."
+                )
             chosen = ", ".join(
                 f"{name}={os.environ.get(name, '(unset)')}" for name in ("UCX_TLS", "UCX_NET_DEVICES")
             )
-            raise SetupError(
-                f"NIXL cannot start its {backend} backend ({error}) with {chosen}. Unset or correct these "
+            return (
+                f"NIXL cannot start its UCX backend ({error}) with {chosen}. Unset or correct these "
                 "and ucx_backend_params; `nixl-connector doctor` lists what this host has."
-            ) from None
+            )
+        return None
 
     def _without_keys(self, metadata: bytes) -> bytes:
         """Strip the memory keys from a peer's metadata, for a connection that only watches the peer.

@@ -6,7 +6,7 @@ from nixl_connector.config import Settings
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.controller import Controller
-from nixl_connector.handoff.names import Prompt, name_of
+from nixl_connector.handoff.names import Prompt, alias_of, name_of
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.testing import shapes
 from nixl_connector.trust import Address
@@ -78,14 +78,16 @@ class SourceDriver(Probe):
     def hear(self, message):
         self.controller.as_source.receive(b"route", message, self.now)
 
-    def hold(self, hold, prompt, is_optional=False):
+    def hold(self, hold, prompt, is_optional=False, weights=""):
         self.command(commands.AddHold(hold, prompt, 128))
-        self.command(commands.SaveBlocks(hold, 0, 128, (commands.TableSlice(0, 0, list(range(1, 9))),), ""))
+        self.command(
+            commands.SaveBlocks(hold, 0, 128, (commands.TableSlice(0, 0, list(range(1, 9))),), weights)
+        )
         self.report(orders.FencesPassed((0,)))
         self.command(commands.KeepHold(hold, 30, is_optional))
 
     def lease(self, ask=0, prompt=PROMPT, hold="h"):
-        self.hear(wire.Announce("s", ask, name_of(prompt), 128, hold))
+        self.hear(wire.Announce("s", ask, name_of(prompt), 128, hold, alias=alias_of(prompt)))
         return self.take(wire.Status)[-1]
 
 
@@ -108,8 +110,8 @@ class TargetDriver(Probe):
             commands.OpenAsk(ask, f"request {ask}", Ticket(ADDRESS, "", hold, 129), PROMPT, 128, None)
         )
 
-    def status(self, ask=0, ready_tokens=128):
-        self.hear(wire.Status(self.session, ask, 7 + ask, wire.Stage.ADMITTED, 128, ready_tokens))
+    def status(self, ask=0, ready_tokens=128, stage=wire.Stage.ADMITTED, **fields):
+        self.hear(wire.Status(self.session, ask, 7 + ask, stage, 128, ready_tokens, **fields))
 
     def load(self, ask=0, start=0, table=range(1, 9)):
         self.command(commands.LoadBlocks(ask, 0, start, 128, [list(table)]))

@@ -1,8 +1,19 @@
 """The orders that the scheduler core keeps. The simulator shows that they suffice."""
 
+import pytest
+
 from nixl_connector.config import Settings
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.commands import AddHold, CancelAsk, EvictHolds, HoldReleased, KeepHold, RevokeHold
+from nixl_connector.handoff.commands import (
+    AddHold,
+    Arrived,
+    CancelAsk,
+    EvictHolds,
+    HoldReleased,
+    KeepHold,
+    RevokeHold,
+    SetPaused,
+)
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -109,4 +120,42 @@ def test_a_new_control_thread_gets_the_waiting_offers_and_none_of_the_old_fences
     engine.core.offer("waiting", PROMPT)
     engine.core.disconnect(engine, 0)
     engine.core.reconnect(new)
-    assert (new.log, engine.core.end_step(0, is_empty=True)) == ([AddHold("h1", PROMPT, 32)], ([], []))
+    assert new.log == [AddHold("h1", PROMPT, 32)]
+    assert engine.core.end_step(0, is_empty=True) == ([], [])
+
+
+def test_a_new_control_thread_is_told_of_a_pause():
+    engine, new = Engine(), Recorder()
+    engine.core.note_paused(True)
+    engine.core.reconnect(new)
+    assert new.log == [SetPaused(is_paused=True)]
+
+
+def test_a_pause_sends_the_targets_of_unfinished_prefills_back_to_their_queues():
+    engine = Engine()
+    engine.prefill("all saved", 33)
+    engine.prefill("running", 20)
+    for _ in range(2):
+        engine.core.note_paused(True)
+    assert engine.posted(SetPaused | RevokeHold) == [SetPaused(True), RevokeHold("h1", Reason.PREEMPTED)]
+
+
+def test_each_shortage_gets_its_own_wait_for_an_eviction():
+    engine = Engine()
+    engine.prefill("held", 33)
+    engine.core.finish("held", completed=True)
+
+    def step(now, *, is_short):
+        waits = is_short and engine.core.wait_for_room((), now)
+        engine.core.end_step(0, is_empty=False)
+        return waits
+
+    assert [step(0, is_short=True), step(1, is_short=True), step(2, is_short=False)] == [True, False, False]
+    assert step(100, is_short=True)
+
+
+@pytest.mark.parametrize(("host", "is_asked"), [("127.0.0.1", True), ("10.0.0.7", False), ("a b", False)])
+def test_an_arrival_names_only_a_peer_that_may_be_dialled(host, is_asked):
+    engine = Engine()
+    engine.core.note_arrival("r", PROMPT, {"remote_host": host, "remote_port": 5600})
+    assert [arrived.ticket is not None for arrived in engine.posted(Arrived)] == [is_asked]

@@ -3,19 +3,21 @@
 import copy
 from contextlib import suppress
 from dataclasses import fields
+from unittest import mock
 
 import msgpack
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nixl_connector import config
+from nixl_connector import config, hosts
 from nixl_connector.errors import BadInput, SetupError
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.names import name_of
 from nixl_connector.handoff.ticket import read_ticket, write_ticket
 from nixl_connector.layout.planner import Part
+from nixl_connector.transport.control.address import read_side_channel
 from nixl_connector.trust import Trust
 from tests.unit.handoff import controllers
 from tests.unit.handoff.messages import FROM_SOURCE, FROM_TARGET
@@ -197,7 +199,8 @@ def test_configuration(extra, environ):
     try:
         found = config.read_settings(extra)
         trust = config.read_trust(found, environ)
-        where = config.read_side_channel(found, trust, environ, dp_rank=1)
+        with mock.patch.object(hosts, "resolve", return_value=[]):  # No made-up name goes to a resolver.
+            where = read_side_channel(found, trust, environ, dp_rank=1)
     except SetupError as error:
         assert str(error).isprintable() and len(str(error)) < 600
     else:

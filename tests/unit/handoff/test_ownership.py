@@ -69,7 +69,7 @@ def test_a_table_has_every_phase_and_can_reach_each(table):
 
 
 def test_a_move_that_is_not_in_the_table_is_refused():
-    hold = Hold("h", name_of(PROMPT), 128)
+    hold = Hold("h", (name_of(PROMPT),), 128)
     with pytest.raises(IllegalMove, match=r"HoldPhase\.QUEUED cannot become HoldPhase\.FINISHED"):
         hold.keep(30, 0, is_optional=False)
     assert hold.phase is HoldPhase.QUEUED and not hold.is_unleased

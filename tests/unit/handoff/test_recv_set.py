@@ -15,7 +15,7 @@ from nixl_connector.handoff.commands import (
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.weights import Weights
-from nixl_connector.handoff.ticket import Ticket
+from nixl_connector.handoff.ticket import NO_HOLD, Ticket
 from nixl_connector.trust import Address
 from tests.unit.handoff.scheduling import Recorder
 
@@ -63,7 +63,7 @@ def test_a_request_awaits_the_control_thread_only_when_no_step_could_move_it_on(
         lambda: recvs.take_event(AskEnded(0, AskOutcome.ASK_AGAIN), 0),
         lambda: recvs.take_results(*LoadResult),
     ]
-    assert [(step(), recvs.awaits_peer("r"))[1] for step in steps] == [False, True, False, True, False, False]
+    assert [(step(), recvs.awaiting_peers)[1] for step in steps] == [0, 1, 0, 1, 0, 0]
 
 
 def test_too_few_tokens_are_not_worth_a_load():
@@ -78,6 +78,11 @@ def test_too_few_tokens_are_not_worth_a_load():
         (True, Reason.TIMEOUT, LoadResult.FAILED),
         (True, Reason.RESET, LoadResult.RECOMPUTE),
         (True, Reason.WEIGHTS, LoadResult.RECOMPUTE),
+        (True, Reason.EXPIRED, LoadResult.FAILED),
+        (True, Reason.EVICTED, LoadResult.RECOMPUTE),
+        (True, Reason.STALLED, LoadResult.RECOMPUTE),
+        (True, Reason.PREEMPTED, LoadResult.RECOMPUTE),
+        (True, Reason.OVERLOADED, LoadResult.RECOMPUTE),
     ],
 )
 def test_the_failure_policy(required, reason, report):
@@ -120,8 +125,26 @@ def test_a_reset_discards_a_load_that_vllm_has_not_heard_of():
     assert recvs.take_results(*LoadResult) == {"r": LoadResult.RECOMPUTE}
 
 
-def test_a_request_asks_sixteen_times_at_most():
+def test_a_prefill_that_held_nothing_fails_no_request():
+    recvs, recorder = asking(replace(TICKET, hold=NO_HOLD), required=True)
+    recvs.take_event(AskEnded(0, AskOutcome.MISSED, Reason.UNKNOWN), 0)
+    assert (recvs.match("r", 0), recorder.stats.samples["FALLBACKS"]) == (0, {"not_held": [1]})
+
+
+def test_a_paused_engine_asks_again_when_it_resumes_and_for_the_weights_that_it_has_then():
+    recvs, recorder = asking(any_weights=False)
+    recvs.pause()
+    recvs.take_event(AskEnded(0, AskOutcome.ASK_AGAIN, Reason.STALLED), 0)
+    recvs._weights.relabel("new")
+    assert (len(recorder.posted(OpenAsk)), recvs.match("r", 0)) == (1, None)
+    recvs.resume()
+    assert [ask.weights for ask in recorder.posted(OpenAsk)] == ["''", "'new'"]
+
+
+@pytest.mark.parametrize("reason", [Reason.PREEMPTED, Reason.TIMEOUT])
+def test_a_request_asks_sixteen_times_at_most_and_misses_for_the_last_reason(reason):
     recvs, recorder = asking()
     for _ in range(20):
-        recvs.take_event(AskEnded(recorder.posted(OpenAsk)[-1].ask, AskOutcome.ASK_AGAIN), 0)
+        recvs.take_event(AskEnded(recorder.posted(OpenAsk)[-1].ask, AskOutcome.ASK_AGAIN, reason), 0)
     assert (len(recorder.posted(OpenAsk)), recvs.match("r", 0), recvs.is_active) == (16, 0, False)
+    assert recorder.stats.samples["FALLBACKS"] == {reason.value: [1]}

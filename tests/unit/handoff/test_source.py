@@ -126,10 +126,50 @@ def test_greetings_beyond_the_limits_are_refused_or_dropped(monkeypatch):
     assert 510 <= len(source.take(wire.Refusal)) <= 513
 
 
-def test_an_ask_without_a_hold_waits_for_the_grace_period():
-    source = SourceDriver()
+def test_an_early_ask_waits_for_the_arrival_timeout_whatever_the_grace_period():
+    source = SourceDriver(kv_grace_period=0)
     assert source.lease(prompt=EDITED, hold="").stage is wire.Stage.AWAITED
-    source.tick(1.9)
+    source.tick(9)
     assert reasons(source) == []
-    source.tick(2.0)
+    source.tick(10)
+    assert reasons(source) == [Reason.NOT_ARRIVED]
+
+
+def test_a_hold_of_old_weights_does_not_shadow_a_fresh_one():
+    source = SourceDriver()
+    source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, "", weights="new"))
+    source.hold("fresh", PROMPT, weights="new")
+    assert (source.take(wire.Status)[-1].weights, reasons(source)) == ("new", [])
+
+
+def test_without_a_fresh_one_it_is_the_reason():
+    source = SourceDriver()
+    source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, "", weights="new"))
+    source.tick(2)
+    assert reasons(source) == [Reason.WEIGHTS]
+
+
+@pytest.mark.parametrize("ticket", ["later", "another prompt's", ""])
+def test_a_reset_is_not_blamed_for_what_became_of_a_later_hold(ticket):
+    source = SourceDriver()
+    source.command(commands.RevokeHold("h", Reason.RESET))
+    source.hold("later", PROMPT)
+    for now in (20, 30):
+        source.hear(wire.Renew("s", ()))
+        source.tick(now)
+    source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, ticket))
+    source.tick(32)
+    assert reasons(source) == [Reason.EXPIRED]
+
+
+def test_an_alias_finds_a_hold_whose_adapter_is_in_another_folder():
+    def prompt(path, has_alias=True):
+        return Prompt(range(129), (None, "lora", path), alias_scope=(None, "lora") if has_alias else None)
+
+    source = SourceDriver()
+    for hold in ("1", "2"):
+        source.hold(hold, prompt("/on/p"))
+    assert source.lease(0, prompt("/on/d"), hold="gone").tokens == 128
+    assert source.lease(1, prompt("/on/p", has_alias=False), hold="gone").tokens == 128  # An earlier release.
+    source.hear(wire.Announce("s", 2, name_of(prompt("/on/d")), 128, "gone"))
     assert reasons(source) == [Reason.UNKNOWN]

@@ -66,7 +66,9 @@ def test_blocks_stay_exposed_until_the_source_is_proven_dead():
     target, claims = loading()
     target.written(claims[0])
     target.tick(30)
-    assert target.take(AskEnded) == [AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, quarantined=(5, 6, 7, 8))]
+    assert target.take(AskEnded) == [
+        AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, "it is silent", (5, 6, 7, 8))
+    ]
     target.controller.as_target.lost(ADDRESS, "", 30)
     target.tick(1000)
     assert target.take(commands.QuarantineEnded | orders.CheckSource) == [orders.CheckSource(target.session)]
@@ -96,7 +98,7 @@ def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
     assert endings(target) == []
 
 
-def test_a_load_ends_if_the_source_answers_but_computes_nothing():
+def test_a_load_ends_if_a_source_of_an_earlier_release_answers_but_computes_nothing():
     target = TargetDriver()
     target.status(ready_tokens=0)
     target.load()

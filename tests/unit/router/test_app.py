@@ -113,11 +113,32 @@ def test_every_control_route_of_the_supported_vllms_is_known():
     ("options", "message"),
     [
         (["--prefill", "8100", "--decode", "127.0.0.1:8100/"], "both --prefill and --decode"),
+        (["--prefill", "localhost:8100", "--decode", "8100"], "both --prefill and --decode"),
+        (
+            ["--prefill", "8100-8103", "--decode", "localhost:8102/v1/completions"],
+            "both --prefill and --decode",
+        ),
         (["--prefill", "8100", "--decode", "8000"], "router's own address"),
+        (["--prefill", "8100", "--decode", "localhost:8000"], "router's own address"),
+        (["--prefill", "8100", "--decode", "127.0.0.2:8000", "--host", "0.0.0.0"], "router's own address"),
     ],
 )
 def test_addresses_that_cannot_work_are_refused(capsys, options, message):
     assert main(["route", *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("prefill", "message"),
+    [
+        (["http://localhost:8100", "8998"], "bootstrap port"),
+        (["http:/localhost:8100"], "is not an engine's address"),
+        (["8103-8100"], "the lower one first"),
+    ],
+)
+def test_mistyped_addresses_are_refused(capsys, prefill, message):
+    with pytest.raises(SystemExit):
+        main(["route", "--prefill", *prefill, "--decode", "8200"])
     assert message in capsys.readouterr().err
 
 

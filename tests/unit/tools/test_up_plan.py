@@ -92,20 +92,24 @@ def test_the_users_connector_settings_are_laid_over_ours(dry_run):
     assert decode.config == {
         "kv_connector": "NixlConnector",
         "kv_connector_module_path": "nixl_connector",
-        "kv_role": "kv_both",
+        "kv_role": "kv_consumer",
         "kv_buffer_device": "cpu",
         "kv_connector_extra_config": {"bidirectional_kv_xfer": "True", "transfer_path": "staged"},
     }
-    assert prefill.config["kv_role"] == "kv_both"
+    assert prefill.config["kv_role"] == "kv_producer"
 
 
 @pytest.mark.parametrize(
-    ("value", "role"),
-    [(True, "kv_both"), ("yes", "kv_both"), (" On", "kv_both"), ("off", "kv_producer"), ("?", "kv_producer")],
+    ("pasted", "roles"),
+    [
+        ("kv_producer", ["kv_producer", "kv_consumer"]),
+        ("kv_consumer", ["kv_producer", "kv_consumer"]),
+        ("kv_both", ["kv_both", "kv_both"]),
+    ],
 )
-def test_bidirectional_kv_xfer_is_read_as_the_engine_reads_it(dry_run, value, role):
-    config = json.dumps({"kv_connector_extra_config": {"bidirectional_kv_xfer": value}})
-    assert dry_run("--", "--kv-transfer-config", config)["prefill-0"].config["kv_role"] == role
+def test_a_role_pasted_from_one_side_is_not_given_to_the_other(dry_run, pasted, roles):
+    prefill, decode, _ = dry_run("--", "--kv-transfer-config", json.dumps({"kv_role": pasted})).values()
+    assert [prefill.config["kv_role"], decode.config["kv_role"]] == roles
 
 
 @pytest.mark.slow

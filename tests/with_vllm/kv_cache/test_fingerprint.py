@@ -5,13 +5,16 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from nixl_connector.config import Settings
 from nixl_connector.engine.kv_cache.fingerprint import (
     MAX_VALUE_CHARS,
+    check_early,
     config_fingerprint,
+    fingerprints,
     lookahead_tokens,
-    model_fingerprint,
-    resolved_fingerprint,
 )
 from nixl_connector.errors import SetupError
 from tests.support import models
@@ -31,6 +34,10 @@ LONG_ROPE = {
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return lambda seed=0: models.build("llama", tmp_path_factory.getbasetemp() / "models", seed)
+
+
+def model_fingerprint(config, model_id):
+    return fingerprints(config, Settings(model_id=model_id))[0]
 
 
 def fingerprint(model, model_id=None, **arguments):
@@ -119,7 +126,7 @@ def test_a_worker_that_lacks_the_configurations_file_changes_only_the_settings(l
     scheduler, worker = engine_config(llama()), engine_config(llama())
     worker.model_config.model, worker.cache_config.cache_dtype = "on/another-host", "fp8"
     ours = model_fingerprint(scheduler, None)
-    assert resolved_fingerprint(scheduler, ours, [config_fingerprint(worker)]) == ours | {
+    assert fingerprints(scheduler, Settings(), [config_fingerprint(worker)])[1] == ours | {
         "kv_cache_dtype": "fp8_e4m3"
     }
 
@@ -214,3 +221,33 @@ def test_weights_out_of_reach_need_a_model_id(llama):
     with pytest.raises(SetupError, match=r"s3://bucket/llama.*model_id"):
         model_fingerprint(config, None)
     assert model_fingerprint(config, "llama-v2")["model"] == "llama-v2"
+
+
+def test_they_are_refused_before_they_load_unless_the_check_is_off(llama):
+    config, unchecked = engine_config(llama()), Settings(enforce_handshake_compat=False)
+    readable = fingerprints(config, unchecked)
+    assert readable == fingerprints(config, Settings())  # A peer that does check still pairs.
+    config.model_config.model_weights = "s3://bucket/llama"
+    with pytest.raises(SetupError, match="model_id"):
+        check_early(config, Settings())
+    check_early(config, unchecked)
+    assert differing(fingerprints(config, unchecked)[1], readable[1]) == {"model"}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_same_weights_in_pytorchs_format(llama, tmp_path, is_tied):
+    def as_bin(seed):
+        folder = shutil.copytree(llama(seed), tmp_path / str(seed))
+        weights = load_file(folder / "model.safetensors")
+        if is_tied:  # As `save_pretrained` writes a second name only to this format.
+            weights["tied.weight"] = weights["model.embed_tokens.weight"]
+        torch.save(weights, folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+        return fingerprints(engine_config(folder), Settings())
+
+    (released, resolved), (released_bin, resolved_bin) = (
+        fingerprints(engine_config(llama()), Settings()),
+        as_bin(0),
+    )
+    assert resolved_bin == resolved == released
+    assert differing(released_bin, released) == differing(as_bin(1)[1], resolved) == {"model"}

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nixl_connector.engine.kv_cache.fingerprint import model_fingerprint
+from nixl_connector.config import Settings
+from nixl_connector.engine.kv_cache.fingerprint import fingerprints
 from nixl_connector.layout.planner import pair
 from tests.support import models, vllms
 from tests.with_vllm.kv_cache.caches import Engine
@@ -20,7 +21,7 @@ def introductions(directory, tp):
 
     engines = [Engine(models.build(kind, directory), backend="FLASH_ATTN", tp=tp) for kind in models.KINDS]
     return vllm.__version__, [
-        (model_fingerprint(engine.config, None), engine.describe()[0]) for engine in engines
+        (fingerprints(engine.config, Settings())[0], engine.describe()[0]) for engine in engines
     ]
 
 
