@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 SHELL_SCRIPTS := .ci/run scripts/setup $(wildcard launch/*.sh launch/*.sbatch)
 
-.PHONY: help demo test quick simulate soak lint setup
+.PHONY: help demo test quick simulate soak under-load lint setup
 
 help:
 	@echo 'make demo         start two engines and a router, and show a hand-off'
@@ -11,6 +11,7 @@ help:
 	@echo 'make quick        the quick tests, in under a minute'
 	@echo 'make simulate     100,000 schedules of the protocol under faults (ARGS=--help)'
 	@echo 'make soak         10,000 hand-offs over real NIXL, with aborts, freezes and kills (ARGS=--help)'
+	@echo 'make under-load   busy, paused and stuck engines, with this connector and the built-in one (ARGS=--help)'
 	@echo 'make lint         ruff, mypy, the import rules and shellcheck'
 
 demo:
@@ -28,6 +29,9 @@ simulate: setup
 
 soak: setup
 	$(BIN)/python -m tests.with_nixl.soak $(ARGS)
+
+under-load: setup
+	$(BIN)/python -m tests.e2e.under_load $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -61,7 +61,7 @@ def engines():
     )
     specs = {
         "lone": Spec(None, **featured),
-        "prefill": Spec("kv_both", both_ways, **featured),
+        "prefill": Spec("kv_producer", both_ways, **featured),
         "decode": Spec("kv_consumer", both_ways, **featured),
     }
     for order in ("ours-first", "offload-first"):

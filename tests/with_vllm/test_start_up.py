@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nixl_connector.errors import SetupError
-from nixl_connector.testing.harness.options import HarnessOptions
+from nixl_connector.testing.harness.options import CONNECTORS, HarnessOptions
 from tests.with_vllm.harnesses import hand_off, harness, outcome
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,6 @@ pytestmark = pytest.mark.slow
             "transfer_path .* 'fast'. It must be one of auto, direct",
         ),
         ({"extra_config": {"kv_load_timeout": "soon"}}, "kv_load_timeout .* It must be seconds from 0.5"),
-        ({"extra_config": {"bidirectional_kv_xfer": True}}, 'Set kv_role to "kv_both"'),
         ({"extra_config": {"side_channel_bind": "0.0.0.0"}}, "NIXL_CONNECTOR_SECRET is not set"),
         ({"buffer_device": "xpu"}, "kv_buffer_device is 'xpu', but the KV cache is on 'cpu'"),
     ],
@@ -50,13 +49,35 @@ def test_an_unknown_backend_is_refused():
         harness("kv_producer", {"backends": "uxc"})
 
 
+@pytest.mark.parametrize("absent", ["GDS", "NO_SUCH_PLUGIN"])
+def test_an_absent_backend_beside_a_working_one_is_named_and_left_out(start, caplog_vllm, absent):
+    p, d = (start(role, {"backends": ["UCX", absent]}) for role in ("kv_producer", "kv_consumer"))
+    assert outcome(hand_off(p, d, range(100))) == ("length", 99)
+    assert absent in caplog_vllm.text and "UCX_TLS" not in caplog_vllm.text
+
+
+@pytest.mark.parametrize("name", ["NixlPullConnector", "NixlPushConnector"])
+def test_the_built_in_connectors_other_names_load_this_one(start, monkeypatch, name):
+    monkeypatch.setitem(CONNECTORS, name, CONNECTORS["ours"] | {"kv_connector": name})
+    assert outcome(hand_off(start("kv_producer", connector=name), start("kv_consumer"), range(100))) == (
+        "length",
+        99,
+    )
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "::1", "LOCALHOST"])
+def test_engines_of_one_host_need_no_secret_however_they_name_it(start, host):
+    p, d = start("kv_producer", host=host), start("kv_consumer", host=host)
+    assert outcome(hand_off(p, d, range(100))) == ("length", 99)
+
+
 def test_an_impossible_ucx_setting_is_named(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "rc_mlx5")
     script = "import nixl_connector.transport.worker.nixl_agent as m; m.NixlAgent(m.Settings())"
     last_line = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True
     ).stderr.splitlines()[-1]
-    assert "SetupError: NIXL cannot start its UCX backend" in last_line
+    assert "SetupError: No NIXL backend can be started. NIXL cannot start its UCX backend" in last_line
     assert "UCX_TLS=rc_mlx5" in last_line
 
 

@@ -244,3 +244,42 @@ def test_a_lora_reloaded_in_place_is_an_update_of_that_lora(pair, tmp_path, on_d
     load(p, "new")
     assert finish(p.add(PROMPT, lora_request=lora), p).local_tokens == 0
     assert with_lora(range(400, 500)) == LOADED
+
+
+def adapter_in(folder, content, adapter_id):
+    from vllm.lora.request import LoRARequest
+
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").write_text(content)
+    return LoRARequest("policy", adapter_id, str(folder))
+
+
+def hand_off_with(p, d, prompt, on_p, on_d):
+    return outcome(finish(d.add(prompt, prefill(p, prompt, lora_request=on_p), lora_request=on_d), p, d))
+
+
+@pytest.mark.parametrize(("content", "expected"), [("same", LOADED), ("other", COMPUTED)])
+def test_an_adapter_is_its_content_wherever_and_whenever_it_was_loaded(pair, tmp_path, content, expected):
+    (p, d), on_d = pair, adapter_in(tmp_path / "d", "same", 7)
+    for worker in d.workers:
+        worker.add_lora, worker.list_loras = lambda _: True, set
+    d.core.add_lora(on_d)  # P first meets it in the request.
+    assert hand_off_with(p, d, PROMPT, adapter_in(tmp_path / "p", content, 1), on_d) == expected
+
+
+def test_an_adapter_that_was_unloaded_is_read_again_at_its_next_use(pair, tmp_path):
+    p, d = pair
+    on_p, on_d = (adapter_in(tmp_path / side, "old", 1) for side in "pd")
+    assert hand_off_with(p, d, PROMPT, on_p, on_d) == LOADED
+    for worker in p.workers:
+        worker.remove_lora = lambda _: True
+    p.core.remove_lora(1)
+    assert hand_off_with(p, d, OTHER, adapter_in(tmp_path / "p", "new", 1), on_d) == COMPUTED
+
+
+def test_adapters_without_local_files_must_have_one_path(pair):
+    from vllm.lora.request import LoRARequest
+
+    one, other = (LoRARequest("policy", 1, f"acme/{name}") for name in ("one", "other"))
+    assert hand_off_with(*pair, PROMPT, one, one) == LOADED
+    assert hand_off_with(*pair, OTHER, one, other) == ("error", 0)

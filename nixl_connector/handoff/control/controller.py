@@ -19,6 +19,8 @@ class Controller:
         self.as_target = Target(context)
         # By fence: how many workers have yet to pass it, and what to call then.
         self._fences: dict[int, tuple[int, Callable[[float], None]]] = {}
+        # A fence is the workers' to pass only once its step has been scheduled, which can itself take long.
+        self._unsent_fences: set[int] = set()
         self._gauges: dict[tuple[Metric, str], int] = {}
         geometries = tuple(rank.geometry for rank in context.info.ranks)
         for rank in range(len(geometries)):
@@ -40,6 +42,7 @@ class Controller:
     def _obey(self, command: commands.Command, now: float) -> None:
         match command:
             case commands.Stepped():
+                self._unsent_fences.clear()
                 for request_id in self._arrivals.note_step(now):
                     self.as_target.drop_placeholder(request_id, now)
             case commands.Arrived():
@@ -87,7 +90,7 @@ class Controller:
 
     def tick(self, now: float) -> None:
         has_work = bool(self._arrivals) or self.as_source.holds.any_unfinished or self.as_target.asks.any_open
-        self._pulse.expect(now, scheduler=has_work, workers=bool(self._fences))
+        self._pulse.expect(now, scheduler=has_work, workers=len(self._fences) > len(self._unsent_fences))
         for arrived in self._arrivals.take_late(now):
             self.as_target.open_placeholder(arrived, now)
         self.as_source.tick(now)
@@ -117,6 +120,7 @@ class Controller:
 
     def _await_fence(self, fence: int, passed: Callable[[float], None]) -> None:
         self._fences[fence] = len(self.context.info.ranks), passed
+        self._unsent_fences.add(fence)
 
     def _pass_fence(self, fence: int, now: float) -> None:
         if fence not in self._fences:  # It was set for a control thread that has been replaced.
@@ -125,5 +129,6 @@ class Controller:
         if ranks_left > 1:
             self._fences[fence] = ranks_left - 1, passed
         else:
+            self._unsent_fences.discard(fence)
             self._pulse.hear_workers()
             passed(now)

@@ -131,12 +131,15 @@ def test_a_ticket_that_ran_out_during_our_stall_is_our_fault(was_frozen, asked_a
 
 
 def test_a_long_scheduling_pass_is_not_blamed_on_the_source():
-    target = TargetDriver(kv_load_timeout=4)
+    target = TargetDriver()
     target.status()
     target.command(commands.LoadBlocks(0, 0, 0, 128, [list(range(1, 9))]))
-    run(target, 25, stepping=True, answer=answering(target))
-    target.report(orders.FencesPassed((0,)))
-    run(target, 28, stepping=True, answer=answering(target))
+    for number in range(1, 10):  # It allocates for other requests meanwhile.
+        run(target, 10 * number, answer=answering(target))
+        target.command(commands.LoadBlocks(number, number, 0, 128, [[]]))
+    target.command(commands.Stepped())
+    target.report(orders.FencesPassed(tuple(range(10))))
+    run(target, 100, stepping=True, answer=answering(target))
     for claim in target.take(wire.Claim):
         target.written(claim)
     assert endings(target) == [(AskOutcome.LOADED, None)]
