@@ -61,11 +61,14 @@ class Reason(StrEnum):
         "Peers do not keep memory for an engine that is paused, frozen or stuck in a step. If it was not "
         "paused, check its GPUs; if its steps are that long, raise kv_lease_duration and kv_load_timeout.",
     )
-    TIMEOUT = "timeout", "Check the peer and the network, or raise kv_load_timeout."
+    TIMEOUT = (
+        "timeout",
+        "Check the peer and the network, or raise kv_load_timeout if its steps are that long.",
+    )
     PEER_LOST = "peer_lost", "The peer stopped or restarted: see its log."
     PEER_STALLED = (
         "peer_stalled",
-        "The peer is frozen, cut off or stuck in a step beyond kv_load_timeout. Revive it or end it.",
+        "The peer has timed out, and is not asked again until it answers. Revive it or end it.",
     )
     TRANSPORT = (
         "transport",
@@ -101,6 +104,7 @@ _CHOSEN = {
     Reason.RESET,
     Reason.WEIGHTS,
     Reason.STALLED,
+    Reason.PEER_STALLED,
     Reason.OVERLOADED,
 }
 

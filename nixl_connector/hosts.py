@@ -34,7 +34,7 @@ def own_address(host: str) -> str:
 
 def public_address(environ: Mapping[str, str]) -> str | None:
     """Where other hosts most likely reach this one: at VLLM_HOST_IP, or else by its default route."""
-    if given := environ.get("VLLM_HOST_IP"):
+    if (given := environ.get("VLLM_HOST_IP", "").strip()) not in ("", "0.0.0.0", "::"):
         return given
     for family, elsewhere in _ELSEWHERE.items():
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -20,6 +20,10 @@ DRAIN_BEFORE_SLEEP_S = 2.0
 POLL_S = 0.002
 
 
+def _adapter_name(request: Request) -> str | None:
+    return request.lora_request.lora_name if request.lora_request else None
+
+
 class VllmCachedKV:
     """Keeps vLLM from using KV of old weights. This is the scheduler core's `CachedKV`.
 
@@ -55,16 +59,10 @@ class VllmCachedKV:
         return self._blocks.take_back_loads(self._loads)
 
     def outdate(self, adapter_name: str | None) -> list[str]:
-        users = self._blocks.users()
-        if adapter_name is not None:
-            users = [
-                user for user in users if user.lora_request and user.lora_request.lora_name == adapter_name
-            ]
+        users = [user for user in self._blocks.users() if adapter_name in (None, _adapter_name(user))]
         if not self._allow_stale:
             for request in users:
-                if request not in self._client_salts:
-                    self._client_salts[request] = request.cache_salt
-                    self._blocks.set_salt(request, secrets.token_hex(16))
+                self._isolate(request)
             self._blocks.evict_all()
             if self._are_siblings_used and not self._are_siblings_stale:
                 log.warning(
@@ -73,6 +71,19 @@ class VllmCachedKV:
                 )
         self._are_siblings_stale = self._are_siblings_used
         return [request.request_id for request in users]
+
+    def outdate_queued(self, adapter_name: str, unless: Callable[[Request], bool]) -> None:
+        """An adapter has been replaced, and these requests may yet run on what it was."""
+        for request in self._blocks.unfinished():
+            if _adapter_name(request) == adapter_name and not unless(request):
+                self._weights.outdate(request.request_id)
+                if not self._allow_stale:
+                    self._isolate(request)
+
+    def _isolate(self, request: Request) -> None:
+        if request not in self._client_salts:
+            self._client_salts[request] = request.cache_salt
+            self._blocks.set_salt(request, secrets.token_hex(16))
 
     def is_empty(self) -> bool:
         return not self._blocks.cached()

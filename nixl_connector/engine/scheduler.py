@@ -85,7 +85,7 @@ class NixlConnectorScheduler:
         self._adapters = AdapterTracker(self.core, self._cached)
         try:
             patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
-            patches.listen_to_adapters(engine.core, self._adapters.load, self._adapters.unload)
+            patches.listen_to_adapters(engine.core, self._adapters.add, self._adapters.remove)
         except BaseException:
             self.shutdown()  # Start-up ends here, and nobody else has a reference to the thread.
             raise
@@ -115,8 +115,7 @@ class NixlConnectorScheduler:
                 self.core.accept(request.request_id)
                 self.core.decline(params)
             return
-        if request.lora_request is not None:
-            self._adapters.use(request.lora_request)
+        self._adapters.use(request)
         if not _is_leg(request):
             return
         prompt, decodes = self._prompt_of(request), is_set(params, "do_remote_prefill")
@@ -153,8 +152,10 @@ class NixlConnectorScheduler:
         if recv is not None and external_tokens:
             self._loads[request] = recv
             self._load(request, blocks, recv.local_tokens, external_tokens)
-        else:
-            self.core.compute_here(request.request_id)
+            return
+        if recv is not None and recv.source_hit_tokens is not None and not recv.spec.is_earlier_turn:
+            patches.report_cached_tokens(request, recv.source_hit_tokens)
+        self.core.compute_here(request.request_id)
 
     def build_connector_meta(self, output: SchedulerOutput) -> NixlConnectorMetadata:
         """Save the blocks that this step completes, and tell the workers which fences to set."""
@@ -190,6 +191,8 @@ class NixlConnectorScheduler:
         """Take the request out of both sets. Returns its `kv_transfer_params`: a ticket, if KV stays held."""
         completed = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
         self._parking.forget(request)
+        if request.kv_transfer_params:  # A streamed input's end marker arrives, but is no new request.
+            self.core.accept(request.request_id)
         was_saving = request.request_id in self.core.saves.requests
         conversation = partial(self._conversation, request, block_ids)
         ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)

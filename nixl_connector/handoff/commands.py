@@ -113,6 +113,7 @@ class OpenAsk(Struct, frozen=True):
     prompt: Prompt
     tokens: int
     weights: str | None
+    was_stalled: bool = False  # If its hold has gone since, this engine is to blame.
 
 
 class LoadBlocks(Struct, frozen=True):

@@ -130,7 +130,7 @@ def assert_misses(d, prompt, ticket, reason=None, meanwhile=lambda: None):
     with rises(d.loaded_tokens, 0), rises(d.fallbacks(**labels), 1), ThreadPoolExecutor() as pool:
         answer = pool.submit(d.complete, prompt, ticket)
         meanwhile()
-        if d.spec.transfer.get("kv_load_failure_policy") == "recompute":
+        if d.spec.transfer.get("kv_load_failure_policy") == "recompute" or reason == "peer_stalled":
             assert_same(answer.result(), d.alone(prompt))
         else:
             with pytest.raises(HttpError, match="HTTP 500"):

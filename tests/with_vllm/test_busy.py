@@ -119,3 +119,11 @@ def test_usage_is_the_prefillers_hit_or_our_own_if_it_does_not_say(start, monkey
 
 def without_hit(save):
     return lambda *arguments, **options: save(*arguments, **options | {"hit_tokens": None})
+
+
+def test_so_it_is_where_the_decoder_has_nothing_to_load(start):
+    p, d, prompt = start("kv_producer"), start("kv_consumer"), [*PREFIX, 1]
+    finish(d.add(prompt), d)
+    job = both_legs(p, d, prompt)
+    stats = job.request.prefill_stats
+    assert (outcome(finish(job, p, d)), job.local_tokens, stats.num_cached_tokens) == (("length", 0), 320, 0)

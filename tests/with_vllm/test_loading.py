@@ -105,7 +105,7 @@ def test_many_loads_into_a_cache_that_fits_few(start, executor):
 @pytest.mark.parametrize("ticket_kind", ["used", "expired", "other prompt", "never prefilled", "malformed"])
 def test_a_miss_follows_the_policy(start, executor, policy, ticket_kind):
     is_claimed = ticket_kind in ("used", "other prompt")  # Then the hold must last until it is.
-    p = start("kv_producer", {} if is_claimed else {"kv_lease_duration": 0.5, "kv_grace_period": 0.2})
+    p = start("kv_producer", {} if is_claimed else {"kv_lease_duration": 0.5, "kv_arrival_timeout": 0.2})
     d = start("kv_consumer", load_failure_policy=policy, prefix_caching=False, **executor)
     prompt, ticket = range(100), prefill(p, range(100))
     if ticket_kind == "used":
@@ -120,6 +120,7 @@ def test_a_miss_follows_the_policy(start, executor, policy, ticket_kind):
         )
     assert outcome(finish(d.add(prompt, ticket), p, d)) == MISSED[policy]
     reasons = {"expired": "expired", "other prompt": "mismatch", "malformed": "bad_ticket"}
+    reasons["never prefilled"] = "not_arrived"
     assert fallbacks(d) == {reasons.get(ticket_kind, "unknown"): 1}
 
 

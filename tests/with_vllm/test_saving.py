@@ -151,13 +151,17 @@ def test_unclaimed_holds_give_way_oldest_first(start, executor):
 
 def test_a_request_that_queues_for_many_leases_keeps_its_hold_on_a_full_engine(start):
     p = start("kv_producer", {"kv_lease_duration": 2.5, "kv_grace_period": 0.3}, num_blocks=10)
-    d = start("kv_consumer")
+    d = start("kv_consumer", max_seqs=1)
+    ahead = d.add(range(5), max_tokens=4000)
+    d.step()
     decode = d.add(range(100), prefill(p, range(100)))
     run_until(lambda: p.connector.scheduler.control_thread.controller.as_source.leases, p)
     blocked = p.add(range(200, 300))
     until = time.monotonic() + 6
-    run_until(lambda: time.monotonic() > until, p)  # The decoder takes no step in two leases.
+    while time.monotonic() < until:  # The decoder steps, and has no room for it in two leases.
+        p.step(), d.step(), time.sleep(0.01)
     assert not blocked.finished
+    d.abort(ahead)
     assert outcome(finish(decode, p, d)) == ("length", 99)
     finish(blocked, p)
 

@@ -77,7 +77,7 @@ def test_an_impossible_ucx_setting_is_named(monkeypatch):
     last_line = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True
     ).stderr.splitlines()[-1]
-    assert "SetupError: No NIXL backend can be started. NIXL cannot start its UCX backend" in last_line
+    assert "SetupError: No NIXL backend can be started: NIXL cannot start its UCX backend" in last_line
     assert "UCX_TLS=rc_mlx5" in last_line
 
 

@@ -68,6 +68,11 @@ def test_it_does_where_queued_work_may(start, monkeypatch, cause):
     assert_waits(p, d)
 
 
+def test_it_does_on_a_producer_that_takes_conversations_back(start):
+    both_ways = DIRECT | {"bidirectional_kv_xfer": True, "decoder_kv_blocks_ttl": 0.5}
+    assert_waits(start("kv_producer", DIRECT), start("kv_producer", both_ways, async_scheduling=True))
+
+
 def test_it_does_on_an_untested_vllm(start, monkeypatch):
     import vllm
 

@@ -16,8 +16,8 @@ OPENING, REPLY_TOKENS, QUESTION = list(range(100)), 120, list(range(500, 530))
 
 @pytest.fixture
 def engines(start):
-    def engines(extra=(), **options):
-        started.extend(start(role, BOTH_WAYS | dict(extra), **options) for role in ("kv_both", "kv_consumer"))
+    def engines(extra=(), p_role="kv_producer", **options):
+        started.extend(start(role, BOTH_WAYS | dict(extra), **options) for role in (p_role, "kv_consumer"))
         return started
 
     started = []
@@ -32,8 +32,9 @@ def turn(p, d, prompt, earlier=None, **fields):
 
 
 @pytest.mark.parametrize("model", [Model(), Model(sliding_window=32)], ids=["full", "hybrid"])
-def test_each_turn_takes_back_what_the_decoder_computed(engines, executor, model):
-    p, d = engines(model=model, **executor)
+@pytest.mark.parametrize("p_role", ["kv_producer", "kv_both"])
+def test_each_turn_takes_back_what_the_decoder_computed(engines, executor, model, p_role):
+    p, d = engines(p_role=p_role, model=model, **executor)
     history, ticket = OPENING, None
     for number in range(3):
         leg, job = turn(p, d, history, ticket)

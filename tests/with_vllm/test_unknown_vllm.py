@@ -60,11 +60,13 @@ def assert_refused(message, **options):
 
 
 def speed_patches(engine):
-    patched = {*vars(engine.scheduler), *vars(engine.core)} & {"schedule", "_process_input_queue"}
+    patched = {*vars(engine.scheduler), *vars(engine.core)} & {"get_request_counts", "_process_input_queue"}
+    wrapper = getattr(engine.scheduler.schedule, "func", None)  # The outermost.
+    patched |= {"schedule"} if "poll_before_each_step" in getattr(wrapper, "__qualname__", "") else set()
     return patched | ({"wake"} if engine.connector.scheduler._engine.can_be_woken else set())
 
 
-ALL_SPEED_PATCHES = {"schedule", "_process_input_queue", "wake"}
+ALL_SPEED_PATCHES = {"schedule", "get_request_counts", "_process_input_queue", "wake"}
 
 
 # The version.
@@ -247,6 +249,7 @@ def test_each_kind_of_served_core_takes_every_patch(monkeypatch, warnings, name)
     [
         ("scheduler", "_update_from_kv_xfer_finished", "schedule"),
         ("served", "engines_running", "_process_input_queue"),
+        ("scheduler", "_enqueue_waiting_request", "get_request_counts"),
     ],
 )
 def test_a_speed_patch_without_its_target_is_left_off(start, monkeypatch, warnings, owner, name, left_off):

@@ -14,10 +14,12 @@ class Blocks:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._scheduler, self._pool = engine, engine.scheduler, engine.manager.block_pool
 
+    def unfinished(self) -> list[Request]:
+        return [request for request in self._scheduler.requests.values() if not request.is_finished()]
+
     def users(self) -> list[Request]:
         """The unfinished requests that have KV, or are loading it."""
-        requests = self._scheduler.requests.values()
-        return [request for request in requests if request.num_computed_tokens and not request.is_finished()]
+        return [request for request in self.unfinished() if request.num_computed_tokens]
 
     def take_back_loads(self, ended: Container[Request]) -> int:
         """Frees the blocks of every load that is over but whose request has not run. vLLM's reset cannot.

@@ -42,7 +42,8 @@ def report_cached_tokens(request: Request, source_hit_tokens: int | None) -> Non
     the source does not say either, our own hit is all that is known to have been cached.
     """
     stats, params = request.prefill_stats, request.kv_transfer_params
-    if stats is not None and not isinstance(params.get("remote_prefill_cached_tokens"), int):
+    is_in_ticket = isinstance(params, dict) and isinstance(params.get("remote_prefill_cached_tokens"), int)
+    if stats is not None and not is_in_ticket:
         hit_tokens = stats.num_local_cached_tokens if source_hit_tokens is None else source_hit_tokens
         stats.num_cached_tokens = min(hit_tokens, request.num_prompt_tokens)
 

@@ -20,7 +20,9 @@ class Controller:
         # By fence: how many workers have yet to pass it, and what to call then.
         self._fences: dict[int, tuple[int, Callable[[float], None]]] = {}
         # A fence is the workers' to pass only once its step has been scheduled, which can itself take long.
+        # Only the last step's are watched, so that one that vLLM loses with a failed step is not for good.
         self._unsent_fences: set[int] = set()
+        self._due_fences: set[int] = set()
         self._gauges: dict[tuple[Metric, str], int] = {}
         geometries = tuple(rank.geometry for rank in context.info.ranks)
         for rank in range(len(geometries)):
@@ -42,7 +44,8 @@ class Controller:
     def _obey(self, command: commands.Command, now: float) -> None:
         match command:
             case commands.Stepped():
-                self._unsent_fences.clear()
+                if self._unsent_fences:
+                    self._due_fences, self._unsent_fences = self._unsent_fences, set()
                 for request_id in self._arrivals.note_step(now):
                     self.as_target.drop_placeholder(request_id, now)
             case commands.Arrived():
@@ -90,7 +93,7 @@ class Controller:
 
     def tick(self, now: float) -> None:
         has_work = bool(self._arrivals) or self.as_source.holds.any_unfinished or self.as_target.asks.any_open
-        self._pulse.expect(now, scheduler=has_work, workers=len(self._fences) > len(self._unsent_fences))
+        self._pulse.expect(now, scheduler=has_work, workers=bool(self._due_fences))
         for arrived in self._arrivals.take_late(now):
             self.as_target.open_placeholder(arrived, now)
         self.as_source.tick(now)
@@ -130,5 +133,6 @@ class Controller:
             self._fences[fence] = ranks_left - 1, passed
         else:
             self._unsent_fences.discard(fence)
+            self._due_fences.discard(fence)
             self._pulse.hear_workers()
             passed(now)

@@ -55,6 +55,11 @@ class RemoteSource:
     hung_up: bool = False
     gone_at: dict[int, float] = field(default_factory=dict)  # By target rank.
 
+    @property
+    def is_only_remembered(self) -> bool:
+        """Whether it stands for a stalled address, and no request has wanted it since `call_afresh`."""
+        return self.welcome is None and self.stalled_at is not None and self.used_at < self.heard_at
+
     def hear(self, now: float) -> None:
         self.heard_at = now
 
@@ -129,7 +134,9 @@ class RemoteSources:
             known[-1].use(now)
             return known[-1]
         if len(self) >= wire.MAX_PEERS:
-            return None
+            if (spare := next((source for source in self if source.is_only_remembered), None)) is None:
+                return None
+            self.forget(spare)
         source = self._add(address, now, used_at=now)
         self.greet(source, now, has_asks=to_ask)
         return source
@@ -138,10 +145,10 @@ class RemoteSources:
         source.call_again_at(now + RETRY_S)
         self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info, has_asks))
 
-    def forget_silent(self, source: RemoteSource, now: float) -> None:
-        """If it has stalled, its address stays so until something answers there, on a new connection."""
+    def call_afresh(self, source: RemoteSource, now: float) -> None:
+        """Replace a stalled source's session. Its address stays stalled until something answers there."""
         self.forget(source)
-        if source.stalled_at is not None and now < source.used_at + STALLED_S:
+        if now < source.used_at + STALLED_S:
             self._add(source.address, now, source.used_at).stall(now)
 
     def open(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import orders, wire
-from nixl_connector.handoff.control.context import SETTLE_S, Context
+from nixl_connector.handoff.control.context import RETRY_S, SETTLE_S, Context
 from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import Lane
@@ -77,18 +77,14 @@ class RemoteTargets:
         self._context = context
         self._by_session: dict[str, RemoteTarget] = {}
         self._hellos_paid_until = self._described_at = float("-inf")
-        self._about_to_ask: set[str] = set()
+        # A target has requests that it cannot ask for until its pairing is done.
+        self.about_to_ask_until = float("-inf")
 
     def __iter__(self) -> Iterator[RemoteTarget]:
         return iter(list(self._by_session.values()))
 
     def __len__(self) -> int:
         return len(self._by_session)
-
-    @property
-    def any_about_to_ask(self) -> bool:
-        """Whether a target has requests that it cannot ask for until its pairing is done."""
-        return bool(self._about_to_ask)
 
     def get(self, session: str) -> RemoteTarget | None:
         return self._by_session.get(session)
@@ -109,13 +105,7 @@ class RemoteTargets:
             self._hellos_paid_until = max(self._hellos_paid_until, now) + 1 / HELLOS_PER_S
             self._pair(route, hello, now)
         if hello.has_asks and hello.session in self._by_session:
-            self._about_to_ask.add(hello.session)
-        else:
-            self._about_to_ask.discard(hello.session)
-
-    def hear(self, target: RemoteTarget, route: bytes, now: float) -> None:
-        target.hear(route, now)
-        self._about_to_ask.discard(target.session)
+            self.about_to_ask_until = now + 2 * RETRY_S
 
     def describe(self, route: bytes, inquiry: wire.Inquiry, now: float) -> None:
         if now < self._described_at + 1 / INQUIRIES_PER_S:
@@ -138,7 +128,6 @@ class RemoteTargets:
 
     def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
-        self._about_to_ask.discard(target.session)
         self._context.order_all(orders.Disconnect(target.session))
 
     def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:
@@ -151,6 +140,8 @@ class RemoteTargets:
             self._refuse(route, hello.session, Reason.INCOMPATIBLE, str(difference))
             return
         self._by_session[hello.session] = RemoteTarget(hello.session, route, max(versions), lanes, now)
+        # So that a target that took us for stalled asks again now, and not only once the workers are done.
+        context.io.to_target(route, wire.Alive(hello.session))
         context.order_all(
             orders.ConnectTarget(hello.session, hello.info, context.info.verify or hello.info.verify)
         )

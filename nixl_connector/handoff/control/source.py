@@ -69,7 +69,7 @@ class Source:
 
     def evict_holds(self, command: commands.EvictHolds, now: float) -> None:
         """Release holds that nobody is waiting for, oldest first, once their grace period is over."""
-        if self.targets.any_about_to_ask:
+        if now < self.targets.about_to_ask_until:
             return
         kept_by = now - self._context.settings.kv_grace_period
         while self.holds.block_count > command.down_to_blocks and (hold := self.holds.take_spare(kept_by)):
@@ -102,7 +102,7 @@ class Source:
             )
             self._context.io.to_target(route, unknown)
         elif target.phase is TargetPhase.OPEN:
-            self.targets.hear(target, route, now)
+            target.hear(route, now)
             match message:
                 case wire.Announce():
                     self._announce(target, message, now)

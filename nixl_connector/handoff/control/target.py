@@ -58,7 +58,9 @@ class Target:
     def _open(self, command: commands.OpenAsk, now: float, *, is_placeholder: bool) -> bool:
         """Returns False if there are too many peers or asks."""
         ticket, prompt, also_at = command.ticket, command.prompt, [command.ticket.prompt_tokens]
-        name, alias = name_of(prompt, also_at), alias_of(prompt, also_at)
+        name = name_of(prompt, also_at)
+        # An alias leaves it to the weights' version to tell two adapters of one name apart.
+        alias = alias_of(prompt, also_at) if command.weights is not None or is_placeholder else None
         source = self.sources.reach(ticket.address, now, to_ask=True)
         if source is None or self.asks.count_open(source) + self.asks.count_ended(source) >= wire.MAX_ASKS:
             return False
@@ -74,11 +76,17 @@ class Target:
         is_stuck = self._pulse.step_s(now) >= self._lease_s(source)
         if source.phase is SourcePhase.REFUSED:
             self._miss(ask, now, *source.refusal)
-        elif source.stalled_at is not None:
+        elif self._is_still_stalled(source):
             self._miss(ask, now, Reason.PEER_STALLED)
         elif source.phase is SourcePhase.OPEN and (is_placeholder or not is_stuck):
             self.sources.tell(source, announce)
         return True
+
+    def _is_still_stalled(self, source: RemoteSource) -> bool:
+        """A stalled source is trusted again once it has spoken, and has settled its claims."""
+        if source.stalled_at is not None and not self.asks.is_unsettled(source):
+            source.recover_if_heard()
+        return source.stalled_at is not None
 
     def load_blocks(self, command: commands.LoadBlocks, now: float) -> None:
         if (ask := self._unended(command.ask)) is not None:
@@ -154,10 +162,11 @@ class Target:
         same_engine = source.welcome is not None and unknown.engine == source.welcome.info.engine
         source.retire(hung_up=not same_engine)
         for ask in self.asks.open_with(source):
-            if ask.phase is AskPhase.ASKING:  # A new session with that address may find the KV.
-                self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.PEER_LOST)
-            else:
-                self._miss(ask, now, self._cause(ask, Reason.PEER_LOST) if same_engine else Reason.PEER_LOST)
+            # A new session with that address may find the KV of an ask that had no answer.
+            outcome = AskOutcome.ASK_AGAIN if ask.phase is AskPhase.ASKING else AskOutcome.MISSED
+            self._end(
+                ask, now, outcome, self._cause(ask, Reason.PEER_LOST) if same_engine else Reason.PEER_LOST
+            )
         for ask in self.asks.ended_with(source):
             if same_engine and ask.status is not None and ask.status.lease < unknown.lease:
                 self._void_claims(ask, now)
@@ -190,7 +199,8 @@ class Target:
 
     def _cause(self, ask: Ask, given: Reason) -> Reason:
         """The reason that the source gave for a miss, unless our own stall is what lies behind it."""
-        return Reason.STALLED if given in _GIVEN_UP and self._pulse.has_delayed(ask.asked_at) else given
+        was_stalled = ask.command.was_stalled or self._pulse.has_delayed(ask.asked_at)
+        return Reason.STALLED if was_stalled and given in _GIVEN_UP else given
 
     def _status(self, ask: Ask, status: wire.Status, now: float) -> None:
         known = ask.admitted
@@ -198,7 +208,7 @@ class Target:
             self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
             return
         if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
-            self._miss(ask, now, Reason.PEER_STALLED, f"its step has lasted {status.step_s:.0f} s")
+            self._miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
@@ -295,6 +305,8 @@ class Target:
             source.stall(now)
             for ask in self.asks.open_with(source):
                 self._miss(ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE, "it is silent")
+            for ask in self.asks.ended_with(source) if source.welcome is None else ():
+                self._drop(ask)  # It was cancelled, and waited only to be closed.
 
     def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
         """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
@@ -334,21 +346,18 @@ class Target:
             self.sources.renew(source, leased, now)
 
     def _review(self, source: RemoteSource, now: float) -> None:
-        """Trust a stalled source again once it has recovered, and forget one that is of no more use."""
-        if self.asks.is_unsettled(source):
-            return
-        source.recover_if_heard()
-        if self.asks.count_open(source):
+        """Forget a source that is of no more use."""
+        if self.asks.count_open(source) or self.asks.is_unsettled(source):
             return
         is_unused = 0 < self._context.settings.engine_ttl <= now - source.used_at
         is_over = source.phase is SourcePhase.RETIRED or is_unused
         if is_over or now >= source.heard_at + SILENCE_S:
             for ask in self.asks.ended_with(source):
                 self._drop(ask)
-            if is_over:
-                self.sources.forget(source)
+            if not is_over and self._is_still_stalled(source):
+                self.sources.call_afresh(source, now)
             else:
-                self.sources.forget_silent(source, now)
+                self.sources.forget(source)
 
     # Moving a load on, and ending it.
 

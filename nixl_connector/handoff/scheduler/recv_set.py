@@ -69,6 +69,7 @@ class Recv:
     phase: RecvPhase = RecvPhase.ASKING
     ask: int = -1
     attempts: int = 0
+    was_stalled: bool = False  # An earlier attempt ended because of this engine.
     tokens: int = 0  # How many the source can supply. Before it answers this is a guess, or 0 for unknown.
     weights: str = ""  # Of the KV on offer.
     local_tokens: int = 0  # The request's hit in the prefix cache.
@@ -77,7 +78,8 @@ class Recv:
     reason: Reason | None = None  # Why it missed.
     detail: str = ""
 
-    def start_over(self) -> None:
+    def start_over(self, reason: Reason | None) -> None:
+        self.was_stalled |= reason is Reason.STALLED
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
         self.tokens, self.blocks = 0, []
 
@@ -90,7 +92,9 @@ class Recv:
         self.ask = ask
         self.attempts += 1
         spec = self.spec
-        return commands.OpenAsk(ask, self.request_id, self.ticket, spec.prompt, spec.tokens, weights)
+        return commands.OpenAsk(
+            ask, self.request_id, self.ticket, spec.prompt, spec.tokens, weights, self.was_stalled
+        )
 
     def take_answer(self, available: commands.KVAvailable) -> None:
         self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
@@ -99,7 +103,9 @@ class Recv:
             self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
 
     def match(self, local_tokens: int) -> int | None:
-        if self.spec.tokens - local_tokens < self.spec.least_tokens:
+        # With nothing to load, an early ticket still waits to hear what usage to report to the client.
+        lacks_usage = self.phase is RecvPhase.ASKING and self.ticket is not None and self.ticket.is_early
+        if self.spec.tokens - local_tokens < self.spec.least_tokens and not lacks_usage:
             return 0
         self.local_tokens = local_tokens
         if self.phase is RecvPhase.ASKING and not self.tokens:
@@ -244,7 +250,6 @@ class RecvSet:
         self._post(command)
 
     def _ask_again(self, recv: Recv) -> None:
-        recv.start_over()
         if self._after_pause is None:
             self._ask(recv)
         else:
@@ -271,6 +276,7 @@ class RecvSet:
         elif ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS:
             if was_loading:
                 self.results[request_id] = LoadResult.RECOMPUTE
+            recv.start_over(ended.reason)
             self._ask_again(recv)
         else:
             self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now)

@@ -57,6 +57,11 @@ def _advertise_and_bind(host: str, trust: Trust, environ: Mapping[str, str]) -> 
             )
             return LOOPBACK, LOOPBACK
         public = read_value("VLLM_HOST_IP", hosts.public_address(environ) or LOOPBACK, values.dialled_host)
+        if Address(public, 0).is_loopback:
+            _warn_once(
+                f"{HOST_VARIABLE} is {host}, and no address is known at which other hosts reach this one, so "
+                f"tickets give {public}. For peers on other hosts, set it to this host's own address."
+            )
         return public, "::" if ":" in public else host
     if ip is None and not is_open:
         found = hosts.resolve(host)

@@ -80,7 +80,7 @@ class NixlAgent:
         # As NIXL's own agent does, it goes on with those that it can start.
         problems = list(filter(None, (self._create_backend(name, settings) for name in settings.backends)))
         if len(problems) == len(settings.backends):
-            raise SetupError(f"No NIXL backend can be started. {' '.join(problems)}")
+            raise SetupError(f"No NIXL backend can be started: {' '.join(problems)}")
         for problem in problems:
             log.warning("Going on without one of the backends. %s", problem)
 

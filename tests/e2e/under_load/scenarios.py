@@ -85,7 +85,7 @@ def frozen_prefiller(site):
 
 def token_cost_s(decoder, tokens=200):
     """What one token of a lone request takes: on the clock, and of the engine core's CPU."""
-    core = process_of(decoder, "::EngineCore")
+    core = process_of(decoder, "EngineCore")
     cpu_before = sum(core.cpu_times()[:2])
     _, wall_s = timed(lambda: decoder.complete(random_prompt(5), max_tokens=tokens))
     return wall_s / tokens, (sum(core.cpu_times()[:2]) - cpu_before) / tokens
@@ -100,8 +100,8 @@ def queue_on_the_prefiller(site, requests):
         try:
             for _ in range(requests):
                 legs.append(site.route.send("/v1/completions", {"prompt": prefix + random_prompt(40)}))
-            cores = [process_of(engine, "::EngineCore").parent() for engine in (site.p, site.strict)]
-            eventually(lambda: max(core.cpu_percent(1) for core in cores) < 20, True, 10 * GIVE_UP_S)
+            servers = [process_of(engine, "APIServer") for engine in (site.p, site.strict)]
+            eventually(lambda: max(server.cpu_percent(1) for server in servers) < 20, True, 10 * GIVE_UP_S)
             waiting = int(site.strict.metric("vllm:num_requests_waiting").peek())
             return idle, token_cost_s(site.strict), waiting
         finally:

@@ -3,6 +3,7 @@
 No timeout is changed, and no key of the connector is set.
 """
 
+import re
 import signal
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -60,15 +61,15 @@ def start(connector, vllm=vllms.NEWEST):
         yield Site(p, strict, lenient, *routers)
 
 
-def process_of(engine, title):
-    (found,) = (one for one in map(psutil.Process, engine.server.pids()) if title in " ".join(one.cmdline()))
-    return found
+def process_of(engine, name):
+    """The process that has this name in the engine's log."""
+    return psutil.Process(int(re.search(rf"\({name}\w* pid=(\d+)\)", engine.log.read_text())[1]))
 
 
 @contextmanager
 def long_step(engine):
     """Fault injection: the engine's worker is suspended in mid-step until the block ends."""
-    worker, running = process_of(engine, "::Worker"), engine.metric("vllm:num_requests_running")
+    worker, running = process_of(engine, "Worker"), engine.metric("vllm:num_requests_running")
     leg = engine.send("/v1/completions", {"prompt": random_prompt(5), "max_tokens": 1000, "ignore_eos": True})
     eventually(running.peek, 1)
     worker.suspend()

@@ -19,7 +19,8 @@ def test_a_request_that_outlasts_a_reload_keeps_its_own_adapters_version():
         1,
     ]
     known.unload(1)
-    assert [(known.version(one), known.is_loaded(one)) for one in (1, 3)] == [("old", False), ("new", True)]
+    assert [known.version(one) for one in (1, 3)] == ["old", "new"]
+    assert [known.will_be_read(one, in_place=True) for one in (1, 3, 4)] == [True, False, True]
 
 
 def test_what_is_forgotten_matches_no_other_engine(monkeypatch):

@@ -130,6 +130,24 @@ def test_a_ticket_that_ran_out_during_our_stall_is_our_fault(was_frozen, asked_a
     assert endings(target) == [(AskOutcome.MISSED, reason)]
 
 
+def test_that_holds_for_a_request_that_asks_again_much_later():
+    target = idle_target()
+    target.command(commands.OpenAsk(1, "r", Ticket(ADDRESS), PROMPT, 128, None, was_stalled=True))
+    target.hear(wire.Miss(target.session, 1, Reason.EXPIRED))
+    assert endings(target) == [(AskOutcome.MISSED, Reason.STALLED)]
+
+
+def test_a_fence_that_vllm_has_lost_is_not_waited_for_once_a_later_one_has_passed():
+    source = SourceDriver()
+    source.command(commands.SaveBlocks("aborted", 5, 16, (), ""))
+    source.command(commands.Stepped())
+    source.command(commands.SaveBlocks("aborted", 6, 16, (), ""))
+    source.command(commands.Stepped())
+    source.report(orders.FencesPassed((6,)))
+    run(source, 20)
+    assert source.lease().step_s == 0
+
+
 def test_a_long_scheduling_pass_is_not_blamed_on_the_source():
     target = TargetDriver()
     target.status()
@@ -164,7 +182,7 @@ def test_a_prefill_may_take_any_number_of_steps_but_no_step_beyond_the_timeout(s
     run(target, 100, stepping=True, answer=answering(target, ready_tokens=0, stage=stage, step_s=29))
     assert endings(target) == []
     run(target, 106, stepping=True, answer=answering(target, ready_tokens=0, stage=stage, step_s=30))
-    assert endings(target) == [(AskOutcome.MISSED, Reason.PEER_STALLED)]
+    assert endings(target) == [(AskOutcome.MISSED, Reason.TIMEOUT)]
 
 
 def test_a_stuck_source_still_serves_what_it_has_finished():
@@ -186,10 +204,20 @@ def test_only_the_first_requests_wait_for_a_frozen_source(version, reason):
         assert endings(target) == [(AskOutcome.MISSED, Reason.PEER_STALLED)]
 
     target.tick(501)
-    target.hear(wire.Welcome(target.take(wire.Hello)[-1].session, 1, info("a" * 12), FREE_DESCRIPTORS, 30))
-    target.tick(501.1)
+    target.now, session = 501.01, target.take(wire.Hello)[-1].session
+    target.hear(wire.Alive(session))
     target.ask(9)
+    target.hear(wire.Welcome(session, 1, info("a" * 12), FREE_DESCRIPTORS, 30))
     assert (endings(target), target.take(wire.Announce)[-1].ask) == ([], 9)
+
+
+def test_a_frozen_source_gives_its_place_to_a_new_one(monkeypatch):
+    monkeypatch.setattr(wire, "MAX_PEERS", 1)
+    target = TargetDriver()
+    run(target, 40, stepping=True)
+    target.output.clear()
+    target.command(commands.OpenAsk(1, "r", Ticket(ADDRESS._replace(port=1)), PROMPT, 128, None))
+    assert (endings(target), len(target.take(wire.Hello))) == ([], 1)
 
 
 def test_a_frozen_source_that_nobody_wants_is_forgotten():
@@ -229,7 +257,7 @@ def test_a_stalled_targets_hold_needs_no_grace_period(evictable, released):
 
 def test_nothing_is_evicted_while_a_target_with_requests_is_still_pairing():
     source = SourceDriver()
-    for now, has_asks, released in ((5, True, 0), (6, False, 1)):
+    for now, has_asks, released in ((5, True, 0), (6.9, False, 0), (7, False, 1)):
         source.tick(now)
         source.hear(wire.Hello("new", wire.VERSIONS, info("c"), has_asks))
         source.command(commands.EvictHolds(down_to_blocks=0))

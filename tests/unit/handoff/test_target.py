@@ -6,6 +6,8 @@ from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskEnded, AskOutcome
+from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.ticket import Ticket
 from tests.unit.handoff.controllers import ADDRESS, TargetDriver
 
 
@@ -129,3 +131,10 @@ def test_under_verify_a_part_without_a_checksum_is_refused():
     target, claims = loading(verify=True)
     target.written(claims[0])
     assert endings(target) == [(0, Reason.CHECKSUM)]
+
+
+@pytest.mark.parametrize(("weights", "has_alias"), [("'v1' with LoRA abc", True), (None, False)])
+def test_an_alias_is_sent_only_where_the_weights_are_compared(weights, has_alias):
+    target, prompt = TargetDriver(), Prompt(range(129), (None, "lora", "/path"), alias_scope=(None, "lora"))
+    target.command(commands.OpenAsk(1, "r", Ticket(ADDRESS), prompt, 128, weights))
+    assert (target.take(wire.Announce)[-1].alias is not None) == has_alias
