@@ -105,7 +105,7 @@ class Dispatch:
             await asyncio.wait([prefill.begun, decode.begun], return_when=asyncio.FIRST_COMPLETED)
             if not decode.begun.done() and bodies.early_ticket(_ticket_of(prefill) or {}) != early_ticket:
                 decode.close()  # The prefill has failed, or is not where the decode engine was told.
-            # The early ticket fails if a busy prefill engine sees its leg too late. The real one still works.
+            # The early ticket fails if the prefill engine gets its leg too late. The real one still works.
             elif await self._answers(decode, otherwise="with the real ticket"):
                 return decode
         await asyncio.wait([prefill.begun])

@@ -10,6 +10,7 @@ from nixl_connector.handoff.control.grants import PartTransfer
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
+from nixl_connector.handoff.control.watchdog import Watchdog
 from nixl_connector.handoff.names import Name, Prompt
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import RecvPhase, RecvSet
@@ -118,7 +119,7 @@ def holds_never_expire(real):
 
 
 def loads_never_time_out(_):
-    return lambda as_target, ask, now: None
+    return lambda watchdog, ask, now: None
 
 
 def requests_are_heard_of_only_between_steps(_):
@@ -126,7 +127,7 @@ def requests_are_heard_of_only_between_steps(_):
 
 
 def a_sick_decoder_keeps_its_leases(_):
-    return lambda as_target, source, now: None
+    return lambda watchdog, source, now: None
 
 
 def a_stall_is_blamed_on_the_source(_):
@@ -180,10 +181,10 @@ PLANTED = [
     (SchedulerCore, "_keep_conversation", a_conversation_includes_its_last_token, "never wrong"),
     (RecvSet, "remove", aborted_loads_are_not_reported, "never stranded"),
     (Source, "keep_hold", holds_never_expire, "never stranded"),
-    (Target, "_time_out", loads_never_time_out, "never stuck"),
+    (Watchdog, "_time_out", loads_never_time_out, "never stuck"),
     (RecvSet, "_note_news", parked_requests_are_never_woken, "never stuck"),
     (SchedulerCore, "note_arrival", requests_are_heard_of_only_between_steps, "really moves"),
-    (Target, "_let_go_if_stalled", a_sick_decoder_keeps_its_leases, "others move on"),
+    (Watchdog, "_let_go_if_stalled", a_sick_decoder_keeps_its_leases, "others move on"),
     (Target, "_cause", a_stall_is_blamed_on_the_source, "own stalls fail nothing"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]

@@ -106,7 +106,7 @@ class Patch(Enum):
         "EngineCore.preprocess_add_request",
         "hear of a request that arrives during a long step",
         "a hook on its input thread",
-        need="speed",
+        need="speed",  # But it only listens, and so is installed on an untested vLLM too.
     )
     CACHED_TOKENS = Uses(
         "Request.prefill_stats",

@@ -7,6 +7,7 @@ from nixl_connector.handoff import commands, orders
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
+from nixl_connector.handoff.control.watchdog import Watchdog
 from nixl_connector.metrics import Metric
 
 TICK_S = 0.1  # Deadlines are checked this often.
@@ -17,6 +18,7 @@ class Controller:
         self.context, self._pulse, self._arrivals = context, context.pulse, context.arrivals
         self.as_source = Source(context)
         self.as_target = Target(context)
+        self._watchdog = Watchdog(context, self.as_target)
         # By fence: how many workers have yet to pass it, and what to call then.
         self._fences: dict[int, tuple[int, Callable[[float], None]]] = {}
         # A fence is the workers' to pass only once its step has been scheduled, which can itself take long.
@@ -97,7 +99,7 @@ class Controller:
         for arrived in self._arrivals.take_late(now):
             self.as_target.open_placeholder(arrived, now)
         self.as_source.tick(now)
-        self.as_target.tick(now)
+        self._watchdog.tick(now)
         self._note_gauges()
 
     def was_frozen(self, frozen_s: float, now: float) -> None:

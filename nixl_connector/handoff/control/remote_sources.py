@@ -124,6 +124,10 @@ class RemoteSources:
     def at(self, address: Address) -> list[RemoteSource]:
         return list(self._by_address.get(address, ()))
 
+    def lease_s(self, source: RemoteSource) -> float:
+        """The length of its leases. Until it has said, ours is the best guess."""
+        return source.welcome.lease_s if source.welcome else self._context.settings.kv_lease_duration
+
     def tell(self, source: RemoteSource, message: wire.FromTarget) -> None:
         self._context.io.to_source(source.address, message)
 

@@ -1,13 +1,16 @@
-"""The target's side of a hand-off: it asks, claims parts, and accepts a load once each is vouched for."""
+"""The target's side of a hand-off: it asks, claims parts, and accepts a load once each is vouched for.
+
+What it does when nothing happens is in `watchdog.py`.
+"""
 
 import itertools
 
-from nixl_connector.fallbacks import Reason, Warnings
+from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskOutcome
 from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks, take_out
-from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
-from nixl_connector.handoff.control.grants import GrantTable, TransferPhase, share_progress
+from nixl_connector.handoff.control.context import RETRY_S, Context
+from nixl_connector.handoff.control.grants import GrantTable, TransferPhase
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.control.timers import Timers
@@ -30,8 +33,7 @@ class Target:
         self.grants = GrantTable(context)
         self.asks = Asks()
         self._metrics = LoadMetrics(context)
-        self._warnings = Warnings()
-        self._timers: Timers[int] = Timers()  # When to look at each ask next.
+        self.timers: Timers[int] = Timers()  # When the watchdog is to look at each ask next.
         self._waiting: dict[RemoteSource, dict[int, Ask]] = {}  # With parts that wait for room, oldest first.
         self._placeholders: dict[str, Ask] = {}  # By request.
         self._placeholder_ids = itertools.count(_FIRST_PLACEHOLDER)
@@ -53,7 +55,7 @@ class Target:
 
     def drop_placeholder(self, request_id: str, now: float) -> None:
         if (ask := self._placeholders.get(request_id)) is not None:
-            self._end(ask, now, AskOutcome.ASK_AGAIN)
+            self.end(ask, now, AskOutcome.ASK_AGAIN)
 
     def _open(self, command: commands.OpenAsk, now: float, *, is_placeholder: bool) -> bool:
         """Returns False if there are too many peers or asks."""
@@ -69,20 +71,20 @@ class Target:
         )
         ask = Ask(command, source, announce, now, now, now, is_placeholder=is_placeholder)
         self.asks.enter(ask)
-        self._timers.start(ask.id, now + RETRY_S)
+        self.timers.start(ask.id, now + RETRY_S)
         if is_placeholder:
             self._placeholders[ask.request_id] = ask
         # A scheduler that steps while a worker is stuck asks again at once, which would keep the hold.
-        is_stuck = self._pulse.step_s(now) >= self._lease_s(source)
+        is_stuck = self._pulse.step_s(now) >= self.sources.lease_s(source)
         if source.phase is SourcePhase.REFUSED:
-            self._miss(ask, now, *source.refusal)
-        elif self._is_still_stalled(source):
-            self._miss(ask, now, Reason.PEER_STALLED)
+            self.miss(ask, now, *source.refusal)
+        elif self.is_still_stalled(source):
+            self.miss(ask, now, Reason.PEER_STALLED)
         elif source.phase is SourcePhase.OPEN and (is_placeholder or not is_stuck):
             self.sources.tell(source, announce)
         return True
 
-    def _is_still_stalled(self, source: RemoteSource) -> bool:
+    def is_still_stalled(self, source: RemoteSource) -> bool:
         """A stalled source is trusted again once it has spoken, and has settled its claims."""
         if source.stalled_at is not None and not self.asks.is_unsettled(source):
             source.recover_if_heard()
@@ -91,7 +93,7 @@ class Target:
     def load_blocks(self, command: commands.LoadBlocks, now: float) -> None:
         if (ask := self._unended(command.ask)) is not None:
             ask.start_load(command, now)
-            self._timers.start(ask.id, now + ANSWER_S)
+            self.timers.start(ask.id, now + ANSWER_S)
             self._advance(ask, now)
 
     def load_fence_passed(self, command: commands.LoadBlocks, now: float) -> None:
@@ -102,7 +104,7 @@ class Target:
 
     def cancel_ask(self, command: commands.CancelAsk, now: float) -> None:
         if (ask := self._unended(command.ask)) is not None:
-            self._end(ask, now, AskOutcome.CANCELLED)
+            self.end(ask, now, AskOutcome.CANCELLED)
 
     def decline_ticket(self, command: commands.DeclineTicket, now: float) -> None:
         if (source := self.sources.reach(command.ticket.address, now, to_ask=False)) is not None:
@@ -111,7 +113,7 @@ class Target:
     def abandon(self, ask_id: int, now: float) -> None:
         """A command for this ask has raised."""
         if (ask := self.asks.get(ask_id)) is not None:
-            self._miss(ask, now, Reason.INTERNAL)
+            self.miss(ask, now, Reason.INTERNAL)
         else:
             self._context.io.emit(commands.AskEnded(ask_id, AskOutcome.MISSED, Reason.INTERNAL))
 
@@ -149,9 +151,9 @@ class Target:
             return
         cancelled = self.asks.ended_with(source)
         for ask in (*self.asks.open_with(source), *cancelled):
-            self._announce(ask, now)
+            self.announce(ask, now)
         for ask in cancelled:  # Closing it frees the source's hold.
-            self._close(ask, now)
+            self.close(ask, now)
 
     def _refused(self, source: RemoteSource, reason: Reason, detail: str, now: float) -> None:
         source.refuse(reason, detail)
@@ -164,7 +166,7 @@ class Target:
         for ask in self.asks.open_with(source):
             # A new session with that address may find the KV of an ask that had no answer.
             outcome = AskOutcome.ASK_AGAIN if ask.phase is AskPhase.ASKING else AskOutcome.MISSED
-            self._end(
+            self.end(
                 ask, now, outcome, self._cause(ask, Reason.PEER_LOST) if same_engine else Reason.PEER_LOST
             )
         for ask in self.asks.ended_with(source):
@@ -190,9 +192,9 @@ class Target:
             # With an early ticket, the aborted request may be an earlier copy that the client has resent.
             may_be_anothers = not ask.announce.hold and ask.admitted is None
             if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
-                self._end(ask, now, AskOutcome.ASK_AGAIN, answer.reason)
+                self.end(ask, now, AskOutcome.ASK_AGAIN, answer.reason)
             else:
-                self._miss(ask, now, self._cause(ask, answer.reason), answer.detail)
+                self.miss(ask, now, self._cause(ask, answer.reason), answer.detail)
             if answer.reason is Reason.TRANSPORT:
                 ask.source.retire()
                 self._miss_all(ask.source, now, answer.reason, answer.detail)
@@ -205,10 +207,10 @@ class Target:
     def _status(self, ask: Ask, status: wire.Status, now: float) -> None:
         known = ask.admitted
         if ask.status is not None and status.lease != ask.status.lease:
-            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
+            self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
             return
         if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
-            self._miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
+            self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
@@ -228,7 +230,7 @@ class Target:
         ask.load.note_progress(now)
         ask.add_receipt(transfer, written.receipt)
         if checksum is None and self.grants.verifies(ask.source):
-            self._miss(ask, now, Reason.CHECKSUM, "a part came without one")
+            self.miss(ask, now, Reason.CHECKSUM, "a part came without one")
         if ask.phase is AskPhase.ENDED or not transfer.slot:
             self._finish_transfer(ask, written.number, now)
             return
@@ -246,122 +248,21 @@ class Target:
         )
         self._context.io.order(transfer.rank, commit)
 
-    # The workers' reports, and time.
+    # The workers' reports.
 
     def commit_finished(self, report: orders.CommitFinished, now: float) -> None:
         ask = self.asks[report.ask]
         if report.error or not report.intact:
-            self._miss(ask, now, Reason.INTERNAL if report.error else Reason.CHECKSUM, report.error)
+            self.miss(ask, now, Reason.INTERNAL if report.error else Reason.CHECKSUM, report.error)
         self._finish_transfer(ask, report.number, now)
 
     def source_gone(self, rank: int, report: orders.SourceGone, now: float) -> None:
         if (source := self.sources.get(report.session)) is not None:
             source.note_gone(rank, now)
 
-    def tick(self, now: float) -> None:
-        if self._has_stalled(self._context.settings.kv_lease_duration, now):
-            self._pulse.note_stall(now)
-        for source in self.sources:
-            self._let_go_if_stalled(source, now)
-            self._time_out_if_silent(source, now)
-        shared: set[RemoteSource] = set()
-        for ask_id in self._timers.due(now, RETRY_S):
-            self._check(self.asks[ask_id], now, shared)
-        for source in self.sources:
-            self._call(source, now)
-            self._review(source, now)
-
-    def _lease_s(self, source: RemoteSource) -> float:
-        return source.welcome.lease_s if source.welcome else self._context.settings.kv_lease_duration
-
-    def _has_stalled(self, lease_s: float, now: float) -> bool:
-        return self._pulse.is_long_paused(now) or self._pulse.step_s(now) >= lease_s
-
-    def _is_held_up_here(self, now: float) -> bool:
-        """Whether our own step is so long that it may be why a peer has got nowhere."""
-        return self._pulse.step_s(now) >= self._context.settings.kv_load_timeout / 2
-
-    def _let_go_if_stalled(self, source: RemoteSource, now: float) -> None:
-        """Leave the source free to evict the holds of requests that our engine is not going to run soon."""
-        lease_s = self._lease_s(source)
-        if not self._has_stalled(lease_s, now):
-            return
-        self._pulse.note_stall(now)
-        # A load that has its blocks ends by itself while the engine is paused.
-        asks = [ask for ask in self.asks.open_with(source) if ask.load is None or not self._pulse.is_paused]
-        for ask in asks:
-            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
-        if asks:
-            state = "is paused" if self._pulse.is_paused else f"has not stepped for {lease_s:g} s"
-            what = f"This engine {state}, so {source.address} may evict the KV of {len(asks)} requests"
-            self._warnings.warn(Reason.STALLED, now, what)
-
-    def _time_out_if_silent(self, source: RemoteSource, now: float) -> None:
-        """A source that answers no call is given up once, for all its asks and those to come."""
-        if source.phase is SourcePhase.PAIRING and self._is_held_up_here(now):
-            source.hear(now)  # Its workers cannot finish pairing without ours.
-        is_called = source.phase in (SourcePhase.PAIRING, SourcePhase.OPEN)
-        if is_called and now >= source.heard_at + self._context.settings.kv_load_timeout:
-            source.stall(now)
-            for ask in self.asks.open_with(source):
-                self._miss(ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE, "it is silent")
-            for ask in self.asks.ended_with(source) if source.welcome is None else ():
-                self._drop(ask)  # It was cancelled, and waited only to be closed.
-
-    def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
-        """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
-        source, timeout_s = ask.source, self._context.settings.kv_load_timeout
-        if ask.phase is AskPhase.ENDED:
-            if source.welcome is not None:
-                self._close(ask, now)
-                self._reclaim_if_dead(ask, now)
-            return
-        if now >= ask.silent_since + timeout_s and source not in shared:
-            shared.add(source)
-            share_progress(other.load for other in self.asks.open_with(source) if other.load is not None)
-        if now >= ask.silent_since + timeout_s:
-            self._time_out(ask, now)
-        elif ask.phase is AskPhase.LEASED:
-            self._timers.start(ask.id, ask.silent_since + timeout_s)
-        elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
-            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.TIMEOUT)
-        elif source.welcome is not None and now >= ask.sent_at + RETRY_S:
-            self._announce(ask, now)
-
-    def _time_out(self, ask: Ask, now: float) -> None:
-        if self._is_held_up_here(now) or (ask.load is not None and ask.load.waits_for_own_workers):
-            self._pulse.note_stall(now)
-            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
-            return
-        if ask.transfers:
-            ask.source.stall(now)
-        self._miss(ask, now, Reason.TIMEOUT if ask.source.welcome else Reason.UNREACHABLE)
-
-    def _call(self, source: RemoteSource, now: float) -> None:
-        """Greet the source again, or renew the leases."""
-        if now >= source.call_at and source.phase is SourcePhase.PAIRING:
-            self.sources.greet(source, now, has_asks=self.asks.count_open(source) > 0)
-        elif now >= source.call_at and source.phase is SourcePhase.OPEN:
-            leased = tuple(ask.id for ask in self.asks.open_with(source) if ask.phase is AskPhase.LEASED)
-            self.sources.renew(source, leased, now)
-
-    def _review(self, source: RemoteSource, now: float) -> None:
-        """Forget a source that is of no more use."""
-        if self.asks.count_open(source) or self.asks.is_unsettled(source):
-            return
-        is_unused = 0 < self._context.settings.engine_ttl <= now - source.used_at
-        is_over = source.phase is SourcePhase.RETIRED or is_unused
-        if is_over or now >= source.heard_at + SILENCE_S:
-            for ask in self.asks.ended_with(source):
-                self._drop(ask)
-            if not is_over and self._is_still_stalled(source):
-                self.sources.call_afresh(source, now)
-            else:
-                self.sources.forget(source)
-
     # Moving a load on, and ending it.
 
-    def _announce(self, ask: Ask, now: float) -> None:
+    def announce(self, ask: Ask, now: float) -> None:
         ask.note_sent(now)
         self.sources.tell(ask.source, ask.announce)
 
@@ -371,18 +272,18 @@ class Target:
         if load is None or ask.status is None:
             return
         if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
-            self._end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
+            self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
             return
         if load.fence_passed and load.cut_tokens < min(status.ready_tokens, load.command.end):
             try:
                 self.grants.cut(ask.source, load, status.ready_tokens, now)
             except ValueError as error:
-                self._miss(ask, now, Reason.INTERNAL, str(error))
+                self.miss(ask, now, Reason.INTERNAL, str(error))
                 return
             self._claim(ask, now)
         if load.is_complete:
             self._metrics.record(ask, load, now)
-            self._end(ask, now, AskOutcome.LOADED)
+            self.end(ask, now, AskOutcome.LOADED)
 
     def _claim(self, ask: Ask, now: float) -> None:
         load, status, source = ask.load, ask.status, ask.source
@@ -412,7 +313,7 @@ class Target:
         if ask.phase is not AskPhase.ENDED:
             self._advance(ask, now)
         elif not ask.transfers:
-            self._drop(ask)
+            self.drop(ask)
         # Peers that have been granted least go first, so that a busy one cannot starve the others.
         for source in sorted(self._waiting, key=lambda source: source.claims):
             while asks := self._waiting.get(source):
@@ -423,13 +324,13 @@ class Target:
 
     def _miss_all(self, source: RemoteSource, now: float, reason: Reason, detail: str = "") -> None:
         for ask in self.asks.open_with(source):
-            self._miss(ask, now, reason, detail)
+            self.miss(ask, now, reason, detail)
 
-    def _miss(self, ask: Ask, now: float, reason: Reason, detail: str = "") -> None:
+    def miss(self, ask: Ask, now: float, reason: Reason, detail: str = "") -> None:
         if ask.phase is not AskPhase.ENDED:
-            self._end(ask, now, AskOutcome.MISSED, reason, detail)
+            self.end(ask, now, AskOutcome.MISSED, reason, detail)
 
-    def _end(
+    def end(
         self, ask: Ask, now: float, outcome: AskOutcome, reason: Reason | None = None, detail: str = ""
     ) -> None:
         keep_hold = outcome is AskOutcome.ASK_AGAIN or ask.is_placeholder
@@ -446,20 +347,20 @@ class Target:
             self._context.arrivals.note_arrival(ask.as_arrival(), now)
         # An ask that is cancelled during pairing is closed in `_welcome`, when the source can be told.
         if ask.source.phase is not SourcePhase.PAIRING or outcome is not AskOutcome.CANCELLED:
-            self._close(ask, now)
+            self.close(ask, now)
 
-    def _close(self, ask: Ask, now: float) -> None:
+    def close(self, ask: Ask, now: float) -> None:
         source = ask.source
         assert ask.close is not None
-        self._timers.start(ask.id, now + RETRY_S)
+        self.timers.start(ask.id, now + RETRY_S)
         if source.welcome is not None:
             self.sources.tell(source, ask.close)
         elif source.phase is SourcePhase.REFUSED:
             self.sources.tell(source, wire.Decline(source.session, ask.announce.hold))
         if not ask.transfers:
-            self._drop(ask)
+            self.drop(ask)
 
-    def _reclaim_if_dead(self, ask: Ask, now: float) -> None:
+    def reclaim_if_dead(self, ask: Ask, now: float) -> None:
         """Take back the grants of a source that has died, or else look into whether it has."""
         ranks = {transfer.rank for transfer in ask.transfers.values()}
         if all(ask.source.is_dead_to(rank, now) for rank in ranks):
@@ -473,9 +374,9 @@ class Target:
             if transfer.phase is TransferPhase.CLAIMED:
                 self._finish_transfer(ask, number, now)
 
-    def _drop(self, ask: Ask) -> None:
+    def drop(self, ask: Ask) -> None:
         self.asks.drop(ask)
-        self._timers.cancel(ask.id)
+        self.timers.cancel(ask.id)
         if self.grants.end_quarantine(ask.id):
             self._context.io.emit(commands.QuarantineEnded(ask.id))
 

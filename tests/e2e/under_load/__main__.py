@@ -6,8 +6,8 @@ import resource
 import sys
 
 from tests.e2e.under_load import scenarios
-from tests.e2e.under_load.mass_arrival import mass_arrival
 from tests.e2e.under_load.site import CONNECTORS, long_step, paused, start
+from tests.e2e.under_load.without_a_model import mass_arrival, step_beside_a_queue
 from tests.support import vllms
 
 
@@ -16,13 +16,13 @@ def sick_decoder(site, sickness):
     return f"other D: {bystander}, after {wait_s:.1f} s ({since_s:.1f} s into it); its own: {own}"
 
 
+def costs(idle_s, queued_s):
+    return f"{idle_s * 1e3:.2f} ms idle, {queued_s * 1e3:.2f} ms with 1,000 queued ({queued_s / idle_s:.2f}x)"
+
+
 def queue(site):
-    idle, queued, waiting = scenarios.queue_on_the_prefiller(site, 1000)
-    costs = [
-        f"{what} {before * 1e3:.2f} to {after * 1e3:.2f} ms ({after / before:.2f}x)"
-        for what, before, after in zip(("a token", "the core's CPU"), idle, queued, strict=True)
-    ]
-    return f"{', '.join(costs)}, with {waiting} waiting on D"
+    idle_s, queued_s, waiting = scenarios.queue_on_the_prefiller(site, 1000)
+    return f"a token takes {costs(idle_s, queued_s)}; {waiting} wait on D"
 
 
 def usage(site):
@@ -50,10 +50,14 @@ ON_ENGINES = {
     "queue-on-p": queue,
     "frozen-p": frozen_prefiller,  # Last, since a connector may not recover from it.
 }
+WITHOUT_A_MODEL = {
+    "step-cost": lambda connector: costs(*step_beside_a_queue(connector, 1000)),
+    "mass-arrival": lambda connector: "{}, in {:.0f} s".format(*mass_arrival(connector, 4000)),
+}
 
 
 def main():
-    names = [*ON_ENGINES, "mass-arrival"]
+    names = [*ON_ENGINES, *WITHOUT_A_MODEL]
     parser = argparse.ArgumentParser(prog="python -m tests.e2e.under_load", description=__doc__)
     parser.add_argument("--connectors", nargs="+", choices=CONNECTORS, default=list(CONNECTORS))
     parser.add_argument("--scenarios", nargs="+", choices=names, default=names)
@@ -71,8 +75,9 @@ def main():
                 with start(connector, args.vllm) as site:
                     for name in chosen:
                         report(connector, name, ON_ENGINES[name](site))
-        for connector in args.connectors if "mass-arrival" in args.scenarios else ():
-            report(connector, "mass-arrival", "{}, in {:.0f} s".format(*mass_arrival(connector, 4000)))
+        for name in filter(args.scenarios.__contains__, WITHOUT_A_MODEL):
+            for connector in args.connectors:
+                report(connector, name, WITHOUT_A_MODEL[name](connector))
 
 
 if __name__ == "__main__":

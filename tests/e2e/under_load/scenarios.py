@@ -83,12 +83,9 @@ def frozen_prefiller(site):
         return [timed(is_answered, send, *leg) for leg in zip(prompts, tickets, strict=True)]
 
 
-def token_cost_s(decoder, tokens=200):
-    """What one token of a lone request takes: on the clock, and of the engine core's CPU."""
-    core = process_of(decoder, "EngineCore")
-    cpu_before = sum(core.cpu_times()[:2])
-    _, wall_s = timed(lambda: decoder.complete(random_prompt(5), max_tokens=tokens))
-    return wall_s / tokens, (sum(core.cpu_times()[:2]) - cpu_before) / tokens
+def token_cost_s(decoder, tokens=300):
+    """What one token of a lone request takes."""
+    return timed(lambda: decoder.complete(random_prompt(5), max_tokens=tokens))[1] / tokens
 
 
 def queue_on_the_prefiller(site, requests):

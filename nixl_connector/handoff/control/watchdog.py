@@ -1,0 +1,117 @@
+"""The target's deadlines: what it repeats, when it gives up, and which engine is then to blame."""
+
+from nixl_connector.fallbacks import Reason, Warnings
+from nixl_connector.handoff.commands import AskOutcome
+from nixl_connector.handoff.control.asks import Ask, AskPhase
+from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
+from nixl_connector.handoff.control.grants import share_progress
+from nixl_connector.handoff.control.remote_sources import RemoteSource, SourcePhase
+from nixl_connector.handoff.control.target import ANSWER_S, Target
+
+
+class Watchdog:
+    def __init__(self, context: Context, target: Target) -> None:
+        self._settings, self._pulse = context.settings, context.pulse
+        self._target = target
+        self._sources, self._asks, self._timers = target.sources, target.asks, target.timers
+        self._warnings = Warnings()
+
+    def tick(self, now: float) -> None:
+        if self._has_stalled(self._settings.kv_lease_duration, now):
+            self._pulse.note_stall(now)
+        for source in self._sources:
+            self._let_go_if_stalled(source, now)
+            self._time_out_if_silent(source, now)
+        shared: set[RemoteSource] = set()
+        for ask_id in self._timers.due(now, RETRY_S):
+            self._check(self._asks[ask_id], now, shared)
+        for source in self._sources:
+            self._call(source, now)
+            self._review(source, now)
+
+    def _has_stalled(self, lease_s: float, now: float) -> bool:
+        return self._pulse.is_long_paused(now) or self._pulse.step_s(now) >= lease_s
+
+    def _is_held_up_here(self, now: float) -> bool:
+        """Whether our own step is so long that it may be why a peer has got nowhere."""
+        return self._pulse.step_s(now) >= self._settings.kv_load_timeout / 2
+
+    def _let_go_if_stalled(self, source: RemoteSource, now: float) -> None:
+        """Leave the source free to evict the holds of requests that our engine is not going to run soon."""
+        lease_s = self._sources.lease_s(source)
+        if not self._has_stalled(lease_s, now):
+            return
+        self._pulse.note_stall(now)
+        # A load that has its blocks ends by itself while the engine is paused.
+        asks = [ask for ask in self._asks.open_with(source) if ask.load is None or not self._pulse.is_paused]
+        for ask in asks:
+            self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
+        if asks:
+            state = "is paused" if self._pulse.is_paused else f"has not stepped for {lease_s:g} s"
+            what = f"This engine {state}, so {source.address} may evict the KV of {len(asks)} requests"
+            self._warnings.warn(Reason.STALLED, now, what)
+
+    def _time_out_if_silent(self, source: RemoteSource, now: float) -> None:
+        """A source that answers no call is given up once, for all its asks and those to come."""
+        if source.phase is SourcePhase.PAIRING and self._is_held_up_here(now):
+            source.hear(now)  # Its workers cannot finish pairing without ours.
+        is_called = source.phase in (SourcePhase.PAIRING, SourcePhase.OPEN)
+        if is_called and now >= source.heard_at + self._settings.kv_load_timeout:
+            source.stall(now)
+            for ask in self._asks.open_with(source):
+                self._target.miss(
+                    ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE, "it is silent"
+                )
+            for ask in self._asks.ended_with(source) if source.welcome is None else ():
+                self._target.drop(ask)  # It was cancelled, and waited only to be closed.
+
+    def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
+        """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
+        source, timeout_s = ask.source, self._settings.kv_load_timeout
+        if ask.phase is AskPhase.ENDED:
+            if source.welcome is not None:
+                self._target.close(ask, now)
+                self._target.reclaim_if_dead(ask, now)
+            return
+        if now >= ask.silent_since + timeout_s and source not in shared:
+            shared.add(source)
+            share_progress(other.load for other in self._asks.open_with(source) if other.load is not None)
+        if now >= ask.silent_since + timeout_s:
+            self._time_out(ask, now)
+        elif ask.phase is AskPhase.LEASED:
+            self._timers.start(ask.id, ask.silent_since + timeout_s)
+        elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
+            self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.TIMEOUT)
+        elif source.welcome is not None and now >= ask.sent_at + RETRY_S:
+            self._target.announce(ask, now)
+
+    def _time_out(self, ask: Ask, now: float) -> None:
+        if self._is_held_up_here(now) or (ask.load is not None and ask.load.waits_for_own_workers):
+            self._pulse.note_stall(now)
+            self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
+            return
+        if ask.transfers:
+            ask.source.stall(now)
+        self._target.miss(ask, now, Reason.TIMEOUT if ask.source.welcome else Reason.UNREACHABLE)
+
+    def _call(self, source: RemoteSource, now: float) -> None:
+        """Greet the source again, or renew the leases."""
+        if now >= source.call_at and source.phase is SourcePhase.PAIRING:
+            self._sources.greet(source, now, has_asks=self._asks.count_open(source) > 0)
+        elif now >= source.call_at and source.phase is SourcePhase.OPEN:
+            leased = tuple(ask.id for ask in self._asks.open_with(source) if ask.phase is AskPhase.LEASED)
+            self._sources.renew(source, leased, now)
+
+    def _review(self, source: RemoteSource, now: float) -> None:
+        """Forget a source that is of no more use."""
+        if self._asks.count_open(source) or self._asks.is_unsettled(source):
+            return
+        is_unused = 0 < self._settings.engine_ttl <= now - source.used_at
+        is_over = source.phase is SourcePhase.RETIRED or is_unused
+        if is_over or now >= source.heard_at + SILENCE_S:
+            for ask in self._asks.ended_with(source):
+                self._target.drop(ask)
+            if not is_over and self._target.is_still_stalled(source):
+                self._sources.call_afresh(source, now)
+            else:
+                self._sources.forget(source)
