@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -80,7 +80,7 @@ class Settings:
 # Keys of vLLM's built-in connector that have nothing left to control.
 RETIRED_KEYS = {
     "transfer_mode": "the prefill engine always writes, behind sequential and concurrent routers alike",
-    "push_registration_timeout": "kv_load_timeout bounds every wait",
+    "push_registration_timeout": "kv_arrival_timeout and kv_load_timeout bound the waits",
     "mamba_checkpoint_backoff": "recurrent state is handed over just before the prompt's last token",
 }
 
@@ -89,7 +89,7 @@ RETIRED_KEYS = {
 _UP_A_LEVEL = "Move it up a level, beside kv_connector"
 MISPLACED_KEYS = {
     **dict.fromkeys(("kv_connector", MODULE_KEY, "kv_role", "kv_load_failure_policy"), _UP_A_LEVEL),
-    **dict.fromkeys(("kv_buffer_device", "engine_id", "enable_permute_local_kv"), _UP_A_LEVEL),
+    **dict.fromkeys(("kv_buffer_device", "kv_port", "engine_id", "enable_permute_local_kv"), _UP_A_LEVEL),
     **dict.fromkeys(("secret", SECRET_VARIABLE.lower()), f"Set the environment variable {SECRET_VARIABLE}"),
     **dict.fromkeys(
         ("side_channel_host", HOST_VARIABLE.lower()), f"Set the environment variable {HOST_VARIABLE}"
@@ -109,15 +109,10 @@ def read_settings(extra_config: object) -> Settings:
         if key in readers:
             if value is not None:
                 found[key] = read_value(f"{key} in kv_connector_extra_config", value, readers[key])
-        elif str(key).lower() in MISPLACED_KEYS:
-            log.warning(
-                "Ignoring %s in kv_connector_extra_config. %s.", key, MISPLACED_KEYS[str(key).lower()]
-            )
         elif key in RETIRED_KEYS:
             log.info("%s no longer applies: %s.", key, RETIRED_KEYS[key])
         else:
-            nearest = difflib.get_close_matches(str(key).lower(), readers, n=1, cutoff=0)[0]
-            log.warning("Ignoring the unknown key %s. Did you mean %r?", reprlib.repr(key), nearest)
+            log.warning("Ignoring the unknown key %s. %s", reprlib.repr(key), _advice_for(str(key), readers))
     if found.get("kv_grace_period", 0) > Settings().kv_arrival_timeout:
         # Configurations from before that key existed lengthen its wait with the grace period.
         found.setdefault("kv_arrival_timeout", found["kv_grace_period"])
@@ -125,6 +120,15 @@ def read_settings(extra_config: object) -> Settings:
     if not settings.backends:
         raise SetupError('backends in kv_connector_extra_config is empty. Remove it, or give ["UCX"].')
     return settings
+
+
+def _advice_for(key: str, known: Iterable[str]) -> str:
+    match difflib.get_close_matches(key.lower(), [*known, *MISPLACED_KEYS], n=1):
+        case [nearest] if nearest in MISPLACED_KEYS:
+            return f"{nearest} is no key of kv_connector_extra_config. {MISPLACED_KEYS[nearest]}."
+        case [nearest]:
+            return f"Did you mean {nearest!r}?"
+    return "docs/configuration.md lists the keys."
 
 
 def read_trust(settings: Settings, environ: Mapping[str, str]) -> Trust:

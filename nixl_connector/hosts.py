@@ -4,6 +4,8 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
+from nixl_connector.trust import WILDCARDS
+
 # Reserved for documentation. Connecting a UDP socket to one only looks up the default route.
 _ELSEWHERE = {socket.AF_INET: "192.0.2.1", socket.AF_INET6: "2001:db8::1"}
 
@@ -34,7 +36,7 @@ def own_address(host: str) -> str:
 
 def public_address(environ: Mapping[str, str]) -> str | None:
     """Where other hosts most likely reach this one: at VLLM_HOST_IP, or else by its default route."""
-    if (given := environ.get("VLLM_HOST_IP", "").strip()) not in ("", "0.0.0.0", "::"):
+    if (given := environ.get("VLLM_HOST_IP", "").strip()) not in ("", *WILDCARDS):
         return given
     for family, elsewhere in _ELSEWHERE.items():
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from nixl_connector.config import MODULE, MODULE_KEY, Settings
@@ -32,7 +33,7 @@ def check_key_placement(config: Mapping[str, Any]) -> None:
     name, module = config.get("kv_connector"), config.get(MODULE_KEY)
     if module == MODULE and name is not None and name not in CONNECTOR_NAMES:
         raise misplaced_on(name)
-    if module != MODULE and any(map(_means_us, (module, name, extra.get(MODULE_KEY)))):
+    if module != MODULE and any(map(_means_us, (module, name, *extra.values()))):
         raise SetupError(
             f'To load this connector, write "kv_connector": "NixlConnector", "{MODULE_KEY}": "{MODULE}", '
             "exactly so, beside kv_role and outside kv_connector_extra_config."
@@ -58,7 +59,7 @@ def _means_us(value: object) -> bool:
 
 
 def transfer_config(words: Sequence[str]) -> dict[str, Any]:
-    """As far as the words give it: as JSON, or key by key as in `--kv-transfer-config.kv_role ROLE`."""
+    """From a --config file, from JSON, or key by key as in `--kv-transfer-config.kv_role ROLE`."""
     config: dict[str, Any] = {}
     for keys, text in _assignments(words):
         with suppress(ValueError, TypeError, AttributeError, RecursionError):  # vLLM reports these itself.
@@ -76,3 +77,16 @@ def _assignments(words: Sequence[str]) -> Iterator[tuple[list[str], str]]:
         flag, *keys = name.split(".")
         if flag.replace("_", "-") == _FLAG:
             yield keys, value if has_value else following
+        elif name == "--config":
+            yield from _assignments(_words_in(value if has_value else following))
+
+
+def _words_in(path: str) -> list[str]:
+    """The one setting of vLLM's YAML file that matters here, as on a command line."""
+    import yaml  # vLLM, which alone calls this, depends on it.
+
+    with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
+        for key, value in yaml.safe_load(Path(path).read_bytes()).items():
+            if f"--{key}".replace("_", "-") == _FLAG:
+                return [_FLAG, value if isinstance(value, str) else json.dumps(value)]
+    return []

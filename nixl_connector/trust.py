@@ -12,6 +12,7 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?\.?")
 _WITH_PORTS = re.compile(r"(?P<network>.+/\d+|\[.+\]|[^:]+):(?P<first>\d+)(-(?P<last>\d+))?")
 MAX_PORT = 65_535
 LOOPBACK = "127.0.0.1"
+WILDCARDS = ("0.0.0.0", "::")
 
 
 class Address(NamedTuple):
@@ -46,10 +47,15 @@ def parse_host(text: str) -> str:
     return host
 
 
+def is_host_name(text: str) -> bool:
+    """Its last label must have a letter, so that a mistyped IP address or port does not pass for one."""
+    return bool(_HOST_NAME.fullmatch(text) and re.search(r"[A-Za-z][^.]*\.?$", text))
+
+
 def parse_host_to_dial(text: str) -> str:
     """As `parse_host`. A wildcard means this host, as it does to the kernel."""
     host = parse_host(text)
-    return LOOPBACK if host in ("0.0.0.0", "::") else host
+    return LOOPBACK if host in WILDCARDS else host
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +72,7 @@ class AllowedPeers:
         if not 0 < ports.start < ports.stop <= MAX_PORT + 1:
             raise ValueError(f"ports from 1 to {MAX_PORT}, the lower one first")
         text = re.sub(r"^localhost(?=/|$)", LOOPBACK, text.lower().replace("[", "").replace("]", ""))
-        # A mistyped IP address must not pass for a name.
-        if _HOST_NAME.fullmatch(text.removeprefix("*.")) and re.search(r"[a-z][^.]*\.?$", text):
+        if is_host_name(text.removeprefix("*.")):
             return cls(text.rstrip("."), ports)
         return cls(ipaddress.ip_network(text, strict=False), ports)
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from nixl_connector.engine.kv_cache.fingerprint import on_disk
 from nixl_connector.engine.lifecycle import VllmCachedKV
+from nixl_connector.engine.patches import release
 from nixl_connector.engine.vllm_types import LoRARequest, Request
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 
@@ -20,7 +22,9 @@ class AdapterTracker:
 
     def add(self, lora: LoRARequest) -> None:
         """The workers have loaded it. Queued requests of its name get it too, unless they have another id."""
-        self._load(lora, is_added=True, gets_it=lambda request: adapter_of(request) == lora.lora_int_id)
+        # The API server of 0.32 keeps the call's flag, and passes it on with every request.
+        if self._load(lora, repeats_in_place=lora.load_inplace and release.predates(0, 33)):
+            self._cached.outdate_superseded()
 
     def remove(self, adapter_id: int) -> None:
         self._adapters.unload(adapter_id)
@@ -28,14 +32,30 @@ class AdapterTracker:
     def use(self, request: Request) -> None:
         """If the request makes the workers read its adapter, they do so only once it is scheduled."""
         lora = request.lora_request
-        if lora is not None and self._adapters.will_be_read(lora.lora_int_id, in_place=lora.load_inplace):
-            self._load(lora, is_added=False, gets_it=lambda other: other is request)
+        if (
+            lora
+            and self._adapters.will_be_read(lora.lora_int_id, in_place=lora.load_inplace)
+            and self._load(lora)
+        ):
+            self._cached.outdate_ahead_of(request)
 
-    def _load(self, lora: LoRARequest, *, is_added: bool, gets_it: Callable[[Request], bool]) -> None:
+    def _load(self, lora: LoRARequest, *, repeats_in_place: bool = False) -> bool:
+        """Returns whether it replaces other content."""
         name, digest = lora.lora_name, _digest(Path(lora.lora_path))
-        if self._adapters.load(lora.lora_int_id, name, digest, is_added=is_added):
+        snapshot = None if digest else _snapshot(lora.lora_path)
+        is_replaced = self._adapters.load(
+            lora.lora_int_id, name, digest, snapshot=snapshot, repeats_in_place=repeats_in_place
+        )
+        if is_replaced:
             self._core.weights_changed(self._cached, time.monotonic(), name)
-            self._cached.outdate_queued(name, unless=gets_it)
+        return is_replaced
+
+
+def _snapshot(path: str) -> str | None:
+    """For a hub's id, the folder of the commit that has been downloaded."""
+    with suppress(OSError, ValueError):
+        return None if Path(path).exists() else str(on_disk(path, revision=None))
+    return None
 
 
 def _digest(folder: Path) -> str | None:

@@ -5,7 +5,7 @@ The patches report each of them. vLLM's own caches outlive an update, and keep n
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -72,13 +72,23 @@ class VllmCachedKV:
         self._are_siblings_stale = self._are_siblings_used
         return [request.request_id for request in users]
 
-    def outdate_queued(self, adapter_name: str, unless: Callable[[Request], bool]) -> None:
-        """An adapter has been replaced, and these requests may yet run on what it was."""
-        for request in self._blocks.unfinished():
-            if _adapter_name(request) == adapter_name and not unless(request):
-                self._weights.outdate(request.request_id)
-                if not self._allow_stale:
-                    self._isolate(request)
+    def outdate_ahead_of(self, request: Request) -> None:
+        """The request replaces its adapter, so the others of that name may run on either content."""
+        for other in self._blocks.unfinished():
+            if other is not request and _adapter_name(other) == _adapter_name(request):
+                self._outdate_request(other)
+
+    def outdate_superseded(self, requests: Iterable[Request] | None = None) -> None:
+        """Of these, or of all: those whose adapter's name has new content. vLLM caches KV by that name."""
+        for request in self._blocks.unfinished() if requests is None else requests:
+            lora = request.lora_request
+            if lora and self._weights.adapters.is_superseded(lora.lora_int_id, lora.lora_name):
+                self._outdate_request(request)
+
+    def _outdate_request(self, request: Request) -> None:
+        self._weights.outdate(request.request_id)
+        if not self._allow_stale:
+            self._isolate(request)
 
     def _isolate(self, request: Request) -> None:
         if request not in self._client_salts:
@@ -93,6 +103,7 @@ class VllmCachedKV:
         for request, salt in self._client_salts.items():
             self._blocks.set_salt(request, salt)
         self._client_salts.clear()
+        self.outdate_superseded()
         if external:
             self._are_siblings_used = self._are_siblings_stale = False
 

@@ -116,8 +116,12 @@ class NixlConnectorScheduler:
                 self.core.decline(params)
             return
         self._adapters.use(request)
-        if not _is_leg(request):
-            return
+        if _is_leg(request):
+            self._add_leg(request)
+        self._cached.outdate_superseded([request])  # Last, as it changes the salt that a leg is named by.
+
+    def _add_leg(self, request: Request) -> None:
+        params = request.kv_transfer_params
         prompt, decodes = self._prompt_of(request), is_set(params, "do_remote_prefill")
         if is_set(params, "do_remote_decode"):
             self._offer(request, prompt)

@@ -4,19 +4,18 @@ import dataclasses
 import importlib.util
 import os
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from vllm.distributed import model_parallel_is_initialized
 
-from nixl_connector.config import SECRET_VARIABLE, Settings, TransferPath, read_settings, read_trust
+from nixl_connector.config import MODULE, SECRET_VARIABLE, Settings, TransferPath, read_settings, read_trust
 from nixl_connector.engine import patches, unsafe
 from nixl_connector.engine.kv_cache import fingerprint
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller
 from nixl_connector.engine.vllm_types import KVCacheConfig
 from nixl_connector.errors import SetupError
-from nixl_connector.log import log
+from nixl_connector.log import warn_once
 from nixl_connector.transport.control.address import SideChannelConfig, read_side_channel
 from nixl_connector.transport.worker.nixl_agent import INSTALL_NIXL
 from nixl_connector.trust import Trust
@@ -24,7 +23,6 @@ from nixl_connector.trust import Trust
 RAY_COPIES_VARIABLE = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 # Memory that stays in UCX's registration cache, or mapped in a peer by CUDA IPC, is not freed by a sleep.
 _UCX_FOR_SLEEP = {"RCACHE_ENABLE": "n", "TLS": "^cuda_ipc"}
-_warn_once = cache(log.warning)  # vLLM looks our class up many times.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +74,7 @@ def check_while_configuring() -> None:
     parallel = vllm_config.parallel_config
     if parallel.data_parallel_backend == "ray":
         _have_ray_copy(SECRET_VARIABLE)
-    if vllm_config.kv_transfer_config.kv_connector_module_path != "nixl_connector":
+    if vllm_config.kv_transfer_config.kv_connector_module_path != MODULE:
         return
     # A node with no local rank only serves the API, and vLLM would divide by their number.
     has_scheduler = parallel.nnodes == 1 or (
@@ -88,7 +86,7 @@ def check_while_configuring() -> None:
     if importlib.util.find_spec("nixl") is None:
         raise SetupError(f"NIXL is not installed. {INSTALL_NIXL}")
     if parallel.data_parallel_backend == "ray" and not (settings.insecure or os.environ.get(SECRET_VARIABLE)):
-        _warn_once(
+        warn_once(
             "Under Ray data parallel each engine listens on its node's address, and so needs "
             f"{SECRET_VARIABLE}. Set it for this command, unless the Ray cluster was started with it."
         )
@@ -138,7 +136,7 @@ def _ucx_params(vllm_config: Any, settings: Settings) -> dict[str, str]:
         added = [f"{name}={value}" for name, value in _UCX_FOR_SLEEP.items() if name not in names]
         params["engine_config"] = ",".join([*given, *added])
         if (transports := os.environ.get("UCX_TLS")) and _allows_cuda_ipc(transports):
-            _warn_once(
+            warn_once(
                 f"UCX_TLS={transports} allows cuda_ipc, so a sleep frees no memory that a peer has mapped "
                 "over NVLink. Unset UCX_TLS, or leave cuda_ipc out of it."
             )

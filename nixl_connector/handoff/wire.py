@@ -89,6 +89,8 @@ class Hello(Message, frozen=True, tag="hello"):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
     info: EngineInfo
     has_asks: bool = False  # Requests wait for this pairing, so their holds must not be evicted meanwhile.
+    is_checked: bool = True  # False: the target has enforce_handshake_compat off, and takes any model's KV.
+    wants_alive: bool = False  # At once, as the `Welcome` takes a while. `doctor` expects only that.
 
 
 class Announce(Message, frozen=True, tag="announce"):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from yarl import URL
 
 from nixl_connector import values
-from nixl_connector.trust import MAX_PORT, Address
+from nixl_connector.trust import MAX_PORT, Address, is_host_name
 
 T = TypeVar("T")
 MAX_PORTS_IN_RANGE = 256
@@ -78,7 +78,8 @@ def _server_url(text: str) -> str:
         url = URL()
     if url.user or url.password:
         raise argparse.ArgumentTypeError("an engine's URL cannot hold a password; clients send their own key")
-    is_host = url.host and " " not in url.host and url.host not in _SCHEMES  # As in "http:/host".
+    host = url.raw_host or ""
+    is_host = Address(host, 0).ip is not None or (is_host_name(host) and host not in _SCHEMES)  # "http:/host"
     if url.scheme not in _SCHEMES or not is_host or url.query or url.fragment:
         raise argparse.ArgumentTypeError(f"{text!r} is not an engine's address, such as http://10.0.0.1:8100")
     return _API_PATH.sub("", str(url).rstrip("/"))

@@ -12,9 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
+from nixl_connector.config import HOST_VARIABLE, MODULE, MODULE_KEY, PORT_VARIABLE
 from nixl_connector.errors import CommandError
+from nixl_connector.placement import CONNECTOR_NAMES
 from nixl_connector.tools import vllm_args
 from nixl_connector.tools.arguments import http_url
 from nixl_connector.tools.host import cpu_environment, free_port
@@ -135,7 +137,7 @@ def _sharing_defaults(tenants: int) -> dict[str, str | None]:
 
 def connector_config(role: str) -> dict[str, str]:
     """The least --kv-transfer-config that loads this connector."""
-    return {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector", "kv_role": role}
+    return {"kv_connector": "NixlConnector", MODULE_KEY: MODULE, "kv_role": role}
 
 
 def _with_connector(side: Side) -> list[str]:
@@ -147,10 +149,21 @@ def _with_connector(side: Side) -> list[str]:
             )
     chosen, others = vllm_args.take_kv_config(side.arguments)
     role = "kv_producer" if side.name == "prefill" else "kv_consumer"
-    if chosen.get("kv_role") in ("kv_producer", "kv_consumer"):  # Pasted from one side, and given to both.
-        del chosen["kv_role"]
-    config = connector_config(role) | chosen
+    config = _made_ours(chosen, role)
     return [KV_CONFIG, json.dumps(config, separators=(",", ":")), *others]
+
+
+def _made_ours(given: Mapping[str, Any], role: str) -> dict[str, Any]:
+    """A pasted --kv-transfer-config, with this connector in place of the built-in one and the side's role."""
+    if given.get("kv_connector", "NixlConnector") in CONNECTOR_NAMES:
+        config = connector_config(role) | dict(given)
+        is_one_sided = config["kv_role"] in ("kv_producer", "kv_consumer")  # And both sides may be given it.
+        return config | {"kv_role": role} if is_one_sided else config
+    config, extra = {"kv_role": role, **given}, given.get("kv_connector_extra_config")
+    if isinstance(extra, dict) and isinstance(children := extra.get("connectors"), list):
+        children = [_made_ours(child, role) if isinstance(child, dict) else child for child in children]
+        config["kv_connector_extra_config"] = extra | {"connectors": children}
+    return config
 
 
 def plan_router(program: str, engines: Sequence[Launch], host: str, port: int, *, admin: bool) -> Launch:

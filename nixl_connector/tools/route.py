@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import logging
+import re
 import resource
 import signal
+from itertools import pairwise
 from typing import Any
 
 from aiohttp import web
@@ -16,7 +18,7 @@ from nixl_connector.router.app import Router
 from nixl_connector.router.dispatch import Fleet
 from nixl_connector.router.pool import Pool
 from nixl_connector.tools import arguments
-from nixl_connector.trust import LOOPBACK, Address
+from nixl_connector.trust import LOOPBACK, WILDCARDS, Address
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +38,14 @@ class _Engines(argparse.Action):
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None
     ) -> None:
-        if len(words) == 2 and "://" in words[0] and (words[1].isdecimal() or words[1].lower() == "none"):
-            raise argparse.ArgumentError(
-                self,
-                f"{words[1]!r} looks like vllm-router's bootstrap port, which is not needed. Leave it out, "
-                f"or give another engine its own {flag}",
-            )
+        for before, word in pairwise(words):
+            is_local = re.fullmatch(r"(localhost|127\.0\.0\.1)?[-:,\d]+", before)
+            if word.lower() == "none" or (word.isdecimal() and not is_local):
+                raise argparse.ArgumentError(
+                    self,
+                    f"{word!r} looks like vllm-router's bootstrap port, which is not needed. Leave it out, "
+                    f"or give another engine its own {flag}",
+                )
         try:
             urls = [url for word in words for url in arguments.server_urls(word)]
         except argparse.ArgumentTypeError as error:
@@ -111,12 +115,12 @@ def _places(url: str) -> set[_Place]:
     parsed = URL(url)
     host = parsed.host or ""
     found = hosts.resolve(host) or [host]
-    return {(LOOPBACK if ip == "0.0.0.0" else ip, parsed.port, parsed.path) for ip in found}
+    return {(LOOPBACK if ip in WILDCARDS else ip, parsed.port, parsed.path) for ip in found}
 
 
 def _is_own(places: set[_Place], host: str, port: int) -> bool:
     ips = {ip for ip, their_port, _ in places if their_port == port and Address(ip, 0).ip is not None}
-    if host in ("", "0.0.0.0", "::"):
+    if host in ("", *WILDCARDS):
         return any(map(hosts.is_own, ips))
     return bool(ips and ips & set(hosts.resolve(host)))
 

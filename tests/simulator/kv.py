@@ -40,7 +40,8 @@ def right_kv(token_ids, group, checkpoint, weights):
 class RememberingContext(Context):
     """Plans each pair of shapes once for all schedules."""
 
-    def lanes(self, source, target):
+    def lanes(self, source, target, is_checked=True):
+        assert is_checked
         key = (
             id(source.ranks[0].geometry),
             id(target.ranks[0].geometry),

@@ -114,6 +114,9 @@ def test_an_unknown_key_suggests_the_nearest(logged):
     [
         ("kv_load_failure_policy", "Move it up a level"),
         ("kv_role", "Move it up a level"),
+        ("kv_failure_policy", "kv_load_failure_policy is no key of kv_connector_extra_config. Move it up"),
+        ("kv_port", "Move it up a level"),
+        ("colour", "lists the keys"),
         ("NIXL_CONNECTOR_SECRET", "Set the environment variable NIXL_CONNECTOR_SECRET"),
     ],
 )

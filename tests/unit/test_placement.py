@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import entry_points
 
 import pytest
+import yaml
 
 import nixl_connector
 from nixl_connector.errors import SetupError
@@ -35,6 +36,7 @@ def serve(monkeypatch):
     ("words", "remedy"),
     [
         ([FLAG, BUILT_IN | {EXTRA: KEY}], "outside kv_connector_extra_config"),
+        ([FLAG, BUILT_IN | {EXTRA: {"module_path": "nixl_connector"}}], "outside"),
         ([FLAG, multi(BUILT_IN | {EXTRA: KEY})], "outside kv_connector_extra_config"),
         ([f"--kv_transfer_config={json.dumps(BUILT_IN | {EXTRA: KEY})}"], "outside"),
         ([f"{FLAG}.{EXTRA}.kv_connector_module_path", "nixl_connector"], "outside"),
@@ -67,6 +69,17 @@ def test_a_wrong_place_gives_the_remedy(serve, words, remedy):
 )
 def test_all_else_is_left_to_vllm(serve, config):
     assert serve(FLAG, config) is None
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_so_does_one_in_a_file(serve, tmp_path, as_text):
+    config, path = BUILT_IN | {EXTRA: KEY}, tmp_path / "serve.yaml"
+    serve("--config", str(path))  # That it is missing is for vLLM to say.
+    path.write_text(
+        yaml.safe_dump({"port": 1, "kv-transfer-config": json.dumps(config) if as_text else config})
+    )
+    with pytest.raises(SetupError, match="outside"):
+        serve("--config", str(path))
 
 
 def test_without_the_plugin_an_outer_multi_connector_still_gets_the_remedy():

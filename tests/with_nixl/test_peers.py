@@ -170,7 +170,7 @@ def test_peers_that_are_killed_in_mid_write_leave_nothing_behind(process, engine
 
 
 def test_peers_that_freeze_when_idle_or_at_first_contact_are_forgotten(process, engine_here, monkeypatch):
-    for module in ("source", "target"):
+    for module in ("source", "watchdog"):
         monkeypatch.setattr(f"nixl_connector.handoff.control.{module}.SILENCE_S", 2)
     others = process()
     center = engine_here(spec(receives=True, kv_lease_duration=2, kv_load_timeout=4))

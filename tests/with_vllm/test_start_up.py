@@ -59,7 +59,11 @@ def test_an_absent_backend_beside_a_working_one_is_named_and_left_out(start, cap
 @pytest.mark.parametrize("name", ["NixlPullConnector", "NixlPushConnector"])
 def test_the_built_in_connectors_other_names_load_this_one(start, monkeypatch, name):
     monkeypatch.setitem(CONNECTORS, name, CONNECTORS["ours"] | {"kv_connector": name})
-    assert outcome(hand_off(start("kv_producer", connector=name), start("kv_consumer"), range(100))) == (
+    assert outcome(
+        hand_off(
+            start("kv_producer", {"model_id": "harness"}, connector=name), start("kv_consumer"), range(100)
+        )
+    ) == (
         "length",
         99,
     )

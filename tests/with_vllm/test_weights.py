@@ -285,9 +285,11 @@ def test_adapters_without_local_files_must_have_one_path(pair):
     assert hand_off_with(*pair, OTHER, one, other) == ("error", 0)
 
 
-def test_a_request_that_queues_across_a_reload_gives_no_kv_to_the_new_adapter(pair, tmp_path):
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_request_that_queues_across_a_reload_gives_no_kv_to_the_new_adapter(pair, tmp_path, resets):
     p, _ = pair
     queued = p.add(PROMPT, lora_request=adapter_in(tmp_path, "old", 1))
     later = p.add(PROMPT, lora_request=adapter_in(tmp_path, "new", 2))
+    assert not resets or reset(p)
     assert (finish(queued, p).local_tokens, finish(later, p).local_tokens) == (0, 0)
     assert finish(p.add(PROMPT, lora_request=later.request.lora_request), p).local_tokens == 96

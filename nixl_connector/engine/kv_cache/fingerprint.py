@@ -125,12 +125,12 @@ def _checkpoint(model: Any, load_config: Any, settings: Settings) -> tuple[str, 
         return "dummy weights", "dummy weights"
     source = model.model_weights or model.model
     try:
-        folder = _on_disk(source, model.revision, load_config.download_dir)
+        folder = on_disk(source, model.revision, load_config.download_dir)
         files = checkpoint.weight_files(folder, prefer_consolidated=load_format in ("auto", "mistral"))
         by_file = checkpoint.weights_digest(files)
         return f"checkpoint {by_file}", f"checkpoint {checkpoint.pickled_digest(files) or by_file}"
     except (OSError, ValueError, KeyError) as error:
-        if not settings.enforce_handshake_compat:  # A peer that does check will refuse this engine.
+        if not settings.enforce_handshake_compat:  # A peer that does check will load nothing from here.
             return "unread weights, without a model_id", "unread weights, without a model_id"
         raise SetupError(
             f"Cannot read the weights of {source!r} to tell this checkpoint from others ({error}). "
@@ -139,7 +139,7 @@ def _checkpoint(model: Any, load_config: Any, settings: Settings) -> tuple[str, 
         ) from error
 
 
-def _on_disk(source: str, revision: str | None, cache_dir: str | None = None) -> Path:
+def on_disk(source: str, revision: str | None, cache_dir: str | None = None) -> Path:
     """A path as it is, or the folder into which Hugging Face downloaded a model. Uses no network."""
     if Path(source).exists():
         return Path(source)
@@ -171,9 +171,7 @@ def _written_config(model: Any) -> dict[str, Any]:
     if not callable(model.hf_overrides) and "://" not in model.model:
         with suppress(FileNotFoundError):
             # A configuration from another repository has a commit of its own.
-            folder = _on_disk(
-                model.hf_config_path or model.model, model._hf_config_revision or model.revision
-            )
+            folder = on_disk(model.hf_config_path or model.model, model._hf_config_revision or model.revision)
             for path in (folder / "config.json", folder / "params.json"):
                 if path.is_file():
                     written |= _flatten(json.loads(path.read_bytes()))

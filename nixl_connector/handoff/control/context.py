@@ -1,6 +1,6 @@
 """What an engine's source and target sides share: its description, settings, state and I/O."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from nixl_connector.config import Settings
@@ -49,8 +49,9 @@ class Context:
         for rank in range(len(self.info.ranks)):
             self.io.order(rank, order)
 
-    def lanes(self, source: EngineInfo, target: EngineInfo) -> tuple[Lane, ...]:
-        return lanes_between(source, target, self.settings)
+    def lanes(self, source: EngineInfo, target: EngineInfo, *, is_checked: bool = True) -> tuple[Lane, ...]:
+        settings = self.settings if is_checked else replace(self.settings, enforce_handshake_compat=False)
+        return lanes_between(source, target, settings)
 
 
 def lanes_between(source: EngineInfo, target: EngineInfo, settings: Settings) -> tuple[Lane, ...]:

@@ -46,6 +46,11 @@ class RemoteSource:
     writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
     stalled_at: float | None = None  # When it last timed out, unless it has since recovered.
 
+    has_answered: bool = False
+    is_pairing_stuck: bool = (
+        False  # It has answered a greeting and then stalled, so an answer proves nothing.
+    )
+
     # What it has been granted and not yet answered for, by target rank.
     claims: int = 0
     direct_bytes: Counter[int] = field(default_factory=Counter)
@@ -60,8 +65,16 @@ class RemoteSource:
         """Whether it stands for a stalled address, and no request has wanted it since `call_afresh`."""
         return self.welcome is None and self.stalled_at is not None and self.used_at < self.heard_at
 
+    @property
+    def timeout_reason(self) -> Reason:
+        return Reason.TIMEOUT if self.has_answered else Reason.UNREACHABLE
+
     def hear(self, now: float) -> None:
-        self.heard_at = now
+        self.heard_at, self.has_answered = now, True
+
+    def excuse_silence(self, now: float) -> None:
+        if self.stalled_at is None:
+            self.heard_at = now
 
     def use(self, now: float) -> None:
         self.used_at = now
@@ -71,7 +84,7 @@ class RemoteSource:
 
     def open(self, welcome: wire.Welcome, lanes: tuple[Lane, ...]) -> None:
         self.phase = move(SOURCE_MOVES, self.phase, SourcePhase.OPEN)
-        self.welcome, self.lanes = welcome, lanes
+        self.welcome, self.lanes, self.is_pairing_stuck = welcome, lanes, False
         routes = {(lane.source_rank, lane.target_rank) for lane in lanes}
         self.writers = Counter(target_rank for _, target_rank in routes)
 
@@ -85,11 +98,12 @@ class RemoteSource:
         self.phase = move(SOURCE_MOVES, self.phase, SourcePhase.RETIRED)
         self.hung_up |= hung_up
 
-    def stall(self, now: float) -> None:
+    def stall(self, now: float, *, was_pairing_stuck: bool = False) -> None:
         self.stalled_at = now
+        self.is_pairing_stuck |= was_pairing_stuck or (self.has_answered and self.welcome is None)
 
     def recover_if_heard(self) -> None:
-        if self.stalled_at is not None and self.heard_at > self.stalled_at:
+        if self.stalled_at is not None and self.heard_at > self.stalled_at and not self.is_pairing_stuck:
             self.stalled_at = None
 
     def count_grant(self, change: int, rank: int, direct_bytes: int, *, has_slot: bool) -> None:
@@ -147,16 +161,21 @@ class RemoteSources:
 
     def greet(self, source: RemoteSource, now: float, *, has_asks: bool) -> None:
         source.call_again_at(now + RETRY_S)
-        self.tell(source, wire.Hello(source.session, wire.VERSIONS, self._context.info, has_asks))
+        info, is_checked = self._context.info, self._context.settings.enforce_handshake_compat
+        self.tell(
+            source, wire.Hello(source.session, wire.VERSIONS, info, has_asks, is_checked, wants_alive=True)
+        )
 
     def call_afresh(self, source: RemoteSource, now: float) -> None:
         """Replace a stalled source's session. Its address stays stalled until something answers there."""
         self.forget(source)
         if now < source.used_at + STALLED_S:
-            self._add(source.address, now, source.used_at).stall(now)
+            self._add(source.address, now, source.used_at).stall(
+                now, was_pairing_stuck=source.is_pairing_stuck
+            )
 
     def open(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
-        """Finish pairing, or raise Incompatible. The source has checked too, but by its own settings."""
+        """Finish pairing, or raise Incompatible. The source may have checked too."""
         if welcome.version not in wire.VERSIONS:
             raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
         source.open(welcome, self._context.lanes(welcome.info, self._context.info))

@@ -135,13 +135,13 @@ class RemoteTargets:
         try:
             if not (versions := set(hello.versions) & set(wire.VERSIONS)):
                 raise Incompatible("the wire version", wire.VERSIONS, hello.versions)
-            lanes = context.lanes(context.info, hello.info)
+            lanes = context.lanes(context.info, hello.info, is_checked=hello.is_checked)
         except Incompatible as difference:
             self._refuse(route, hello.session, Reason.INCOMPATIBLE, str(difference))
             return
         self._by_session[hello.session] = RemoteTarget(hello.session, route, max(versions), lanes, now)
-        # So that a target that took us for stalled asks again now, and not only once the workers are done.
-        context.io.to_target(route, wire.Alive(hello.session))
+        if hello.wants_alive:  # So a target that took us for stalled asks again before the workers are done.
+            context.io.to_target(route, wire.Alive(hello.session))
         context.order_all(
             orders.ConnectTarget(hello.session, hello.info, context.info.verify or hello.info.verify)
         )

@@ -11,13 +11,13 @@ from nixl_connector.handoff.control.target import ANSWER_S, Target
 
 class Watchdog:
     def __init__(self, context: Context, target: Target) -> None:
-        self._settings, self._pulse = context.settings, context.pulse
+        self._context, self._pulse = context, context.pulse
         self._target = target
         self._sources, self._asks, self._timers = target.sources, target.asks, target.timers
         self._warnings = Warnings()
 
     def tick(self, now: float) -> None:
-        if self._has_stalled(self._settings.kv_lease_duration, now):
+        if self._has_stalled(self._context.settings.kv_lease_duration, now):
             self._pulse.note_stall(now)
         for source in self._sources:
             self._let_go_if_stalled(source, now)
@@ -34,7 +34,7 @@ class Watchdog:
 
     def _is_held_up_here(self, now: float) -> bool:
         """Whether our own step is so long that it may be why a peer has got nowhere."""
-        return self._pulse.step_s(now) >= self._settings.kv_load_timeout / 2
+        return self._pulse.step_s(now) >= self._context.settings.kv_load_timeout / 2
 
     def _let_go_if_stalled(self, source: RemoteSource, now: float) -> None:
         """Leave the source free to evict the holds of requests that our engine is not going to run soon."""
@@ -54,20 +54,18 @@ class Watchdog:
     def _time_out_if_silent(self, source: RemoteSource, now: float) -> None:
         """A source that answers no call is given up once, for all its asks and those to come."""
         if source.phase is SourcePhase.PAIRING and self._is_held_up_here(now):
-            source.hear(now)  # Its workers cannot finish pairing without ours.
+            source.excuse_silence(now)  # Its workers cannot finish pairing without ours.
         is_called = source.phase in (SourcePhase.PAIRING, SourcePhase.OPEN)
-        if is_called and now >= source.heard_at + self._settings.kv_load_timeout:
+        if is_called and now >= source.heard_at + self._context.settings.kv_load_timeout:
             source.stall(now)
             for ask in self._asks.open_with(source):
-                self._target.miss(
-                    ask, now, Reason.TIMEOUT if source.welcome else Reason.UNREACHABLE, "it is silent"
-                )
+                self._target.miss(ask, now, source.timeout_reason, "it is silent")
             for ask in self._asks.ended_with(source) if source.welcome is None else ():
                 self._target.drop(ask)  # It was cancelled, and waited only to be closed.
 
     def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
         """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
-        source, timeout_s = ask.source, self._settings.kv_load_timeout
+        source, timeout_s = ask.source, self._context.settings.kv_load_timeout
         if ask.phase is AskPhase.ENDED:
             if source.welcome is not None:
                 self._target.close(ask, now)
@@ -92,7 +90,7 @@ class Watchdog:
             return
         if ask.transfers:
             ask.source.stall(now)
-        self._target.miss(ask, now, Reason.TIMEOUT if ask.source.welcome else Reason.UNREACHABLE)
+        self._target.miss(ask, now, ask.source.timeout_reason)
 
     def _call(self, source: RemoteSource, now: float) -> None:
         """Greet the source again, or renew the leases."""
@@ -104,14 +102,15 @@ class Watchdog:
 
     def _review(self, source: RemoteSource, now: float) -> None:
         """Forget a source that is of no more use."""
+        is_stalled = self._target.is_still_stalled(source)
         if self._asks.count_open(source) or self._asks.is_unsettled(source):
             return
-        is_unused = 0 < self._settings.engine_ttl <= now - source.used_at
+        is_unused = 0 < self._context.settings.engine_ttl <= now - source.used_at
         is_over = source.phase is SourcePhase.RETIRED or is_unused
         if is_over or now >= source.heard_at + SILENCE_S:
             for ask in self._asks.ended_with(source):
                 self._target.drop(ask)
-            if not is_over and self._target.is_still_stalled(source):
+            if is_stalled and not is_over:
                 self._sources.call_afresh(source, now)
             else:
                 self._sources.forget(source)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from nixl_connector import hosts, values
 from nixl_connector.config import (
@@ -14,10 +13,8 @@ from nixl_connector.config import (
     read_value,
     require_secret,
 )
-from nixl_connector.log import log
-from nixl_connector.trust import LOOPBACK, MAX_PORT, Address, Trust
-
-_warn_once = cache(log.warning)  # vLLM has the configuration read many times.
+from nixl_connector.log import warn_once
+from nixl_connector.trust import LOOPBACK, MAX_PORT, WILDCARDS, Address, Trust
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,22 +45,22 @@ def read_side_channel(
 
 def _advertise_and_bind(host: str, trust: Trust, environ: Mapping[str, str]) -> tuple[str, str]:
     """Where peers are told to find the side channel, and where it listens."""
-    ip, is_open = Address(host, 0).ip, bool(trust.secrets or trust.insecure)
-    if ip is not None and ip.is_unspecified:
+    is_open = bool(trust.secrets or trust.insecure)
+    if host in WILDCARDS:
         if not is_open:  # A peer that dials a wildcard reaches its own host, so no other could have called.
-            _warn_once(
+            warn_once(
                 f"{HOST_VARIABLE} is {host}, but {SECRET_VARIABLE} is not set, so the side channel serves "
                 "only this host. For peers on other hosts, give every engine the same secret."
             )
             return LOOPBACK, LOOPBACK
         public = read_value("VLLM_HOST_IP", hosts.public_address(environ) or LOOPBACK, values.dialled_host)
         if Address(public, 0).is_loopback:
-            _warn_once(
+            warn_once(
                 f"{HOST_VARIABLE} is {host}, and no address is known at which other hosts reach this one, so "
                 f"tickets give {public}. For peers on other hosts, set it to this host's own address."
             )
         return public, "::" if ":" in public else host
-    if ip is None and not is_open:
+    if Address(host, 0).ip is None and not is_open:
         found = hosts.resolve(host)
         if found and all(Address(one, 0).is_loopback for one in found):
             return found[0], found[0]

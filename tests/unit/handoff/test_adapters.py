@@ -20,7 +20,25 @@ def test_a_request_that_outlasts_a_reload_keeps_its_own_adapters_version():
     ]
     known.unload(1)
     assert [known.version(one) for one in (1, 3)] == ["old", "new"]
-    assert [known.will_be_read(one, in_place=True) for one in (1, 3, 4)] == [True, False, True]
+    assert [known.is_superseded(one, "name") for one in (1, 3)] == [True, False]
+    assert [known.will_be_read(one, in_place=False) for one in (1, 3, 4)] == [True, False, True]
+
+
+def test_a_flag_that_every_request_repeats_is_no_reload():
+    known = Adapters("engine")
+    known.load(1, "one", "digest"), known.load(2, "two", "digest", repeats_in_place=True)
+    assert [known.will_be_read(one, in_place=True) for one in (1, 2)] == [True, False]
+
+
+def test_loading_the_same_snapshot_from_a_hub_again_changes_nothing():
+    known = Adapters("engine")
+    assert [known.load(1, "name", None, snapshot=commit) for commit in ("a", "a", "b", None, None)] == [
+        0,
+        0,
+        1,
+        1,
+        1,
+    ]
 
 
 def test_what_is_forgotten_matches_no_other_engine(monkeypatch):

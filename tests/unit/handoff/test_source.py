@@ -1,6 +1,7 @@
 """The source's rules, one at a time. Their interplay is the simulator's business."""
 
 import pytest
+from msgspec.structs import replace
 
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
@@ -173,3 +174,17 @@ def test_an_alias_finds_a_hold_whose_adapter_is_in_another_folder():
     assert source.lease(1, prompt("/on/p", has_alias=False), hold="gone").tokens == 128  # An earlier release.
     source.hear(wire.Announce("s", 2, name_of(prompt("/on/d")), 128, "gone"))
     assert reasons(source) == [Reason.UNKNOWN]
+
+
+@pytest.mark.parametrize(("is_checked", "refusals"), [(True, 1), (False, 0)])
+def test_a_target_that_has_the_check_off_is_not_refused_for_its_model(is_checked, refusals):
+    source, other = SourceDriver(), replace(info("c"), fingerprint={"model": "other"})
+    source.hear(wire.Hello("t", wire.VERSIONS, other, is_checked=is_checked))
+    assert len(source.take(wire.Refusal)) == refusals
+
+
+@pytest.mark.parametrize(("wants_alive", "answers"), [(True, 1), (False, 0)])
+def test_only_a_greeting_that_asks_for_it_is_answered_ahead_of_the_welcome(wants_alive, answers):
+    source = SourceDriver()
+    source.hear(wire.Hello("t", wire.VERSIONS, info("c"), wants_alive=wants_alive))
+    assert len(source.take(wire.Alive)) == answers

@@ -211,6 +211,22 @@ def test_only_the_first_requests_wait_for_a_frozen_source(version, reason):
     assert (endings(target), target.take(wire.Announce)[-1].ask) == ([], 9)
 
 
+def test_nor_do_later_ones_wait_for_a_source_that_greets_back_and_never_finishes_pairing():
+    target, greeted = TargetDriver(None), set()
+
+    def answer():
+        for session in {hello.session for hello in target.take(wire.Hello)} - greeted:
+            greeted.add(session)
+            target.hear(wire.Alive(session))
+
+    run(target, 31, stepping=True, answer=answer)
+    assert endings(target) == [(AskOutcome.MISSED, Reason.TIMEOUT)]
+    for ask, at in enumerate((32, 70, 200), start=1):
+        run(target, at, stepping=True, answer=answer)
+        target.ask(ask)
+        assert endings(target) == [(AskOutcome.MISSED, Reason.PEER_STALLED)]
+
+
 def test_a_frozen_source_gives_its_place_to_a_new_one(monkeypatch):
     monkeypatch.setattr(wire, "MAX_PEERS", 1)
     target = TargetDriver()

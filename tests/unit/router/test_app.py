@@ -132,6 +132,10 @@ def test_addresses_that_cannot_work_are_refused(capsys, options, message):
     ("prefill", "message"),
     [
         (["http://localhost:8100", "8998"], "bootstrap port"),
+        (["p1:8100", "8998", "p2:8100", "8999"], "bootstrap port"),
+        (["8100", "none"], "bootstrap port"),
+        (["8100..8103"], "is not an engine's address"),
+        (["10.0.0.1.8100"], "is not an engine's address"),
         (["http:/localhost:8100"], "is not an engine's address"),
         (["8103-8100"], "the lower one first"),
     ],

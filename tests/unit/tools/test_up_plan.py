@@ -112,6 +112,18 @@ def test_a_role_pasted_from_one_side_is_not_given_to_the_other(dry_run, pasted, 
     assert [prefill.config["kv_role"], decode.config["kv_role"]] == roles
 
 
+def test_in_a_pasted_multi_connector_the_nixl_entry_becomes_ours(dry_run):
+    other = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    children = [{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}, other]
+    pasted = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
+    config = dry_run("--", "--kv-transfer-config", json.dumps(pasted))["decode-0"].config
+    ours = children[0] | {"kv_connector_module_path": "nixl_connector", "kv_role": "kv_consumer"}
+    assert config == pasted | {
+        "kv_role": "kv_consumer",
+        "kv_connector_extra_config": {"connectors": [ours, other]},
+    }
+
+
 @pytest.mark.slow
 def test_the_script_is_valid_shell(dry_run, machine):
     machine(gpus=1)
