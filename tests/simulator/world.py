@@ -113,8 +113,10 @@ class World:
         sick.scheduler.wake()
         self._settle()
 
-        # Each turn of a prefiller's cache takes a grace period, unless the decoder can say that it is sick.
-        turn_s = (self.settings.kv_grace_period if self.sickness == "frozen" else 0) + 2 * SICK_PACE_S
+        # Each turn of a prefiller's cache takes three ticks: to hear of a request, to let go, and to evict.
+        # A decoder that is frozen, or steps with a stuck worker, says nothing of it, so add a grace period.
+        says_nothing = self.sickness in ("frozen", "stuck worker")
+        turn_s = 3 * SICK_PACE_S + says_nothing * self.settings.kv_grace_period
         deadline = PAUSE_S if self.sickness == "paused" else self.settings.kv_lease_duration
         deadline += loop.now + (len(jobs) + 2) * turn_s
         job = self.router.submit(plain=True, decoder=healthy)
