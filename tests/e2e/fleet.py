@@ -5,6 +5,7 @@ import http.client
 import json
 import random
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -245,6 +246,15 @@ def fleet(*specs):
             for engine in engines:
                 print(f"--- {engine.log.name}", *telling_lines(engine.log.read_text()), sep="\n")
             process.stop([engine.server for engine in engines], grace_s=0)
+
+
+@contextmanager
+def frozen(engine):
+    engine.server.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        engine.server.send_signal(signal.SIGCONT)
 
 
 def telling_lines(log):

@@ -21,6 +21,7 @@ from tests.e2e.fleet import (
     assert_same,
     eventually,
     fleet,
+    frozen,
     hand_off,
     random_prompt,
     rises,
@@ -333,15 +334,6 @@ def test_many_loads_into_a_cache_that_fits_few(p, strict):
 
 
 # Peers.
-
-
-@contextmanager
-def frozen(engine):
-    engine.server.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        engine.server.send_signal(signal.SIGCONT)
 
 
 @contextmanager

@@ -83,6 +83,8 @@ class Scheduler:
             new_hold_id=hold_ids.__next__,
             on_news=self._unpark,
         )
+        if engine.chunk_tokens < 64:  # In a quarter of the engines, loads wait for each other.
+            self.core.recvs.window.max_loads = 1
         self.requests = {}
         self.granted = {}  # By ask: the blocks that it may fill, each with its life at the time.
         self.gate = Gate()  # Closed during a long step.

@@ -135,7 +135,7 @@ def a_stall_is_blamed_on_the_source(_):
 
 
 def parked_requests_are_never_woken(_):
-    return lambda recvs, recv: None
+    return lambda recvs, request_id: None
 
 
 def everything_is_recomputed(_):

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from nixl_connector.handoff.scheduler.load_window import MAX_LOADS
 from nixl_connector.testing.harness.options import Model
 from tests.with_vllm.harnesses import (
     PREFILL_LEG,
@@ -51,6 +52,19 @@ def test_requests_that_queue_on_the_prefiller_are_not_looked_up_in_each_step(sta
     run_until(lambda: all(job.finished for job in jobs), p, d)
     assert {(*outcome(job), job.local_tokens) for job in jobs} == {("length", 19, 320)}
     assert d.core.reset_prefix_cache() and p.core.reset_prefix_cache()  # For the aborted one's hold.
+
+
+def test_a_mass_arrival_is_loaded_a_window_at_a_time(start):
+    p, d = (start(role, num_blocks=4096, wakeable=True) for role in ("kv_producer", "kv_consumer"))
+    prompts = [[1 + number, *range(31)] for number in range(1000)]
+    prefills = [p.add(prompt, PREFILL_LEG) for prompt in prompts]
+    finish(prefills[-1], p)
+    jobs = [d.add(prompt, leg.ticket) for prompt, leg in zip(prompts, prefills, strict=True)]
+    d.step()
+    assert d.used_blocks == 2 * MAX_LOADS
+    d.abort(jobs.pop(MAX_LOADS))  # The first in line.
+    run_until(lambda: not d.scheduler.requests, p, d)
+    assert {outcome(job) for job in jobs} == {("length", 31)}
 
 
 def test_a_pause_of_the_decoder_completes_although_requests_are_parked(start):

@@ -262,6 +262,7 @@ class SchedulerCore:
             if needed > free_blocks or is_empty:
                 self.saves.make_room(max(needed - free_blocks, 1))
         self.saves.end_step()
+        self.recvs.end_step()
         self._post(commands.Stepped())
         fences = self._save_fences, self._recv_fences
         self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None

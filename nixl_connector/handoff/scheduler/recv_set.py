@@ -13,6 +13,7 @@ from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import AskOutcome, Tables
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.phases import move
+from nixl_connector.handoff.scheduler.load_window import LoadWindow
 from nixl_connector.handoff.scheduler.pins import Pins
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import NO_HOLD, Ticket
@@ -141,7 +142,7 @@ class RecvSet:
         self.quarantine: dict[int, tuple[int, ...]] = {}  # Pinned blocks that a source may write, by ask.
         self._asks: dict[int, Recv] = {}  # Those whose `AskEnded` still matters.
         self._put_off: set[str] = set()  # Looked up, and told to try again.
-        self._loading: set[str] = set()
+        self.window = LoadWindow()
         self._after_pause: dict[str, Recv] | None = None  # While paused: those that are to ask again.
         self._ask_numbers = itertools.count()
         self._warnings = Warnings()
@@ -154,7 +155,7 @@ class RecvSet:
     @property
     def awaiting_peers(self) -> int:
         """How many requests can go no further until the control thread has news of them."""
-        return len(self._put_off) + len(self._loading)
+        return len(self._put_off) + len(self.window)
 
     def add(self, request_id: str, spec: RecvSpec, ticket: Ticket) -> None:
         self.requests[request_id] = Recv(request_id, spec, ticket)
@@ -166,7 +167,15 @@ class RecvSet:
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
         """How many tokens to load after those in the prefix cache. None if that is not known yet."""
-        tokens = self.requests[request_id].match(local_tokens) if request_id in self.requests else 0
+        if (recv := self.requests.get(request_id)) is None:
+            return 0
+        tokens = recv.match(local_tokens)
+        if (
+            tokens
+            and recv.ticket
+            and not (recv.reason or self.window.admits(request_id, recv.ticket.address))
+        ):
+            tokens = None
         (self._put_off.add if tokens is None else self._put_off.discard)(request_id)
         return tokens
 
@@ -180,7 +189,8 @@ class RecvSet:
             self._give_up_load(recv)
             return False
         recv.load(tables)
-        self._loading.add(request_id)
+        assert recv.ticket is not None
+        self.window.begin(request_id, recv.ticket.address)
         start = recv.local_tokens
         self._post(commands.LoadBlocks(recv.ask, fence, start, start + tokens, tables, starts))
         return True
@@ -189,13 +199,18 @@ class RecvSet:
         """The request has finished, or goes ahead without a load. Its source is released at once."""
         recv = self.requests.pop(request_id, None)
         self._put_off.discard(request_id)
-        self._loading.discard(request_id)
+        if recv is not None:
+            self._leave_window(recv)
         if self._after_pause:
             self._after_pause.pop(request_id, None)
         if recv is not None and recv.ask in self._asks:
             self._post(commands.CancelAsk(recv.ask))
             if recv.phase is not RecvPhase.LOADING:
                 del self._asks[recv.ask]
+
+    def end_step(self) -> None:
+        for request_id in self.window.take_next():
+            self._note_news(request_id)
 
     def pause(self) -> None:
         """The control thread lets go of a paused engine's asks, so none is opened again until `resume`."""
@@ -235,7 +250,7 @@ class RecvSet:
             self._end(event, now)
         elif event.ask in self._asks:
             self._asks[event.ask].take_answer(event)
-            self._note_news(self._asks[event.ask])
+            self._note_news(self._asks[event.ask].request_id)
 
     def take_results(self, *kinds: LoadResult) -> dict[str, LoadResult]:
         taken = {request_id: result for request_id, result in self.results.items() if result in kinds}
@@ -255,16 +270,20 @@ class RecvSet:
         else:
             self._after_pause[recv.request_id] = recv
 
-    def _note_news(self, recv: Recv) -> None:
-        if recv.request_id in self._put_off:
-            self._put_off.remove(recv.request_id)
-            self._on_news(recv.request_id)
+    def _leave_window(self, recv: Recv) -> None:
+        if recv.ticket is not None:
+            self.window.leave(recv.request_id, recv.ticket.address)
+
+    def _note_news(self, request_id: str) -> None:
+        if request_id in self._put_off:
+            self._put_off.remove(request_id)
+            self._on_news(request_id)
 
     def _end(self, ended: commands.AskEnded, now: float) -> None:
         if (recv := self._asks.pop(ended.ask, None)) is None:
             return
         request_id, was_loading = recv.request_id, recv.phase is RecvPhase.LOADING
-        self._loading.discard(request_id)
+        self._leave_window(recv)
         if self.requests.get(request_id) is not recv:
             # It was aborted while it loaded, and vLLM waits for a result before it frees the blocks.
             self.results[request_id] = LoadResult.RECOMPUTE
@@ -287,7 +306,7 @@ class RecvSet:
         if reason is Reason.UNKNOWN and recv.ticket is not None and recv.ticket.hold == NO_HOLD:
             reason = Reason.NOT_HELD
         recv.miss(reason, detail)
-        self._note_news(recv)
+        self._note_news(recv.request_id)
         self._stats.add(Metric.FALLBACKS, label=reason.value)
         if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
             return

@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tests.e2e.fleet import HttpError, eventually, random_prompt
-from tests.e2e.under_load.site import frozen, long_step, paused, process_of
+from tests.e2e.fleet import HttpError, eventually, frozen, random_prompt
+from tests.e2e.under_load.site import long_step, paused, process_of
 
 TOKENS = 300
 PREFIX_TOKENS = 4000

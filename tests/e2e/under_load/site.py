@@ -4,7 +4,6 @@ No timeout is changed, and no key of the connector is set.
 """
 
 import re
-import signal
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -87,12 +86,3 @@ def paused(engine):
         yield
     finally:
         engine.post("/resume", {})
-
-
-@contextmanager
-def frozen(engine):
-    engine.server.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        engine.server.send_signal(signal.SIGCONT)
