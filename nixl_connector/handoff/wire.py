@@ -23,6 +23,7 @@ MAX_RANKS = 256
 MAX_PEERS = 512  # In each direction.
 MAX_ASKS = 8192  # Open at once between two engines.
 MAX_CLAIMS = 4096  # Unanswered at once between two engines.
+MAX_SAMPLE = 64  # Of the asks, and of the leases, that one heartbeat compares.
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -112,6 +113,8 @@ class Renew(Message, frozen=True, tag="renew"):
     """Keeps the session and these asks' leases alive. Each is answered with its status."""
 
     asks: Annotated[tuple[Count, ...], Meta(max_length=MAX_ASKS)]
+    # It renews all of the session's leases. The asks are named in turn, only to make up for lost messages.
+    is_sample: bool = False
 
 
 class Claim(Message, frozen=True, tag="claim"):
@@ -156,6 +159,7 @@ class Welcome(Message, frozen=True, tag="welcome"):
     info: EngineInfo
     cost: LinkCost
     lease_s: Amount
+    takes_samples: bool = False  # An earlier release renews only the leases that a `Renew` names.
 
 
 class Refusal(Message, frozen=True, tag="refusal"):
@@ -171,7 +175,7 @@ class UnknownSession(Message, frozen=True, tag="stranger"):
 
 
 class Alive(Message, frozen=True, tag="alive"):
-    pass
+    step_s: Amount = 0.0  # As in a `Status`, for the asks that get none.
 
 
 class InquiryReply(Message, frozen=True, tag="profile"):

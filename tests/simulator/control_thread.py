@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.control.controller import Controller
 from tests.simulator import invariants
@@ -56,7 +58,8 @@ class Connection:
         if message == "lost":
             control_thread.lost(self.address)
         elif isinstance(message, wire.Welcome):
-            control_thread.from_source(self.address, message)
+            takes_samples = message.takes_samples and self.world.heartbeat != "names all"
+            control_thread.from_source(self.address, replace(message, takes_samples=takes_samples))
         else:
             control_thread.from_source(self.address, wire.decode_from_source(wire.encode(message)))
 

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from functools import partial
+from unittest.mock import patch
 
 from nixl_connector.config import Settings
 from nixl_connector.handoff import wire
@@ -21,6 +22,8 @@ CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption o
 SICK_SHARE = 0.1  # In these one decoder stops for as long as the other takes to be served.
 SICKNESSES = ("paused", "hung", "stuck worker", "frozen")
 SICK_PACE_S = 0.5
+# As with an earlier release, as with a short queue, and as with a queue that is longer than the sample.
+HEARTBEATS = ("names all", "samples all", "samples one")
 MAX_STEPS = 50_000
 MAX_WAIT_LEASES = 75
 SHORT_TIMEOUTS = Settings(
@@ -40,6 +43,7 @@ class World:
             kinds = only_faults or loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
         self.faults = faults.Faults(self, kinds)
         self.settings = loop.pick((SHORT_TIMEOUTS, SHORT_TIMEOUTS, Settings()))
+        self.heartbeat = HEARTBEATS[seed % len(HEARTBEATS)]
         self.keeps_conversations = loop.random() < 0.2
         self.model = loop.pick(list(kv.MODELS))
         self.lookahead_tokens = loop.pick((0, 0, 0, 2))
@@ -80,6 +84,10 @@ class World:
 
     def run(self):
         """Raises Violation, or whatever the code under test raises."""
+        with patch.object(wire, "MAX_SAMPLE", 1 if self.heartbeat == "samples one" else wire.MAX_SAMPLE):
+            self._run()
+
+    def _run(self):
         if self.sickness:
             self._require_progress_beside_a_sick_decoder()
         for _ in range(0 if self.sickness else self.loop.pick((1, 2, 2, 3, 5))):

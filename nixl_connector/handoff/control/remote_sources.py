@@ -47,9 +47,8 @@ class RemoteSource:
     stalled_at: float | None = None  # When it last timed out, unless it has since recovered.
 
     has_answered: bool = False
-    is_pairing_stuck: bool = (
-        False  # It has answered a greeting and then stalled, so an answer proves nothing.
-    )
+    # It has answered a greeting and then stalled, so an answer proves nothing.
+    is_pairing_stuck: bool = False
 
     # What it has been granted and not yet answered for, by target rank.
     claims: int = 0
@@ -64,6 +63,10 @@ class RemoteSource:
     def is_only_remembered(self) -> bool:
         """Whether it stands for a stalled address, and no request has wanted it since `call_afresh`."""
         return self.welcome is None and self.stalled_at is not None and self.used_at < self.heard_at
+
+    @property
+    def takes_samples(self) -> bool:
+        return self.welcome is not None and self.welcome.takes_samples
 
     @property
     def timeout_reason(self) -> Reason:
@@ -185,7 +188,7 @@ class RemoteSources:
     def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float) -> None:
         assert source.welcome is not None
         source.call_again_at(now + self._renewal_s(source.welcome))
-        self.tell(source, wire.Renew(source.session, asks))
+        self.tell(source, wire.Renew(source.session, asks, source.takes_samples))
 
     def forget(self, source: RemoteSource) -> None:
         del self._by_session[source.session]

@@ -1,5 +1,6 @@
 """What a source knows of the targets that have paired with it."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -42,7 +43,8 @@ class RemoteTarget:
     heard_at: float
     phase: TargetPhase = TargetPhase.PAIRING
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
-    leases: dict[int, int] = field(default_factory=dict)  # By ask.
+    leases: OrderedDict[int, int] = field(default_factory=OrderedDict)  # By ask, longest unsampled first.
+    renewed_at: float | None = None  # When it last renewed all its leases, unless that has run out.
     writes: int = 0  # The sum over its leases.
     quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
 
@@ -64,6 +66,15 @@ class RemoteTarget:
 
     def remove_lease(self, ask: int) -> None:
         del self.leases[ask]
+
+    def note_sampled(self, ask: int) -> None:
+        self.leases.move_to_end(ask)
+
+    def renew(self, now: float) -> None:
+        self.renewed_at = now
+
+    def lapse(self) -> None:
+        self.renewed_at = None
 
     def count_writes(self, change: int) -> None:
         self.writes += change
@@ -153,8 +164,10 @@ class RemoteTargets:
             min((cost.bytes_per_s for cost in costs), default=0),
             max((cost.descriptor_s for cost in costs), default=0),
         )
-        lease_s = self._context.settings.kv_lease_duration
-        self.tell(target, wire.Welcome(target.session, target.version, self._context.info, worst, lease_s))
+        info, lease_s = self._context.info, self._context.settings.kv_lease_duration
+        self.tell(
+            target, wire.Welcome(target.session, target.version, info, worst, lease_s, takes_samples=True)
+        )
 
     def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:
         self._context.io.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))

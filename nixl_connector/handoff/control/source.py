@@ -180,13 +180,22 @@ class Source:
             self._fail(lease, Reason.MISMATCH, now)
 
     def _renew(self, target: RemoteTarget, renew: wire.Renew, now: float) -> None:
-        self.targets.tell(target, wire.Alive(target.session))
         for ask in renew.asks:
             if (lease := self._lease(target, ask)) is not None:
                 lease.renew(now)
+                target.note_sampled(ask)
                 self._answer(lease, now)
             else:
                 self.targets.tell(target, wire.Miss(target.session, ask, Reason.UNKNOWN))
+        if renew.is_sample:
+            target.renew(now)
+            # A lease whose `Close` was lost is never named. Its status makes the target close it again.
+            named = set(renew.asks)
+            for ask in list(itertools.islice(target.leases, wire.MAX_SAMPLE)):
+                if ask not in named and (lease := self._lease(target, ask)) is not None:
+                    target.note_sampled(ask)
+                    self._answer(lease, now)
+        self.targets.tell(target, wire.Alive(target.session, self._context.pulse.step_s(now)))
 
     def _claim(self, target: RemoteTarget, claim: wire.Claim, now: float) -> None:
         lease = self._lease(target, claim.ask)
@@ -230,10 +239,15 @@ class Source:
 
     def tick(self, now: float) -> None:
         settings = self._context.settings
+        for target in self.targets:
+            if target.renewed_at is not None and now >= target.renewed_at + settings.kv_lease_duration:
+                self._lapse(target, now)
         for lease in map(self.leases.__getitem__, self._timers.due(now, RETRY_S)):
             expires_at = lease.renewed_at + settings.kv_lease_duration
             if lease.phase is LeasePhase.AWAITING:
                 self._find_hold(lease, now)
+            elif lease.target.renewed_at is not None:
+                self._timers.cancel(lease.number)  # Until `_lapse`.
             elif now < expires_at:
                 self._timers.start(lease.number, expires_at)
             else:
@@ -246,6 +260,13 @@ class Source:
                 self._dismiss(target, Reason.PEER_LOST, now)
             if target.phase is TargetPhase.ENDING and not target.leases and now >= target.quiet_at:
                 self.targets.forget(target)
+
+    def _lapse(self, target: RemoteTarget, now: float) -> None:
+        """The target has stopped renewing its leases as one, so each has its own deadline again."""
+        target.lapse()
+        for number in target.leases.values():
+            if self.leases[number].phase is LeasePhase.BOUND:
+                self._timers.start(number, now)
 
     # Leases and holds each end in one place.
 

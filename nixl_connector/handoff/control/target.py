@@ -131,6 +131,10 @@ class Target:
                 self._refused(source, message.reason, message.detail, now)
             case wire.UnknownSession() if source.welcome is not None:
                 self._unknown_session(source, message, now)
+            case wire.Alive() if message.step_s >= self._context.settings.kv_load_timeout:
+                for waiting in self.asks.open_with(source):
+                    if waiting.status is not None and not waiting.status.is_complete:
+                        self._miss_behind_step(waiting, message.step_s, now)
             case wire.Status() | wire.Miss() | wire.Written() | wire.Closed() if source.welcome is not None:
                 if (ask := self.asks.get(message.ask)) is not None and ask.source is source:
                     self._answer(ask, message, now)
@@ -209,8 +213,9 @@ class Target:
         if ask.status is not None and status.lease != ask.status.lease:
             self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
             return
-        if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
-            self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
+        step_s = status.step_s or 0
+        if not status.is_complete and step_s >= self._context.settings.kv_load_timeout:
+            self._miss_behind_step(ask, step_s, now)
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
@@ -221,6 +226,9 @@ class Target:
                 commands.KVAvailable(ask.id, status.tokens, status.weights, status.hit_tokens)
             )
         self._advance(ask, now)
+
+    def _miss_behind_step(self, ask: Ask, step_s: float, now: float) -> None:
+        self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {step_s:.0f} s")
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
         """The source has vouched for a part. One that has a slot must still be scattered or checked."""

@@ -76,6 +76,8 @@ class Watchdog:
             share_progress(other.load for other in self._asks.open_with(source) if other.load is not None)
         if now >= ask.silent_since + timeout_s:
             self._time_out(ask, now)
+        elif ask.phase is AskPhase.LEASED and ask.load is None and source.takes_samples:
+            self._timers.cancel(ask.id)  # Until it has blocks, its deadline is its source's.
         elif ask.phase is AskPhase.LEASED:
             self._timers.start(ask.id, ask.silent_since + timeout_s)
         elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
@@ -97,8 +99,8 @@ class Watchdog:
         if now >= source.call_at and source.phase is SourcePhase.PAIRING:
             self._sources.greet(source, now, has_asks=self._asks.count_open(source) > 0)
         elif now >= source.call_at and source.phase is SourcePhase.OPEN:
-            leased = tuple(ask.id for ask in self._asks.open_with(source) if ask.phase is AskPhase.LEASED)
-            self._sources.renew(source, leased, now)
+            asks = self._asks.take_sample(source) if source.takes_samples else self._asks.open_with(source)
+            self._sources.renew(source, tuple(ask.id for ask in asks if ask.phase is AskPhase.LEASED), now)
 
     def _review(self, source: RemoteSource, now: float) -> None:
         """Forget a source that is of no more use."""

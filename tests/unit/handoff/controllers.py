@@ -1,5 +1,6 @@
 """A real controller whose peer, workers and scheduler are played by the test."""
 
+import sys
 from dataclasses import replace
 
 from nixl_connector.config import Settings
@@ -24,6 +25,24 @@ def info(engine, verify=False, tp=1, causal=True):
     geometries = [replace(rank, causal=causal) for rank in shapes.build(_MODEL, shapes.Deployment(tp=tp))]
     ranks = tuple(wire.RankInfo(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
     return wire.EngineInfo(engine, {}, ranks, verify)
+
+
+def lines_run(work):
+    """A cost in lines of Python, since a time would depend on the host."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count
 
 
 class Probe:
@@ -96,11 +115,12 @@ class TargetDriver(Probe):
 
     session = "b" * 12 + "-0"
 
-    def __init__(self, version=1, cost=FREE_DESCRIPTORS, source_tp=1, **settings):
+    def __init__(self, version=1, cost=FREE_DESCRIPTORS, source_tp=1, takes_samples=True, **settings):
         super().__init__("b" * 12, **settings)
         self.ask(0)
         if version is not None:
-            self.hear(wire.Welcome(self.session, version, info("a" * 12, tp=source_tp), cost, 30))
+            source = info("a" * 12, tp=source_tp)
+            self.hear(wire.Welcome(self.session, version, source, cost, 30, takes_samples))
 
     def hear(self, message):
         self.controller.as_target.receive(ADDRESS, message, self.now)

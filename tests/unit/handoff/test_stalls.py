@@ -1,7 +1,5 @@
 """Long steps, pauses and freezes on either side, all at the default timeouts."""
 
-import sys
-
 import pytest
 
 from nixl_connector.fallbacks import Reason
@@ -17,6 +15,7 @@ from tests.unit.handoff.controllers import (
     SourceDriver,
     TargetDriver,
     info,
+    lines_run,
 )
 
 OTHER = Prompt(range(1, 130))
@@ -311,24 +310,7 @@ def test_a_timer_whose_handler_raises_comes_again():
     assert (list(timers.due(5.9, again_s=1)), list(timers.due(6, again_s=1))) == ([], ["moved"])
 
 
-# What it costs. Lines of Python are counted, since a time would depend on the host.
-
-
-def lines_run(work):
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        count += 1
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(before)
-    return count
+# What it costs.
 
 
 def test_the_sources_work_does_not_grow_with_its_holds_and_leases():
