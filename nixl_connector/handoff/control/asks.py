@@ -1,18 +1,13 @@
 """Asks: the target's record of one attempt each to get a request's KV."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice
-from typing import TypeVar
 
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.control.grants import Load, PartTransfer
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.phases import move
-
-_Table = TypeVar("_Table", bound=dict[int, "Ask"])
 
 
 class AskPhase(Enum):
@@ -66,14 +61,12 @@ class Ask:
     def silent_since(self) -> float:
         """From when `kv_load_timeout` runs: the source's last answer, or the last progress that it owed."""
         load, status = self.load, self.status
-        is_renewed_unnamed = status is not None and self.source.takes_samples
-        heard_at = self.source.heard_at if is_renewed_unnamed else self.heard_at
         if load is None or status is None or not load.fence_passed:
-            return heard_at
+            return self.heard_at
         # A prefill can wait through several steps. Its source says whether it steps, unless it is too old to.
         if not load.is_moving and status.step_s is not None:
-            return heard_at
-        return min(heard_at, load.progress_at)
+            return self.heard_at
+        return min(self.heard_at, load.progress_at)
 
     def as_arrival(self) -> commands.Arrived:
         return commands.Arrived(
@@ -110,7 +103,6 @@ class Asks(Mapping[int, Ask]):
         self._by_id: dict[int, Ask] = {}
         self._open: dict[RemoteSource, dict[int, Ask]] = {}
         self._ended: dict[RemoteSource, dict[int, Ask]] = {}
-        self._turns: dict[RemoteSource, OrderedDict[int, Ask]] = {}  # The open ones, longest unsampled first.
 
     def __getitem__(self, ask_id: int) -> Ask:
         return self._by_id[ask_id]
@@ -131,13 +123,6 @@ class Asks(Mapping[int, Ask]):
     def ended_with(self, source: RemoteSource) -> list[Ask]:
         return list(self._ended.get(source, {}).values())
 
-    def take_sample(self, source: RemoteSource) -> list[Ask]:
-        """The open asks whose turn it is to be named in a heartbeat."""
-        sample = list(islice(self._turns.get(source, {}).values(), wire.MAX_SAMPLE))
-        for ask in sample:
-            self._turns[source].move_to_end(ask.id)
-        return sample
-
     def count_open(self, source: RemoteSource) -> int:
         return len(self._open.get(source, ()))
 
@@ -150,12 +135,10 @@ class Asks(Mapping[int, Ask]):
 
     def enter(self, ask: Ask) -> None:
         self._by_id[ask.id] = self._open.setdefault(ask.source, {})[ask.id] = ask
-        self._turns.setdefault(ask.source, OrderedDict())[ask.id] = ask
 
     def end(self, ask: Ask, *, keep_hold: bool, evictable: bool) -> None:
         ask.end(keep_hold=keep_hold, evictable=evictable)
         take_out(self._open, ask)
-        take_out(self._turns, ask)
         self._ended.setdefault(ask.source, {})[ask.id] = ask
 
     def drop(self, ask: Ask) -> None:
@@ -163,8 +146,8 @@ class Asks(Mapping[int, Ask]):
         take_out(self._ended, ask)
 
 
-def take_out(by_source: dict[RemoteSource, _Table], ask: Ask) -> None:
+def take_out(by_source: dict[RemoteSource, dict[int, Ask]], ask: Ask) -> None:
     """Take an ask out of a table, if it is in it. No source stays there without an ask."""
-    asks = by_source.get(ask.source)
-    if asks and asks.pop(ask.id, None) and not asks:
+    asks = by_source.get(ask.source, {})
+    if asks.pop(ask.id, None) and not asks:
         del by_source[ask.source]

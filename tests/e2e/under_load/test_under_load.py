@@ -47,8 +47,9 @@ def test_a_long_step_on_the_prefiller_with_both_legs_sent_at_once(site):
         (paused, "strict", "lenient", DEFAULTS.kv_lease_duration - 10),
         (paused, "lenient", "strict", DEFAULTS.kv_lease_duration - 10),
         (long_step, "strict", "lenient", DEFAULTS.kv_lease_duration + 10),
+        (long_step, "lenient", "strict", DEFAULTS.kv_lease_duration + 10),
     ],
-    ids=["paused under fail", "paused under recompute", "hung under fail"],
+    ids=["paused under fail", "paused under recompute", "hung under fail", "hung under recompute"],
 )
 def test_a_sick_decoder_starves_no_other_and_loses_no_request(site, sickness, sick, healthy, limit_s):
     sick, healthy = getattr(site, sick), getattr(site, healthy)
