@@ -23,7 +23,7 @@ MAX_RANKS = 256
 MAX_PEERS = 512  # In each direction.
 MAX_ASKS = 8192  # Open at once between two engines.
 MAX_CLAIMS = 4096  # Unanswered at once between two engines.
-MAX_SAMPLE = 64  # Of the asks, and of the leases, that one heartbeat compares.
+MAX_SAMPLE = 64  # Asks without blocks that one heartbeat names.
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -113,8 +113,8 @@ class Renew(Message, frozen=True, tag="renew"):
     """Keeps the session and these asks' leases alive. Each is answered with its status."""
 
     asks: Annotated[tuple[Count, ...], Meta(max_length=MAX_ASKS)]
-    # It renews all of the session's leases. The asks are named in turn, only to make up for lost messages.
-    is_sample: bool = False
+    # If given, all the session's leases are renewed, and `asks` is a sample that makes up for lost messages.
+    open_asks: Count | None = None
 
 
 class Claim(Message, frozen=True, tag="claim"):
@@ -175,7 +175,7 @@ class UnknownSession(Message, frozen=True, tag="stranger"):
 
 
 class Alive(Message, frozen=True, tag="alive"):
-    step_s: Amount = 0.0  # As in a `Status`, for the asks that get none.
+    step_s: Amount = 0.0  # As in a `Status`, which not every ask gets.
 
 
 class InquiryReply(Message, frozen=True, tag="profile"):

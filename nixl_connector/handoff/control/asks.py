@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 
 from nixl_connector.handoff import commands, wire
 from nixl_connector.handoff.control.grants import Load, PartTransfer
@@ -58,6 +59,11 @@ class Ask:
         return self.status if self.status is not None and self.status.stage is wire.Stage.ADMITTED else None
 
     @property
+    def only_waits(self) -> bool:
+        """Whether it is renewed with its session, and has no deadline but the session's."""
+        return self.phase is AskPhase.LEASED and self.load is None and self.source.takes_samples
+
+    @property
     def silent_since(self) -> float:
         """From when `kv_load_timeout` runs: the source's last answer, or the last progress that it owed."""
         load, status = self.load, self.status
@@ -86,6 +92,8 @@ class Ask:
         self.status = status
 
     def start_load(self, command: commands.LoadBlocks, now: float) -> None:
+        if self.only_waits:  # Whatever the source has said since stood for this ask too.
+            self.heard_at = self.source.heard_at
         self.load = Load(command, started_at=now, progress_at=now)
 
     def add_receipt(self, transfer: PartTransfer, receipt: wire.Receipt) -> None:
@@ -103,6 +111,9 @@ class Asks(Mapping[int, Ask]):
         self._by_id: dict[int, Ask] = {}
         self._open: dict[RemoteSource, dict[int, Ask]] = {}
         self._ended: dict[RemoteSource, dict[int, Ask]] = {}
+        # Each open one is also in one of these.
+        self._loading: dict[RemoteSource, dict[int, Ask]] = {}
+        self._turns: dict[RemoteSource, dict[int, Ask]] = {}  # Longest unsampled first.
 
     def __getitem__(self, ask_id: int) -> Ask:
         return self._by_id[ask_id]
@@ -123,6 +134,17 @@ class Asks(Mapping[int, Ask]):
     def ended_with(self, source: RemoteSource) -> list[Ask]:
         return list(self._ended.get(source, {}).values())
 
+    def loading_from(self, source: RemoteSource) -> list[Ask]:
+        return list(self._loading.get(source, {}).values())
+
+    def take_sample(self, source: RemoteSource) -> list[Ask]:
+        """The asks for a heartbeat to name: all that have blocks, and those others whose turn it is."""
+        turns = self._turns.get(source, {})
+        sample = list(islice(turns.values(), wire.MAX_SAMPLE))
+        for ask in sample:
+            turns[ask.id] = turns.pop(ask.id)
+        return self.loading_from(source) + sample
+
     def count_open(self, source: RemoteSource) -> int:
         return len(self._open.get(source, ()))
 
@@ -135,10 +157,17 @@ class Asks(Mapping[int, Ask]):
 
     def enter(self, ask: Ask) -> None:
         self._by_id[ask.id] = self._open.setdefault(ask.source, {})[ask.id] = ask
+        self._turns.setdefault(ask.source, {})[ask.id] = ask
+
+    def start_load(self, ask: Ask, command: commands.LoadBlocks, now: float) -> None:
+        ask.start_load(command, now)
+        take_out(self._turns, ask)
+        self._loading.setdefault(ask.source, {})[ask.id] = ask
 
     def end(self, ask: Ask, *, keep_hold: bool, evictable: bool) -> None:
         ask.end(keep_hold=keep_hold, evictable=evictable)
-        take_out(self._open, ask)
+        for table in (self._open, self._loading, self._turns):
+            take_out(table, ask)
         self._ended.setdefault(ask.source, {})[ask.id] = ask
 
     def drop(self, ask: Ask) -> None:

@@ -185,10 +185,10 @@ class RemoteSources:
         source.call_again_at(now + self._renewal_s(welcome))
         self._context.order_all(orders.ConnectSource(source.session, welcome.info))
 
-    def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float) -> None:
+    def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float, *, of: int) -> None:
         assert source.welcome is not None
         source.call_again_at(now + self._renewal_s(source.welcome))
-        self.tell(source, wire.Renew(source.session, asks, source.takes_samples))
+        self.tell(source, wire.Renew(source.session, asks, of if source.takes_samples else None))
 
     def forget(self, source: RemoteSource) -> None:
         del self._by_session[source.session]

@@ -1,6 +1,5 @@
 """What a source knows of the targets that have paired with it."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -43,7 +42,7 @@ class RemoteTarget:
     heard_at: float
     phase: TargetPhase = TargetPhase.PAIRING
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
-    leases: OrderedDict[int, int] = field(default_factory=OrderedDict)  # By ask, longest unsampled first.
+    leases: dict[int, int] = field(default_factory=dict)  # By ask.
     renewed_at: float | None = None  # When it last renewed all its leases, unless that has run out.
     writes: int = 0  # The sum over its leases.
     quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
@@ -66,9 +65,6 @@ class RemoteTarget:
 
     def remove_lease(self, ask: int) -> None:
         del self.leases[ask]
-
-    def note_sampled(self, ask: int) -> None:
-        self.leases.move_to_end(ask)
 
     def renew(self, now: float) -> None:
         self.renewed_at = now

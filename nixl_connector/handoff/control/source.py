@@ -180,21 +180,17 @@ class Source:
             self._fail(lease, Reason.MISMATCH, now)
 
     def _renew(self, target: RemoteTarget, renew: wire.Renew, now: float) -> None:
-        for ask in renew.asks:
+        asks = renew.asks
+        if renew.open_asks is not None:
+            target.renew(now)
+            if len(target.leases) > renew.open_asks:  # A `Close` was lost. A status brings another.
+                asks = tuple(dict.fromkeys((*asks, *target.leases)))
+        for ask in asks:
             if (lease := self._lease(target, ask)) is not None:
                 lease.renew(now)
-                target.note_sampled(ask)
                 self._answer(lease, now)
             else:
                 self.targets.tell(target, wire.Miss(target.session, ask, Reason.UNKNOWN))
-        if renew.is_sample:
-            target.renew(now)
-            # A lease whose `Close` was lost is never named. Its status makes the target close it again.
-            named = set(renew.asks)
-            for ask in list(itertools.islice(target.leases, wire.MAX_SAMPLE)):
-                if ask not in named and (lease := self._lease(target, ask)) is not None:
-                    target.note_sampled(ask)
-                    self._answer(lease, now)
         self.targets.tell(target, wire.Alive(target.session, self._context.pulse.step_s(now)))
 
     def _claim(self, target: RemoteTarget, claim: wire.Claim, now: float) -> None:

@@ -92,7 +92,7 @@ class Target:
 
     def load_blocks(self, command: commands.LoadBlocks, now: float) -> None:
         if (ask := self._unended(command.ask)) is not None:
-            ask.start_load(command, now)
+            self.asks.start_load(ask, command, now)
             self.timers.start(ask.id, now + ANSWER_S)
             self._advance(ask, now)
 
@@ -132,9 +132,7 @@ class Target:
             case wire.UnknownSession() if source.welcome is not None:
                 self._unknown_session(source, message, now)
             case wire.Alive() if message.step_s >= self._context.settings.kv_load_timeout:
-                for waiting in self.asks.open_with(source):
-                    if waiting.status is not None and not waiting.status.is_complete:
-                        self._miss_behind_step(waiting, message.step_s, now)
+                self._ask_after_unfinished(source, now)
             case wire.Status() | wire.Miss() | wire.Written() | wire.Closed() if source.welcome is not None:
                 if (ask := self.asks.get(message.ask)) is not None and ask.source is source:
                     self._answer(ask, message, now)
@@ -158,6 +156,12 @@ class Target:
             self.announce(ask, now)
         for ask in cancelled:  # Closing it frees the source's hold.
             self.close(ask, now)
+
+    def _ask_after_unfinished(self, source: RemoteSource, now: float) -> None:
+        """The source is stuck in a step. Each ask's own status will tell whether that has cost it its KV."""
+        asks = self.asks.open_with(source)
+        if unfinished := [ask for ask in asks if ask.status is not None and not ask.status.is_complete]:
+            self.renew(source, unfinished, now)
 
     def _refused(self, source: RemoteSource, reason: Reason, detail: str, now: float) -> None:
         source.refuse(reason, detail)
@@ -213,9 +217,8 @@ class Target:
         if ask.status is not None and status.lease != ask.status.lease:
             self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.UNKNOWN)
             return
-        step_s = status.step_s or 0
-        if not status.is_complete and step_s >= self._context.settings.kv_load_timeout:
-            self._miss_behind_step(ask, step_s, now)
+        if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
+            self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
             return
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
@@ -226,9 +229,6 @@ class Target:
                 commands.KVAvailable(ask.id, status.tokens, status.weights, status.hit_tokens)
             )
         self._advance(ask, now)
-
-    def _miss_behind_step(self, ask: Ask, step_s: float, now: float) -> None:
-        self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {step_s:.0f} s")
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
         """The source has vouched for a part. One that has a slot must still be scattered or checked."""
@@ -273,6 +273,10 @@ class Target:
     def announce(self, ask: Ask, now: float) -> None:
         ask.note_sent(now)
         self.sources.tell(ask.source, ask.announce)
+
+    def renew(self, source: RemoteSource, asks: list[Ask], now: float) -> None:
+        leased = tuple(ask.id for ask in asks if ask.phase is AskPhase.LEASED)
+        self.sources.renew(source, leased, now, of=self.asks.count_open(source))
 
     def _advance(self, ask: Ask, now: float) -> None:
         """Claim whatever the source has ready, and end the ask if everything has landed."""

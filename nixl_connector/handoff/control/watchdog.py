@@ -62,6 +62,9 @@ class Watchdog:
                 self._target.miss(ask, now, source.timeout_reason, "it is silent")
             for ask in self._asks.ended_with(source) if source.welcome is None else ():
                 self._target.drop(ask)  # It was cancelled, and waited only to be closed.
+        elif source.phase is SourcePhase.RETIRED:  # Only an exception in retiring it can have left any.
+            for ask in self._asks.open_with(source):
+                self._target.miss(ask, now, Reason.PEER_LOST)
 
     def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
         """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
@@ -71,13 +74,14 @@ class Watchdog:
                 self._target.close(ask, now)
                 self._target.reclaim_if_dead(ask, now)
             return
+        if ask.only_waits:
+            self._timers.cancel(ask.id)
+            return
         if now >= ask.silent_since + timeout_s and source not in shared:
             shared.add(source)
-            share_progress(other.load for other in self._asks.open_with(source) if other.load is not None)
+            share_progress(other.load for other in self._asks.loading_from(source) if other.load is not None)
         if now >= ask.silent_since + timeout_s:
             self._time_out(ask, now)
-        elif ask.phase is AskPhase.LEASED and ask.load is None and source.takes_samples:
-            self._timers.cancel(ask.id)  # Until it has blocks, its deadline is its source's.
         elif ask.phase is AskPhase.LEASED:
             self._timers.start(ask.id, ask.silent_since + timeout_s)
         elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
@@ -100,7 +104,7 @@ class Watchdog:
             self._sources.greet(source, now, has_asks=self._asks.count_open(source) > 0)
         elif now >= source.call_at and source.phase is SourcePhase.OPEN:
             asks = self._asks.take_sample(source) if source.takes_samples else self._asks.open_with(source)
-            self._sources.renew(source, tuple(ask.id for ask in asks if ask.phase is AskPhase.LEASED), now)
+            self._target.renew(source, asks, now)
 
     def _review(self, source: RemoteSource, now: float) -> None:
         """Forget a source that is of no more use."""

@@ -63,24 +63,61 @@ def test_a_waiting_queue_keeps_its_leases_at_a_cost_that_does_not_grow():
     assert cost(4000) < 1.1 * cost(LONG)
 
 
-def test_each_lost_message_is_made_up_for_within_one_turn_of_the_queue():
-    queue = Queue(LONG, lose=lambda message: True)
-    queue.target.command(commands.CancelAsk(LONG))
-    queue.source.command(commands.RevokeHold(f"h{LONG - 1}", Reason.ABORTED))
-    queue.source.command(commands.SaveBlocks(f"h{LONG - 2}", 1, 16, (), ""))
+def lose_the_messages_of(queue, probe, command):
+    queue.lose = lambda message: True
+    probe.command(command)
     queue.deliver()
-    queue.target.output.clear()
-
     queue.lose = lambda message: False
-    queue.run(29)
-    assert queue.leased == set(range(1, LONG - 1))
-    assert queue.endings() == {LONG - 1: Reason.UNKNOWN}
-    assert [news.ask for news in queue.target.take(commands.KVAvailable)] == [LONG - 2]
+
+
+def test_the_next_heartbeat_makes_up_for_a_lost_close():
+    queue = Queue(LONG)
+    lose_the_messages_of(queue, queue.target, commands.CancelAsk(LONG))
+    assert LONG in queue.leased
+    queue.run(6)
+    assert queue.leased == set(range(1, LONG))
+
+
+@pytest.mark.parametrize(("has_blocks", "by_s"), [(True, 6), (False, 26)])
+def test_a_lost_miss_is_made_up_for_in_its_turn_or_at_once_for_a_load(has_blocks, by_s):
+    queue = Queue(LONG)
+    if has_blocks:
+        queue.source.command(commands.SaveBlocks(f"h{LONG}", 1, 16, (), ""))
+        queue.deliver()
+        queue.target.load(LONG)
+    lose_the_messages_of(queue, queue.source, commands.RevokeHold(f"h{LONG}", Reason.ABORTED))
+    assert queue.endings() == {}
+    queue.run(by_s)
+    assert queue.endings() == {LONG: Reason.UNKNOWN}
+
+
+def test_a_load_does_not_time_out_for_having_gone_unnamed_in_the_queue():
+    queue = Queue(4000)
+    queue.source.command(commands.SaveBlocks("h4000", 1, 0, (), ""))
+    queue.source.report(orders.FencesPassed((1,)))
+    queue.run(101)
+    queue.target.load(4000)
+    queue.run(110)
+    assert queue.endings() == {}
+
+
+def test_a_late_word_of_a_long_step_ends_no_ask():
+    queue = Queue(LONG)
+    queue.target.hear(wire.Alive(queue.target.session, step_s=31))
+    queue.run(10)
+    assert queue.endings() == {}
+
+
+def test_asks_that_an_exception_left_with_a_lost_source_still_end():
+    queue = Queue(10)
+    queue.target.controller.as_target.sources.get(queue.target.session).retire()
+    queue.run(4)
+    assert queue.endings() == dict.fromkeys(range(1, 11), Reason.PEER_LOST)
 
 
 def test_both_sides_give_up_the_whole_queue_when_heartbeats_stop():
     queue = Queue(LONG)
-    queue.run(63)  # The last heartbeat is at 61.
+    queue.run(62)  # The last heartbeat is at 61.
     queue.lose = lambda message: True
     queue.run(90)
     assert (len(queue.leased), queue.endings()) == (LONG, {})
@@ -97,7 +134,7 @@ def test_one_heartbeat_tells_the_whole_queue_of_a_stuck_source():
     assert queue.endings() == dict.fromkeys(range(1, LONG + 1), Reason.TIMEOUT)
 
 
-@pytest.mark.parametrize(("takes_samples", "named"), [(True, wire.MAX_SAMPLE), (False, LONG)])
+@pytest.mark.parametrize(("takes_samples", "named"), [(True, (wire.MAX_SAMPLE, LONG)), (False, (LONG, None))])
 def test_a_source_of_an_earlier_release_is_told_every_ask(takes_samples, named):
     target = TargetDriver(takes_samples=takes_samples)
     for ask in range(1, LONG):
@@ -105,6 +142,4 @@ def test_a_source_of_an_earlier_release_is_told_every_ask(takes_samples, named):
     for ask in range(LONG):
         target.status(ask)
     target.tick(5)
-    assert [(len(renew.asks), renew.is_sample) for renew in target.take(wire.Renew)] == [
-        (named, takes_samples)
-    ]
+    assert [(len(renew.asks), renew.open_asks) for renew in target.take(wire.Renew)] == [named]
