@@ -46,6 +46,10 @@ class Member:
         process = psutil.Process(self.process.pid)
         return Usage(round(process.memory_info().rss / MIB, 1), process.num_threads(), process.num_fds())
 
+    def sockets(self):
+        connections = psutil.Process(self.process.pid).net_connections()
+        return sorted((*socket.laddr, *socket.raddr, socket.status) for socket in connections if socket.raddr)
+
 
 @dataclass
 class Report:
@@ -222,7 +226,7 @@ class Soak:
             if self._counts[name]:
                 self.report.problems.append(f"{self._counts[name]} {name}")
         first, *_, last = self.report.usage
-        for name, before, after in zip("PD", first[1:], last[1:], strict=True):
+        for name, member, before, after in zip("PD", (self.p, self.d), first[1:], last[1:], strict=True):
             grew = after.rss_mib > before.rss_mib + MAX_GROWTH_MIB
             if grew or after.threads > before.threads or after.descriptors > before.descriptors:
-                self.report.problems.append(f"{name} grew from {before} to {after}")
+                self.report.problems.append(f"{name} grew from {before} to {after}, with {member.sockets()}")
