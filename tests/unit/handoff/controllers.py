@@ -1,5 +1,6 @@
 """A real controller whose peer, workers and scheduler are played by the test."""
 
+import gc
 import sys
 from dataclasses import replace
 
@@ -37,11 +38,13 @@ def lines_run(work):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # Or the finalizers of other tests' garbage would count.
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
 
 
