@@ -211,10 +211,15 @@ class Source:
             self._context.io.order(target.lanes[claim.lane].source_rank, orders.WritePart(claim, blocks))
 
     def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
-        if (lease := self._lease(target, close.ask)) is not None:
-            self._end(lease, now, close=close)
-        else:
+        if (lease := self._lease(target, close.ask)) is None:
             self.targets.tell(target, wire.Closed(target.session, close.ask))
+            return
+        gives_up_waiting = lease.phase is LeasePhase.AWAITING and not close.keep
+        self._end(lease, now, close=close)
+        # It may have passed over its own hold for being of other weights, and no other ask will come for it.
+        named = self.holds.named(lease.announce.names) if gives_up_waiting else []
+        if (left := next((hold for hold in named if hold.is_unleased), None)) is not None:
+            self._release(left, Reason.UNKNOWN)
 
     # The workers' reports, and time.
 

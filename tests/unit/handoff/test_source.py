@@ -188,3 +188,12 @@ def test_only_a_greeting_that_asks_for_it_is_answered_ahead_of_the_welcome(wants
     source = SourceDriver()
     source.hear(wire.Hello("t", wire.VERSIONS, info("c"), wants_alive=wants_alive))
     assert len(source.take(wire.Alive)) == answers
+
+
+@pytest.mark.parametrize(("keep", "released"), [(False, ["h"]), (True, [])])
+def test_an_early_ask_that_ends_while_it_hopes_for_its_own_weights_leaves_no_hold(keep, released):
+    source = SourceDriver()
+    source.hear(wire.Announce("s", 0, name_of(PROMPT), 128, "", "newer"))
+    assert source.take(wire.Status)[-1].stage is wire.Stage.AWAITED
+    source.hear(wire.Close("s", 0, keep))
+    assert [event.hold for event in source.take(commands.HoldReleased)] == released
