@@ -55,8 +55,10 @@ def class_of(name):
 
 
 def assert_refused(message, **options):
+    before = set(threading.enumerate())
     with pytest.raises(SetupError, match=rf"{message}.* This is vLLM 0\..* or a newer nixl-connector"):
         harness("kv_both", **options).close()
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("nixl-")]
 
 
 def speed_patches(engine):
@@ -296,9 +298,7 @@ def test_every_weight_call_of_vllms_worker_and_core_is_known(start, worker_class
 
 def test_a_worker_without_a_call_that_we_listen_for_stops_start_up(monkeypatch, worker_class):
     rename(monkeypatch, worker_class, "finish_weight_update", "commit")
-    before = set(threading.enumerate())
     assert_refused("worker has no finish_weight_update")
-    assert "nixl-control" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 @pytest.mark.parametrize("owner", ["worker", "core"])

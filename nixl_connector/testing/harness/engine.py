@@ -8,6 +8,7 @@ import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -80,11 +81,20 @@ class Harness:
             mock.patch.dict(os.environ, side_channel),
             shared_process,
             tempfile.TemporaryDirectory() as folder,
+            ExitStack() as on_failure,
         ):
+
+            def start_executor(config: Any) -> HarnessExecutor:
+                executor = HarnessExecutor(config, options, self.controls)
+                # A served engine that fails to start exits. Here its workers' threads would run on.
+                on_failure.callback(executor.shutdown)
+                return executor
+
             self.config = build_config(options, HarnessExecutor, Path(folder))
             self.core = (WakeableCore if options.wakeable else core.EngineCore)(
-                self.config, lambda config: HarnessExecutor(config, options, self.controls), True
+                self.config, start_executor, True
             )
+            on_failure.pop_all()
         self.scheduler = self.core.scheduler
         self.connector = self.scheduler.get_kv_connector()
         self.workers: list[Worker] = self.core.model_executor.workers
