@@ -23,6 +23,7 @@ COMMANDS = {
     "doctor": ("doctor.command", "find out why a link is slow or broken"),
     "conformance": ("conformance.command", "check every cache shape byte for byte over real NIXL"),
     "bench": ("bench.command", "measure this connector beside the ones built into vLLM"),
+    "speedtest": ("speedtest.command", "time a hand-off beside plain NIXL writes, with no vLLM"),
 }
 
 EXAMPLES = """\

@@ -1,4 +1,4 @@
-"""Starts and finds the `--listen` processes of `conformance` and `bench`."""
+"""Starts and finds the `--listen` processes of `conformance`, `bench` and `speedtest`."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.errors import CommandError
-from nixl_connector.tools.channel import Channel, NoAnswer
+from nixl_connector.tools.channel import Channel, NoAnswer, trust_for
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.process import POLL_S, Server
 from nixl_connector.tools.rpc import CALL_TIMEOUT_S, Remote, RemoteError
@@ -87,3 +87,16 @@ def local_listener(
                     clean_up.pop_all()  # The error sends its reader to the log.
                 raise
             yield address, trust
+
+
+@contextmanager
+def sending_host(command: str, peer: Address | None, device: str) -> Iterator[tuple[Remote, Trust]]:
+    """Connect to the listener of `command` at `peer`, or without one to a listener started on this host."""
+    with ExitStack() as stack:
+        if peer is not None:
+            trust = trust_for(peer)
+        else:
+            if device == "cpu":  # UCX would open its unguarded ports on every interface.
+                os.environ.setdefault("UCX_NET_DEVICES", "lo")
+            peer, trust = stack.enter_context(local_listener("the sending process", command, device))
+        yield connect(stack.enter_context(Channel(trust)), peer, command), trust

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,6 +23,18 @@ class Stretch:
     seed: int
     tables: Tables
     tokens: Sequence[range]  # By group. A recurrent state is the one at the end of its range.
+
+
+class AnyCache(Protocol):
+    """What an engine needs of a worker's cache."""
+
+    regions: list[torch.Tensor]
+
+    def write(self, stretch: Stretch) -> None: ...
+    def count_wrong(self, stretch: Stretch) -> int: ...
+    def take(self, stretch: Stretch) -> tuple[int, int]: ...
+    def wipe(self, blocks: Sequence[int]) -> int: ...
+    def wipe_all(self) -> int: ...
 
 
 class Cache:

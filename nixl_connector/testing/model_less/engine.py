@@ -16,9 +16,9 @@ from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import NO_HOLD, Ticket, write_ticket
-from nixl_connector.layout.geometry import Group, Kind
+from nixl_connector.layout.geometry import Group, Kind, RankGeometry
 from nixl_connector.metrics import Metric, MetricType, Stats
-from nixl_connector.testing.model_less.cache import Cache, Stretch
+from nixl_connector.testing.model_less.cache import AnyCache, Cache, Stretch
 from nixl_connector.testing.model_less.records import Params, Request, Result, Spec, State
 from nixl_connector.testing.pool import Pool
 from nixl_connector.transport.control.address import SideChannelConfig
@@ -58,11 +58,12 @@ class ModelLessEngine:
         on_news: Callable[[], None],
         device: str = "cpu",
         bind_host: str = "127.0.0.1",
+        make_cache: Callable[[RankGeometry, torch.device, int], AnyCache] = Cache,
     ) -> None:
         settings, self._groups = read_settings(spec.config), spec.ranks[0].groups
         poison = TARGET_POISON if spec.receives else SOURCE_POISON
         self._caches = [
-            Cache(geometry, _place(device, ~rank if spec.receives else rank), poison)
+            make_cache(geometry, place(device, rank, receives=spec.receives), poison)
             for rank, geometry in enumerate(spec.ranks)
         ]
         with ExitStack() as started:
@@ -82,6 +83,7 @@ class ModelLessEngine:
             started.callback(self.control_thread.stop)
             self.stop = started.pop_all().close
         blocks = list(range(NULL_BLOCK + 1, spec.ranks[0].num_blocks))
+        self._scattered = spec.scattered
         if spec.scattered:
             random.Random(len(blocks)).shuffle(blocks)
         self._pool = Pool(blocks, on_free=self._wipe)
@@ -223,7 +225,9 @@ class ModelLessEngine:
     def _allocate(self, tokens: int) -> Tables | None:
         if sum(lengths := self._table_lengths(tokens)) > len(self._pool.free):
             return None
-        return [[self._pool.allocate() for _ in range(length)] for length in lengths]
+        tables = [[self._pool.allocate() for _ in range(length)] for length in lengths]
+        # A hold gives its blocks back last first, and blocks that descend are not one run.
+        return tables if self._scattered else [sorted(table) for table in tables]
 
     def _wipe(self, blocks: Sequence[int]) -> int:
         return sum(cache.wipe(blocks) for cache in self._caches)
@@ -259,6 +263,8 @@ def _block_end(group: Group, tokens: int) -> int:
     return tokens + -tokens % group.block_tokens
 
 
-def _place(device: str, rank: int) -> torch.device:
+def place(device: str, rank: int, *, receives: bool) -> torch.device:
     """Pick a rank's device. Targets count from the last GPU down, so that KV crosses between GPUs."""
-    return torch.device("cuda", rank % torch.cuda.device_count()) if device == "cuda" else torch.device("cpu")
+    if device != "cuda":
+        return torch.device("cpu")
+    return torch.device("cuda", (~rank if receives else rank) % torch.cuda.device_count())
