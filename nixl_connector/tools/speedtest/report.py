@@ -36,9 +36,11 @@ CPU_HEADING = f"{'CPU time of our threads':<40} {'agent, ms a GiB':>19} {'contro
 
 
 def setting_lines(setting: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
-    for side, facts in setting.items():
-        yield f"{side.capitalize()}:"
-        yield from (printable(f"  {name:<36} {value}") for name, value in facts.items())
+    yield "Setting:"
+    for name in setting["source"] | setting["target"]:
+        source, target = (setting[side].get(name, "(unset)") for side in ("source", "target"))
+        value = source if source == target else f"{source} at the source, {target} at the target"
+        yield printable(f"  {name:<36} {value}")
 
 
 def constant_lines(constants: Mapping[str, float]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
@@ -19,17 +19,15 @@ from nixl_connector.tools.speedtest.device_costs import ROW_BYTES
 from nixl_connector.tools.speedtest.pages import WORD_BYTES, Pages, wrong_pages
 from nixl_connector.tools.speedtest.results import CpuTime, Row
 from nixl_connector.tools.speedtest.side import Side
-from nixl_connector.tools.speedtest.writes import WriteTime
+from nixl_connector.tools.speedtest.writes import BUDGET_S, WriteTime
 from nixl_connector.trust import Trust
 from nixl_connector.values import MIB
 
-CELL_BUDGET_S = 5  # After this a cell starts no further run, so that a slow link does not take an hour.
 LOAD_TIMEOUT_S = 300
 RELEASE_TIMEOUT_S = 10
 POLL_S = 0.002
 PROBE_BYTES = {"cpu": 32 * MIB, "cuda": 512 * MIB}
 PROBE_DESCRIPTORS = 512  # They fit CUDA's launch queue, so posting does not wait for the link.
-PROBE_RUNS = 9
 
 
 class _HandOff(NamedTuple):
@@ -60,12 +58,12 @@ class Runner:
 
     def constants(self) -> dict[str, float]:
         """A descriptor's costs are what a write of many takes beyond a write of the same bytes in one."""
-        tiny = self._probe(Pages(1, 1, WORD_BYTES, [0]))
+        tiny = self._probe(Pages(1, 1, WORD_BYTES, [0]), repeats=101)
         apart = Pages(1, 2 * PROBE_DESCRIPTORS, ROW_BYTES, list(range(0, 2 * PROBE_DESCRIPTORS, 2)))
-        many, one = self._probe(apart), self._probe(apart.packed())
+        many, one = self._probe(apart, repeats=21), self._probe(apart.packed(), repeats=21)
         large = Pages(self._probe_bytes // (8 * MIB), 8, MIB, list(range(8)))
         return {
-            "link_bytes_per_s": large.nbytes / self._probe(large).total_s,
+            "link_bytes_per_s": large.nbytes / self._probe(large, repeats=5).total_s,
             "write_latency_s": tiny.total_s,
             "write_post_s": tiny.post_s,
             "descriptor_post_s": (many.post_s - one.post_s) / (many.descriptors - one.descriptors),
@@ -83,7 +81,7 @@ class Runner:
         self._hand_off(engine, cell)  # It pairs the engines, and measures their link.
         before = engine.state().metric(Metric.RECEIVED)
         ours, raw, per_block = [], [], []
-        deadline = time.monotonic() + CELL_BUDGET_S
+        deadline = time.monotonic() + BUDGET_S
         for _ in range(runs):
             ours.append(hand_off := self._hand_off(engine, cell))
             raw.append(self._write(hand_off.target.packed(), hand_off.target.packed()))
@@ -144,18 +142,13 @@ class Runner:
     def _cpu_s(self) -> list[float]:
         return [*self._remote.call("cpu_s"), *self._target.cpu_s()]
 
-    def _probe(self, pages: Pages) -> WriteTime:
+    def _probe(self, pages: Pages, repeats: int) -> WriteTime:
         self._write(pages, pages)  # The first of its kind connects, and chooses UCX's protocol.
-        deadline = time.monotonic() + CELL_BUDGET_S
-        runs = [self._write(pages, pages)]
-        while len(runs) < PROBE_RUNS and time.monotonic() < deadline:
-            runs.append(self._write(pages, pages))
-        post_s, total_s = median(run.post_s for run in runs), median(run.total_s for run in runs)
-        return WriteTime(post_s, total_s, runs[0].descriptors)
+        return self._write(pages, pages, repeats)
 
-    def _write(self, source: Pages, target: Pages) -> WriteTime:
+    def _write(self, source: Pages, target: Pages, repeats: int = 1) -> WriteTime:
         seed = next(self._seeds)
-        timed = msgspec.convert(self._remote.call("write", source, target, seed), WriteTime)
+        timed = msgspec.convert(self._remote.call("write", source, target, seed, repeats), WriteTime)
         self._check("a plain write", target, seed)
         return timed
 

@@ -93,15 +93,14 @@ class Side(Service):
     def connect(self, door: Door) -> None:
         self._plain.connect(door)
 
-    def write(self, source: Pages, target: Pages, seed: int) -> WriteTime:
+    def write(self, source: Pages, target: Pages, seed: int, repeats: int) -> WriteTime:
         fill(self.memory, source, seed)
-        return self._plain.write(source, target)
+        return self._plain.time_writes(source, target, repeats)
 
     def start_engine(self, spec: Spec) -> None:
         self.stop_engine()
         (geometry,) = spec.ranks
         self.cache = cache = PageCache(geometry, self.memory)
-        self._opened.callback(cache.regions.clear)  # Or it would keep the memory.
         self.engine = ModelLessEngine(
             spec, self._trust, self._on_news, self._device.type, self._host, lambda *_: cache
         )
@@ -110,6 +109,7 @@ class Side(Service):
         engine, self.engine = self.engine, None
         if engine is not None:
             engine.stop()
+            del self.cache  # It would keep the memory after `close`.
 
     def prefill(self, request: Request) -> tuple[Params | None, Pages]:
         assert self.engine is not None

@@ -1,6 +1,7 @@
 """Plain NIXL writes, with no connector around them."""
 
 import time
+from statistics import median
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from nixl_connector.tools.rpc import RemoteError
 from nixl_connector.tools.speedtest.pages import Pages
 from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent
 
+BUDGET_S = 5  # After this nothing is repeated any more, so that a slow link does not take an hour.
 WRITE_TIMEOUT_S = 90  # Below that of a call, so that the caller hears the cause.
 
 
@@ -44,7 +46,16 @@ class PlainAgent:
     def connect(self, door: Door) -> None:
         self._peer, self._remote = self._agent.connect(door.metadata), Memory.of([door.area])
 
-    def write(self, source: Pages, target: Pages) -> WriteTime:
+    def time_writes(self, source: Pages, target: Pages, repeats: int) -> WriteTime:
+        """Make the same write several times, back to back, and return the medians."""
+        deadline = time.monotonic() + BUDGET_S
+        runs = [self._write(source, target)]
+        while len(runs) < repeats and time.monotonic() < deadline:
+            runs.append(self._write(source, target))
+        post_s, total_s = median(run.post_s for run in runs), median(run.total_s for run in runs)
+        return WriteTime(post_s, total_s, runs[0].descriptors)
+
+    def _write(self, source: Pages, target: Pages) -> WriteTime:
         whole = source == target == source.packed()
         started_at = time.perf_counter()
         runs = (Runs.single(0, 0, source.nbytes),) * 2 if whole else _runs(source, target)
