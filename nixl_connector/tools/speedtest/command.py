@@ -85,9 +85,7 @@ def _measure_and_save(args: argparse.Namespace) -> int:
     finally:
         results.seconds = round(time.monotonic() - started_at, 1)
         _save(results, args.output)
-    _say(
-        f"Every run brought the right bytes. It took {results.seconds:.0f} s, and the results are in {args.output}."
-    )
+    _say(f"Every run brought the right bytes. The results are in {args.output}.")
     return 0
 
 

@@ -37,7 +37,7 @@ CPU_HEADING = f"{'CPU time of our threads':<40} {'agent, ms a GiB':>19} {'contro
 
 def setting_lines(setting: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
     yield "Setting:"
-    for name in setting["source"] | setting["target"]:
+    for name in {**setting["source"], **setting["target"]}:
         source, target = (setting[side].get(name, "(unset)") for side in ("source", "target"))
         value = source if source == target else f"{source} at the source, {target} at the target"
         yield printable(f"  {name:<36} {value}")

@@ -9,6 +9,7 @@ import pytest
 from nixl_connector.tools import route
 from nixl_connector.tools.conformance import command as conformance
 from nixl_connector.tools.doctor import command as doctor
+from nixl_connector.tools.speedtest import command as speedtest
 from nixl_connector.tools.up import command as up
 
 
@@ -19,6 +20,7 @@ from nixl_connector.tools.up import command as up
         (up, "deployment.md"),
         (conformance, "conformance.md"),
         (doctor, "troubleshooting.md"),
+        (speedtest, "speedtest.md"),
     ],
 )
 def test_the_table_lists_exactly_the_options(command, page):
