@@ -114,11 +114,12 @@ def _measure(args: argparse.Namespace, results: Results) -> None:
                 results.rows.append(runner.measure(cell, args.runs))
                 print(report.speed_line(results.rows[-1]), flush=True)
                 _save(results, args.output)
-        except (CommandError, SetupError) as error:
+        except (CommandError, RemoteError, SetupError) as error:
             raise CommandError(f"{stage}: {error}") from None
-        except (NoAnswer, RemoteError, TransportError) as error:
-            where = "NIXL failed" if isinstance(error, TransportError) else f"the source at {remote.address}"
-            raise CommandError(f"{stage}: {where}: {error}. `nixl-connector doctor` checks a link.") from None
+        except NoAnswer as error:
+            raise CommandError(f"{stage}: lost the source at {remote.address}: {error}") from None
+        except TransportError as error:
+            raise CommandError(f"{stage}: NIXL failed ({error}). See `nixl-connector doctor`.") from None
     _say(report.CPU_HEADING, *map(report.cpu_line, results.rows))
 
 

@@ -13,7 +13,6 @@ from contextlib import ExitStack
 import psutil
 import torch
 
-from nixl_connector.errors import SetupError
 from nixl_connector.testing.model_less.engine import ModelLessEngine, place
 from nixl_connector.testing.model_less.records import Params, Request, Spec
 from nixl_connector.tools.host import installed_version
@@ -54,9 +53,9 @@ class Side(Service):
             torch.cuda.set_device(self._device)  # On a thread without a CUDA context, UCX gives up cuda_ipc.
         free_bytes = torch.cuda.mem_get_info(self._device)[0] if is_gpu else psutil.virtual_memory().available
         if nbytes > free_bytes:
-            raise SetupError(
-                f"the cache needs {nbytes / 2**30:.1f} GiB on {self._device}, where "
-                f"{free_bytes / 2**30:.1f} are free. Lower --tokens, or leave gqa-tp1 out of --geometries."
+            raise RemoteError(
+                f"the cache needs {nbytes / 2**30:.1f} GiB, but {self._device} of {socket.gethostname()} has "
+                f"{free_bytes / 2**30:.1f} free. Lower --tokens, or leave gqa-tp1 out of --geometries."
             )
         self.memory = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
         synchronize(self._device)  # Or the zeros could land on top of the first write.
