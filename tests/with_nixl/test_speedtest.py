@@ -105,7 +105,8 @@ def test_a_fault_fails_the_run(source, plant, problem, monkeypatch, tmp_path, ca
     assert (found["passed"], found["rows"]) == (False, [])
 
 
-def test_values_differ_by_run_layer_page_and_word():
+def test_values_differ_by_run_layer_page_and_word(monkeypatch):
+    monkeypatch.setattr("nixl_connector.tools.speedtest.pages.PIECE_BYTES", 3 * 64)
     memory, pages = torch.zeros(3 * 4 * 64, dtype=torch.uint8), Pages(3, 4, 64, [2, 0, 3, 1])
     words = []
     for seed in (1, 2):

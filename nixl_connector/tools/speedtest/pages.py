@@ -12,6 +12,7 @@ from nixl_connector.testing.model_less.cache import Stretch
 from nixl_connector.testing.tags import Words, mix
 
 WORD_BYTES = 8
+PIECE_BYTES = 8 * 2**20  # It bounds the temporaries. On a host, larger ones are paged in afresh each time.
 Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -38,7 +39,7 @@ class Pages(Struct, frozen=True):
 
 def fill(memory: torch.Tensor, pages: Pages, seed: int) -> None:
     """Returns once the device has done it, so that none of it falls into a timing."""
-    for layer, index, values in _layers(memory, pages, seed):
+    for layer, index, values in _pieces(memory, pages, seed):
         layer.index_copy_(0, index, values)
     synchronize(memory.device)
 
@@ -47,7 +48,7 @@ def wrong_pages(memory: torch.Tensor, pages: Pages, seed: int) -> int:
     """Count the pages in which any byte is not what `fill` gives that layer and position."""
     return sum(
         int((layer.index_select(0, index) != values).any(dim=1).sum())
-        for layer, index, values in _layers(memory, pages, seed)
+        for layer, index, values in _pieces(memory, pages, seed)
     )
 
 
@@ -93,10 +94,10 @@ class PageCache:
         return 0
 
 
-def _layers(
+def _pieces(
     memory: torch.Tensor, pages: Pages, seed: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """(layer, index, values) for each layer, where `layer[index]` should equal `values`.
+    """(layer, index, values) for each piece, where `layer[index]` should equal `values`.
 
     A word is the hash of its page's seed, layer and position, XOR that of its place in the page.
     """
@@ -107,8 +108,11 @@ def _layers(
     of_pages = _upload(mix(of_layers[:, None] + _count(len(pages.blocks))), memory.device)
     of_places = _upload(mix(_count(words)), memory.device)
     index = _upload(np.array(pages.blocks, np.int64), memory.device)
+    step = max(1, PIECE_BYTES // pages.page_bytes)
     for layer in range(pages.layers):
-        yield layers[layer], index, of_pages[layer].view(-1, 1) ^ of_places
+        for first in range(0, len(pages.blocks), step):
+            piece = slice(first, first + step)
+            yield layers[layer], index[piece], of_pages[layer, piece].view(-1, 1) ^ of_places
 
 
 def _count(length: int) -> Words:
