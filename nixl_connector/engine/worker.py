@@ -72,9 +72,7 @@ class NixlConnectorWorker:
         for recv in step.recvs:
             for group, block in recv.zero:
                 self._agent.zero(group, block)
-        if idle := [recv.fence for recv in step.recvs if recv.idle]:
-            self._agent.fence(idle, waits=False)
-        fences = [recv.fence for recv in step.recvs if not recv.idle]
+        fences = [recv.fence for recv in step.recvs]
         if fences := fences + [save.fence for save in step.saves if save.cached]:
             self._agent.fence(fences)
         self._after_forward += [save.fence for save in step.saves if not save.cached]

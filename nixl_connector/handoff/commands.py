@@ -120,7 +120,7 @@ class LoadBlocks(Struct, frozen=True):
     """Fill these block tables with tokens [start, end) once the workers pass `fence`."""
 
     ask: int
-    fence: int
+    fence: int | None  # None: no work that is queued on them can touch the blocks.
     start: int
     end: int
     tables: Tables
@@ -176,7 +176,7 @@ class AskOutcome(Enum):
 
 
 class AskEnded(Struct, frozen=True):
-    """Exactly one for each ask. The source may write the `quarantined` blocks until `QuarantineEnded`."""
+    """Exactly one for each ask. The source may write the `quarantined` blocks until `QuarantineShrunk`."""
 
     ask: int
     outcome: AskOutcome
@@ -186,11 +186,12 @@ class AskEnded(Struct, frozen=True):
     to_accept: str | None = None  # The request, if it is to ask again. It counts as arrived until `Accepted`.
 
 
-class QuarantineEnded(Struct, frozen=True):
+class QuarantineShrunk(Struct, frozen=True):
     ask: int
+    blocks: tuple[int, ...] = ()  # Those that stay in it.
 
 
-Event = HoldReleased | KVAvailable | AskEnded | QuarantineEnded
+Event = HoldReleased | KVAvailable | AskEnded | QuarantineShrunk
 
 
 class Writes(NamedTuple):

@@ -3,15 +3,28 @@
 Unlike the messages between engines, each arrives exactly once and in order.
 """
 
+from enum import Enum, auto
+
 from msgspec import Struct
 
-from nixl_connector.handoff.wire import Claim, EngineInfo, LinkCost, Receipt
+from nixl_connector.config import TransferPath
+from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff.notifications import Claim, Landed
+from nixl_connector.handoff.wire import EngineInfo, LinkCost, Receipt
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import Part
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
     pass
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """What a grant covers of one lane. A worker's spans of a grant are its *share*."""
+
+    lane: int
+    part: Part
+    blocks: tuple[int, ...]  # In this engine's cache.
 
 
 # Orders, from the control thread.
@@ -35,17 +48,24 @@ class ConnectTarget(_Message, frozen=True):
 class ConnectSource(_Message, frozen=True):
     session: str
     info: EngineInfo
+    cost: LinkCost
+    verify: bool
+    is_relayed: bool = False  # Claims go out as `Claimed`, and their answers come as `LandPart`.
 
 
 class Disconnect(_Message, frozen=True):
     session: str
 
 
-class WritePart(_Message, frozen=True):
-    """Write a claimed part from these blocks. Answered with one `WriteFinished` when nothing more is sent."""
+class WriteShare(_Message, frozen=True):
+    """Write what the target's workers claim of these spans. Answered with one `ShareWritten`."""
 
-    claim: Claim
-    blocks: tuple[int, ...]
+    session: str
+    ask: int
+    lease: int
+    grant: int
+    spans: tuple[Span, ...]
+    relayed: Claim | None = None  # The only claim, if it came by way of the control threads.
 
 
 class CancelWrites(_Message, frozen=True):
@@ -55,18 +75,32 @@ class CancelWrites(_Message, frozen=True):
     lease: int
 
 
-class CommitPart(_Message, frozen=True):
-    """Scatter a slot into the cache, verify a checksum, or both. Answered with `CommitFinished`."""
+class LoadShare(_Message, frozen=True):
+    """Claim these spans from the source's workers. Answered with one `ShareLoaded`."""
 
     session: str
     ask: int
-    number: int
-    lane: int
-    part: Part
-    blocks: tuple[int, ...]
-    slot: int
-    scatter: bool
-    checksum: int | None
+    lease: int
+    grant: int
+    spans: tuple[Span, ...]
+
+
+class LandPart(_Message, frozen=True):
+    landed: Landed
+
+
+class StopLoad(_Message, frozen=True):
+    """Claim no more for this ask. Answered with `LoadStopped`, unless its shares can all end at once."""
+
+    session: str
+    ask: int
+
+
+class VoidClaims(_Message, frozen=True):
+    """The source can no longer write for this stopped ask."""
+
+    session: str
+    ask: int
 
 
 class CheckSource(_Message, frozen=True):
@@ -80,9 +114,12 @@ Order = (
     | ConnectTarget
     | ConnectSource
     | Disconnect
-    | WritePart
+    | WriteShare
     | CancelWrites
-    | CommitPart
+    | LoadShare
+    | LandPart
+    | StopLoad
+    | VoidClaims
     | CheckSource
 )
 
@@ -102,25 +139,76 @@ class TargetConnected(_Message, frozen=True):
     error: str = ""
 
 
-class WriteFinished(_Message, frozen=True):
+class ShareWritten(_Message, frozen=True):
+    """Nothing more is sent of this share."""
+
     session: str
     ask: int
+    grant: int
     receipt: Receipt | None  # None: not written, or not in full.
-    number: int
     error: str = ""
     broken: bool = False  # NIXL failed, and the connection is of no more use.
 
 
-class CommitFinished(_Message, frozen=True):
+class ShareLoaded(_Message, frozen=True):
+    """Nothing more is written for this share. All of it is in the cache, unless it failed or was stopped."""
+
     session: str
     ask: int
-    number: int
-    intact: bool = True
-    error: str = ""
+    grant: int
+    bytes_by_path: dict[TransferPath, int] = {}
+    intact: bool = True  # Its checksums matched.
+
+
+class Claimed(_Message, frozen=True):
+    session: str
+    claims: tuple[Claim, ...]
+
+
+class LoadFailed(_Message, frozen=True):
+    session: str
+    ask: int
+    reason: Reason
+    detail: str
+
+
+class LoadStopped(_Message, frozen=True):
+    session: str
+    ask: int
+    blocks: tuple[int, ...]  # Those that may still be written.
+
+
+class Awaited(Enum):
+    SOURCE = auto()
+    ROOM = auto()  # Other sources have it.
+    DEVICE = auto()
+
+
+class LoadsUnderWay(_Message, frozen=True):
+    """Sent regularly while loads from this source take long."""
+
+    session: str
+    progressed: tuple[int, ...]  # The asks that have got further since the last one.
+    awaited: Awaited
+
+
+class SlotsInUse(_Message, frozen=True):
+    nbytes: int
 
 
 class SourceGone(_Message, frozen=True):
     session: str
 
 
-Report = FencesPassed | TargetConnected | WriteFinished | CommitFinished | SourceGone
+Report = (
+    FencesPassed
+    | TargetConnected
+    | ShareWritten
+    | ShareLoaded
+    | Claimed
+    | LoadFailed
+    | LoadStopped
+    | LoadsUnderWay
+    | SlotsInUse
+    | SourceGone
+)

@@ -1,4 +1,4 @@
-"""The messages between engines. The source holds KV and listens; the target dials, asks and claims.
+"""The messages between engines. The source holds KV and listens; the target dials, asks and grants.
 
 Structs travel as MessagePack maps and unknown fields are ignored, so a field with a default can be
 added without a new version. Any message may be lost, repeated or late.
@@ -16,13 +16,14 @@ from nixl_connector.handoff.names import Name
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import Part
 
-VERSIONS = (1,)
+VERSIONS = (1, 2)
 MAX_FRAME_BYTES = 4 * 2**20
 MAX_TEXT_CHARS = 4096
 MAX_RANKS = 256
 MAX_PEERS = 512  # In each direction.
 MAX_ASKS = 8192  # Open at once between two engines.
-MAX_CLAIMS = 4096  # Unanswered at once between two engines.
+MAX_GRANTS = 4096  # Unanswered at once between two engines.
+MAX_CLAIMS = 4096  # The same, between all their workers.
 MAX_SAMPLE = 64  # Asks without blocks that one heartbeat names.
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -53,6 +54,10 @@ class RankInfo(Struct, frozen=True):
     slot_bytes: Annotated[int, Meta(ge=4096, le=2**32)]
     slots: Count
     copy_bytes_per_s: Amount
+    part_slots: Annotated[int, Meta(ge=1, le=2**16)] = 1  # How many neighbouring slots one part may fill.
+    # More slots of that size, in pinned host memory, for links on which the GPU's own memory is slow.
+    pinned: Area | None = None
+    pinned_slots: Count = 0
 
 
 class EngineInfo(Struct, frozen=True, rename=_WIRE_NAMES):
@@ -69,6 +74,7 @@ class LinkCost(Struct, frozen=True):
 
     bytes_per_s: Amount
     descriptor_s: Amount
+    through_host: bool = False  # These are the costs between host memories, which are lower than the GPUs'.
 
     def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
         """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
@@ -117,8 +123,17 @@ class Renew(Message, frozen=True, tag="renew"):
     open_asks: Count | None = None
 
 
+class Grant(Message, frozen=True, tag="grant"):
+    """Asks for a range of tokens to be written, by all ranks. The target's workers tell them where to."""
+
+    ask: Count
+    lease: Count
+    number: Count  # Rises within a lease, so that a repeated grant is never written twice.
+    spans: tuple[tuple[Count, Count, Count], ...]  # Of each: the lane, its first token and its end.
+
+
 class Claim(Message, frozen=True, tag="claim"):
-    """Asks for one part to be written, into `blocks` if there are any and else into `slot`."""
+    """Only in version 1. Asks for one part to be written: into `blocks` if there are any, else `slot`."""
 
     ask: Count
     lease: Count
@@ -212,16 +227,17 @@ class Miss(Message, frozen=True, tag="miss"):
 
 
 class Receipt(Struct, frozen=True):
-    """How a part was written."""
+    """How a grant was written."""
 
     gathered: bool
     descriptors: Count
     post_s: Amount
-    checksum: int | None = None
+    checksum: int | None = None  # Only in version 1.
+    spoiled: bool = False  # A write lost its slot to another peer's, so the tokens must be granted again.
 
 
 class Written(Message, frozen=True, tag="written"):
-    """The source's word that the part's last byte has landed, and that its blocks were valid throughout."""
+    """The source's word that it has written all of a grant, and that its blocks were valid throughout."""
 
     ask: Count
     number: Count
@@ -235,7 +251,7 @@ class Closed(Message, frozen=True, tag="closed"):
     lease: Count | None = None
 
 
-FromTarget = Hello | Announce | Renew | Claim | Close | Decline | Bye | Inquiry
+FromTarget = Hello | Announce | Renew | Grant | Claim | Close | Decline | Bye | Inquiry
 FromSource = Welcome | Refusal | UnknownSession | Alive | Status | Miss | Written | Closed | InquiryReply
 
 encode = msgspec.msgpack.encode

@@ -90,12 +90,13 @@ class Placement:
         """`gapless` says that the lane carries all of this side's tokens."""
         self._field = bundle.matches[0].fields[side]
         self._page_tokens = bundle.page_tokens[side]
+        self._is_page_a_grain = bundle.grain_tokens == self._page_tokens
         order, strided = bundle.order(), bundle.strided_axes(side)
         listed = max(order.index(_Axis.FIELD), order.index(_Axis.GRAIN)) + 1
-        self._box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)
+        self.box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)
 
         # The field and grain axes have no fixed stride, so they and all axes outside them become a table of
-        # offsets. Its shape is (axes before the grains, 1, axes after), and `tile` fills in the middle.
+        # offsets. Its shape is (axes before the grains, 1, axes after), and the grains fill in the middle.
         region = offset = np.zeros((), np.int64)
         for axis in order[:listed]:
             if axis is _Axis.FIELD:
@@ -106,16 +107,16 @@ class Placement:
                 regions, offsets = np.zeros(length, np.int64), np.arange(length) * stride
             region, offset = np.add.outer(region, regions), np.add.outer(offset, offsets)
         shape = (-1, 1, int(np.prod(offset.shape[order.index(_Axis.GRAIN) :])))
-        self._region, self._offset = region.reshape(shape), offset.reshape(shape)
+        self.region, self.offset = region.reshape(shape), offset.reshape(shape)
         self._run_bytes, self._run_grains, self._chains = self._contiguity(bundle, gapless)
 
     def _contiguity(self, bundle: Bundle, gapless: bool) -> tuple[int, int, bool]:
         """(A grain's mean run in bytes, the grains that a run spans, whether it joins the next block's)."""
-        axes, run_bytes = self._box
+        axes, run_bytes = self.box
         if axes:
             return run_bytes, 1, False
-        breaks = int((np.diff(self._offset[0, 0]) != run_bytes).sum())
-        run_bytes = run_bytes * self._offset.shape[2] // (breaks + 1)
+        breaks = int((np.diff(self.offset[0, 0]) != run_bytes).sum())
+        run_bytes = run_bytes * self.offset.shape[2] // (breaks + 1)
         if breaks or not gapless:
             return run_bytes, 1, False
         field, grains = self._field, 1
@@ -132,17 +133,24 @@ class Placement:
         """The mean run length over `grains` grains, if `chain_blocks` block ids in a row are consecutive."""
         return self._run_bytes * min(grains, self._run_grains * (chain_blocks if self._chains else 1))
 
-    def tile(self, positions: Ints, block_ids: Ints) -> Tile:
+    def starts(self, positions: Ints, block_ids: Ints) -> Ints:
         """Locate the grains that start at `positions`, which count this rank's tokens in `block_ids`."""
         field = self._field
+        if len(positions) == len(block_ids) and field.pages == 1 and self._is_page_a_grain:
+            return block_ids * field.block_stride
         pages, tokens = np.divmod(positions, self._page_tokens)
         blocks, pages = np.divmod(pages, field.pages)
         cells = tokens // (self._page_tokens // field.cells)
-        starts = (
-            block_ids[blocks] * field.block_stride + pages * field.page_stride + cells * field.cell_stride
+        block_starts: Ints = block_ids[blocks] * field.block_stride
+        within: Ints = pages * field.page_stride + cells * field.cell_stride
+        return block_starts + within
+
+    def tile(self, starts: Ints) -> Tile:
+        return Tile(
+            self.region.repeat(len(starts), axis=1).ravel(),
+            (self.offset + starts[:, None]).ravel(),
+            *self.box,
         )
-        offset = self._offset + starts[:, None]
-        return Tile(self._region.repeat(len(positions), axis=1).ravel(), offset.ravel(), *self._box)
 
 
 def bundle(matches: Sequence[Match], groups: tuple[Group, Group], overlap: Overlap) -> list[Bundle]:

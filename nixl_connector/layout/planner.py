@@ -11,12 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, lcm
-from operator import sub
-
-import numpy as np
 
 from nixl_connector.layout.bundles import SOURCE, TARGET, Bundle, Match, bundle
-from nixl_connector.layout.extents import Extents
+from nixl_connector.layout.extents import Ints
 from nixl_connector.layout.geometry import MAX_TOKENS, Incompatible, Kind, RankGeometry
 from nixl_connector.layout.routes import Route, match_fields
 
@@ -75,54 +72,71 @@ class Lane:
         """The last boundary at or before `tokens` at which a span may be cut."""
         return tokens - tokens % self._step_tokens
 
-    def split(self, first: int, end: int, limit_bytes: int) -> list[Part]:
-        """Cut a span, or a stretch of it between boundaries, into parts of at most `limit_bytes`.
+    def whole(self, first: int, end: int) -> Part:
+        """A span, or a stretch of it between boundaries, as one part.
 
-        The list is empty if decode context parallelism gives this lane none of those tokens.
+        It has no bytes if decode context parallelism gives this lane none of those tokens.
         """
-        if first == end:
-            return []
         self._check_tokens(first, end)
+        return Part(first, end, self._bytes_before(end) - self._bytes_before(first))
+
+    def next_part(self, span: Part, last: Part | None, limit_bytes: int) -> Part:
+        """The part of at most `limit_bytes` that follows `last`. The span must have bytes left."""
         if limit_bytes < 1:
             raise ValueError(f"a part cannot be limited to {limit_bytes} bytes")
-        parts: list[Part] = []
-        while first < end:
+        first, step = span.first_token, self._step_tokens
+        if last is not None:
+            first, done = last.end_token, last.start_byte + last.nbytes
+            if left := self._bytes_before(first) - self._bytes_before(last.first_token) - done:
+                return Part(last.first_token, first, min(limit_bytes, left), done)
+        while first < span.end_token:
             done = self._bytes_before(first)
-            cuts = range(first + self._step_tokens, end + 1, self._step_tokens)
-            cut = cuts[max(bisect_right(cuts, done + limit_bytes, key=self._bytes_before) - 1, 0)]
-            total = self._bytes_before(cut) - done
-            parts += (
-                Part(first, cut, min(limit_bytes, total - at), at) for at in range(0, total, limit_bytes)
-            )
+            cuts = range(first + step, span.end_token + 1, step)
+            if self._step_bytes:
+                fitting = min(limit_bytes // self._step_bytes, len(cuts))
+            else:
+                fitting = bisect_right(cuts, done + limit_bytes, key=self._bytes_before)
+            cut = cuts[max(fitting - 1, 0)]
+            if total := self._bytes_before(cut) - done:
+                return Part(first, cut, min(limit_bytes, total))
             first = cut
-        return parts
+        raise ValueError(f"nothing is left of {span}")
 
-    def source_positions(self, part: Part) -> range:
-        """The entries of the source's block table that a part reads."""
-        return self._positions(SOURCE, part)
+    def positions(self, side: int, part: Part) -> range:
+        """The entries of that side's block table that a part reads or writes."""
+        total = self.whole(part.first_token, part.end_token).nbytes
+        if not 0 <= part.start_byte < part.start_byte + part.nbytes <= total:
+            raise ValueError(f"{part} is not within the {total} bytes that {self} has for those tokens")
+        if self._is_state:
+            return range(1)
+        block_tokens = self._groups[side].block_tokens
+        return range(part.first_token // block_tokens, -(-part.end_token // block_tokens))
 
-    def target_positions(self, part: Part) -> range:
-        """The entries of the target's block table that a part writes."""
-        return self._positions(TARGET, part)
+    def check_blocks(self, side: int, part: Part, block_ids: Sequence[int]) -> None:
+        positions = self.positions(side, part)
+        if not len(positions) == len(block_ids) == len(set(block_ids)):
+            raise ValueError(f"{part} needs {len(positions)} distinct block ids")
+        if min(block_ids) < 0 or max(block_ids) >= self._num_blocks[side]:
+            raise ValueError(f"a block id of {part} is not among the cache's {self._num_blocks[side]}")
 
-    def source(self, part: Part, block_ids: Sequence[int]) -> Extents:
-        """Where a part is read, given the ids at `source_positions`."""
-        return self._extents(SOURCE, part, block_ids)
+    def tokens_before(self, boundary: int) -> int:
+        """How many of the tokens before a boundary this lane carries."""
+        return self._overlap.count(boundary)
 
-    def target(self, part: Part, block_ids: Sequence[int]) -> Extents:
-        """Where a part is written, given the ids at `target_positions`."""
-        return self._extents(TARGET, part, block_ids)
-
-    def source_run_bytes(self, part: Part, block_ids: Sequence[int]) -> int:
-        """A cheap estimate of the mean length of `source(part, block_ids).runs()`."""
-        return self._run_bytes(SOURCE, part, block_ids)
-
-    def target_run_bytes(self, part: Part, block_ids: Sequence[int]) -> int:
-        """A cheap estimate of the mean length of `target(part, block_ids).runs()`."""
-        return self._run_bytes(TARGET, part, block_ids)
+    def grain_starts(self, side: int, part: Part, block_ids: Ints) -> list[Ints]:
+        """For each bundle, where each grain of the part's tokens starts, given the ids at `positions`."""
+        first, end, shard = part.first_token, part.end_token, self._shards[side]
+        block_tokens = 1 if self._is_state else self._groups[side].block_tokens
+        skipped = (first - first % block_tokens) // shard.ways
+        return [
+            b.sides[side].starts(
+                self._overlap.positions(shard, first, end, b.grain_tokens) - skipped, block_ids
+            )
+            for b in self.bundles
+        ]
 
     @cached_property
-    def _bundles(self) -> list[Bundle]:
+    def bundles(self) -> list[Bundle]:
         return bundle(self._matches, self._groups, self._overlap)
 
     @cached_property
@@ -131,13 +145,22 @@ class Lane:
         source, target = self._shards
         pages = (
             gcd(b.page_tokens[SOURCE] * source.ways, b.page_tokens[TARGET] * target.ways)
-            for b in self._bundles
+            for b in self.bundles
         )
         return lcm(*pages, source.period_tokens if source == target else 1)
 
+    @cached_property
+    def _step_bytes(self) -> int:
+        """The bytes between two boundaries, or 0 if that varies."""
+        is_even = not self._step_tokens % self._overlap.period_tokens
+        return self._count_bytes(self._step_tokens) if is_even else 0
+
     def _bytes_before(self, boundary: int) -> int:
+        return boundary // self._step_tokens * self._step_bytes or self._count_bytes(boundary)
+
+    def _count_bytes(self, boundary: int) -> int:
         tokens = self._overlap.count(boundary)
-        return sum(tokens // b.grain_tokens * b.grain_bytes for b in self._bundles)
+        return sum(tokens // b.grain_tokens * b.grain_bytes for b in self.bundles)
 
     def _check_tokens(self, first: int, end: int) -> None:
         step = self._step_tokens
@@ -147,52 +170,6 @@ class Lane:
             or end % step
         ):
             raise ValueError(f"{self} cannot carry tokens {first} to {end}")
-
-    def _positions(self, side: int, part: Part) -> range:
-        self._check_tokens(part.first_token, part.end_token)
-        total = self._bytes_before(part.end_token) - self._bytes_before(part.first_token)
-        if not 0 <= part.start_byte < part.start_byte + part.nbytes <= total:
-            raise ValueError(f"{part} is not within the {total} bytes that {self} has for those tokens")
-        if self._is_state:
-            return range(1)
-        block_tokens = self._groups[side].block_tokens
-        return range(part.first_token // block_tokens, -(-part.end_token // block_tokens))
-
-    def _check_blocks(self, side: int, part: Part, block_ids: Sequence[int]) -> None:
-        positions = self._positions(side, part)
-        if not len(positions) == len(block_ids) == len(set(block_ids)):
-            raise ValueError(f"{part} needs {len(positions)} distinct block ids")
-        if min(block_ids) < 0 or max(block_ids) >= self._num_blocks[side]:
-            raise ValueError(f"a block id of {part} is not among the cache's {self._num_blocks[side]}")
-
-    def _extents(self, side: int, part: Part, block_ids: Sequence[int]) -> Extents:
-        self._check_blocks(side, part, block_ids)
-        first, end, shard = part.first_token, part.end_token, self._shards[side]
-        block_tokens = 1 if self._is_state else self._groups[side].block_tokens
-        skipped = (first - first % block_tokens) // shard.ways
-        ids = np.asarray(block_ids, np.int64)
-        whole = Extents(
-            tuple(
-                b.sides[side].tile(self._overlap.positions(shard, first, end, b.grain_tokens) - skipped, ids)
-                for b in self._bundles
-            )
-        )
-        return (
-            whole
-            if part.nbytes == whole.nbytes
-            else whole.slice(part.start_byte, part.start_byte + part.nbytes)
-        )
-
-    def _run_bytes(self, side: int, part: Part, block_ids: Sequence[int]) -> int:
-        self._check_blocks(side, part, block_ids)
-        chains = len(block_ids) - list(map(sub, block_ids[1:], block_ids)).count(1)
-        tokens = self._overlap.count(part.end_token) - self._overlap.count(part.first_token)
-        nbytes = runs = 0.0
-        for b in self._bundles:
-            grains = tokens // b.grain_tokens
-            nbytes += grains * b.grain_bytes
-            runs += grains * b.grain_bytes / b.sides[side].run_bytes(grains, len(block_ids) / chains)
-        return min(round(nbytes / runs), part.nbytes)
 
 
 def pair(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tuple[Lane, ...]:

@@ -1,8 +1,8 @@
 """An event loop that lets one thread wait on many ZeroMQ sockets, at a cost independent of their number."""
 
+import ctypes
 import os
 import select
-import time
 from collections.abc import Callable
 
 import zmq
@@ -11,6 +11,7 @@ Socket = zmq.Socket[bytes]
 BATCH_MESSAGES = 32  # From one socket, before the others get their turn.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _EPOLL_RESOLUTION_S = 0.001
+_ppoll = ctypes.CDLL(None).ppoll  # Unlike the waits that Python has, it takes less than a millisecond.
 
 
 class Reactor:
@@ -21,6 +22,8 @@ class Reactor:
         # Closed only when it is garbage, since another thread may still call `wake` after `close`.
         self._wakeup = os.fdopen(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)
         self._epoll.register(self._wakeup, select.EPOLLIN)
+        self._pollfd = (ctypes.c_int * 2)(self._epoll.fileno(), select.POLLIN)
+        self._timespec = (ctypes.c_long * 2)()
         self._sockets: dict[int, Socket] = {}
         self._readers: dict[Socket, Callable[[list[bytes]], None]] = {}
         # Sockets that may have input. ZeroMQ's descriptor is edge-triggered, and any use can clear the edge.
@@ -55,7 +58,9 @@ class Reactor:
         if self._read_unchecked():
             timeout_s = 0
         elif timeout_s is not None and 0 < timeout_s < _EPOLL_RESOLUTION_S:
-            time.sleep(timeout_s)
+            self._timespec[1] = int(timeout_s * 1e9)
+            if not _ppoll(self._pollfd, 1, self._timespec, None):
+                return False
             timeout_s = 0
         ready = self._epoll.poll(timeout_s)
         for descriptor, _ in ready:

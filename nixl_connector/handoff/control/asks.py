@@ -1,12 +1,12 @@
 """Asks: the target's record of one attempt each to get a request's KV."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
 
 from nixl_connector.handoff import commands, wire
-from nixl_connector.handoff.control.grants import Load, PartTransfer
+from nixl_connector.handoff.control.grants import Load
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.phases import move
 
@@ -36,7 +36,6 @@ class Ask:
     status: wire.Status | None = None
     complete_at: float | None = None  # When the source had it all, or the ask began if that was later.
     load: Load | None = None  # From when vLLM has allocated blocks.
-    receipts: list[tuple[PartTransfer, wire.Receipt]] = field(default_factory=list)  # For the metrics.
     # It only keeps the hold until the scheduler sees the request, and the scheduler hears nothing of it.
     is_placeholder: bool = False
     close: wire.Close | None = None  # From when it has ended.
@@ -50,8 +49,9 @@ class Ask:
         return self.command.request_id
 
     @property
-    def transfers(self) -> dict[int, PartTransfer]:
-        return self.load.transfers if self.load is not None else {}
+    def loading_ranks(self) -> set[int]:
+        """The workers whose memory may yet be written for it."""
+        return self.load.loading_ranks if self.load is not None else set()
 
     @property
     def admitted(self) -> wire.Status | None:
@@ -95,9 +95,6 @@ class Ask:
         if self.only_waits:  # Whatever the source has said since stood for this ask too.
             self.heard_at = self.source.heard_at
         self.load = Load(command, started_at=now, progress_at=now)
-
-    def add_receipt(self, transfer: PartTransfer, receipt: wire.Receipt) -> None:
-        self.receipts.append((transfer, receipt))
 
     def end(self, *, keep_hold: bool, evictable: bool) -> None:
         self.phase = move(ASK_MOVES, self.phase, AskPhase.ENDED)
@@ -153,7 +150,7 @@ class Asks(Mapping[int, Ask]):
 
     def is_unsettled(self, source: RemoteSource) -> bool:
         """Whether the source may still write for an ask that has ended."""
-        return any(ask.transfers for ask in self._ended.get(source, {}).values())
+        return any(ask.loading_ranks for ask in self._ended.get(source, {}).values())
 
     def enter(self, ask: Ask) -> None:
         self._by_id[ask.id] = self._open.setdefault(ask.source, {})[ask.id] = ask
@@ -161,21 +158,21 @@ class Asks(Mapping[int, Ask]):
 
     def start_load(self, ask: Ask, command: commands.LoadBlocks, now: float) -> None:
         ask.start_load(command, now)
-        take_out(self._turns, ask)
+        _take_out(self._turns, ask)
         self._loading.setdefault(ask.source, {})[ask.id] = ask
 
     def end(self, ask: Ask, *, keep_hold: bool, evictable: bool) -> None:
         ask.end(keep_hold=keep_hold, evictable=evictable)
         for table in (self._open, self._loading, self._turns):
-            take_out(table, ask)
+            _take_out(table, ask)
         self._ended.setdefault(ask.source, {})[ask.id] = ask
 
     def drop(self, ask: Ask) -> None:
         del self._by_id[ask.id]
-        take_out(self._ended, ask)
+        _take_out(self._ended, ask)
 
 
-def take_out(by_source: dict[RemoteSource, dict[int, Ask]], ask: Ask) -> None:
+def _take_out(by_source: dict[RemoteSource, dict[int, Ask]], ask: Ask) -> None:
     """Take an ask out of a table, if it is in it. No source stays there without an ask."""
     asks = by_source.get(ask.source, {})
     if asks.pop(ask.id, None) and not asks:

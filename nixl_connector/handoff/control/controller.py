@@ -26,6 +26,7 @@ class Controller:
         self._unsent_fences: set[int] = set()
         self._due_fences: set[int] = set()
         self._gauges: dict[tuple[Metric, str], int] = {}
+        self.slot_bytes_in_use: dict[int, int] = {}  # By rank.
         geometries = tuple(rank.geometry for rank in context.info.ranks)
         for rank in range(len(geometries)):
             context.io.order(rank, orders.AssignRank(rank, geometries))
@@ -70,9 +71,12 @@ class Controller:
                 self.as_source.evict_holds(command, now)
             case commands.OpenAsk():
                 self.as_target.open_ask(command, now)
-            case commands.LoadBlocks():
-                self._await_fence(command.fence, partial(self.as_target.load_fence_passed, command))
+            case commands.LoadBlocks(fence=int(fence)):
+                self._await_fence(fence, partial(self.as_target.load_fence_passed, command))
                 self.as_target.load_blocks(command, now)
+            case commands.LoadBlocks():
+                self.as_target.load_blocks(command, now)
+                self.as_target.load_fence_passed(command, now)
             case commands.CancelAsk():
                 self.as_target.cancel_ask(command, now)
             case commands.DeclineTicket():
@@ -86,10 +90,20 @@ class Controller:
                     self._pass_fence(fence, now)
             case orders.TargetConnected():
                 self.as_source.targets.connected(rank, report)
-            case orders.WriteFinished():
-                self.as_source.write_finished(report, now)
-            case orders.CommitFinished():
-                self.as_target.commit_finished(report, now)
+            case orders.ShareWritten():
+                self.as_source.share_written(rank, report, now)
+            case orders.ShareLoaded():
+                self.as_target.share_loaded(rank, report, now)
+            case orders.Claimed():
+                self.as_target.relay.claimed(rank, report)
+            case orders.LoadFailed():
+                self.as_target.load_failed(report, now)
+            case orders.LoadStopped():
+                self.as_target.load_stopped(rank, report)
+            case orders.LoadsUnderWay():
+                self.as_target.loads_under_way(rank, report, now)
+            case orders.SlotsInUse():
+                self.slot_bytes_in_use[rank] = report.nbytes
             case orders.SourceGone():
                 self.as_target.source_gone(rank, report, now)
 
@@ -109,7 +123,7 @@ class Controller:
 
     def _note_gauges(self) -> None:
         gauges = {
-            (Metric.STAGING, ""): self.as_target.grants.granted_slot_bytes,
+            (Metric.STAGING, ""): sum(self.slot_bytes_in_use.values()),
             (Metric.PEERS, "source"): len(self.as_target.sources),
             (Metric.PEERS, "target"): len(self.as_source.targets),
         }
@@ -119,7 +133,7 @@ class Controller:
 
     def writes(self) -> commands.Writes:
         return commands.Writes(
-            incoming=[ask.source.address for ask in self.as_target.asks.values() if ask.transfers],
+            incoming=[ask.source.address for ask in self.as_target.asks.values() if ask.loading_ranks],
             outgoing=sum(target.writes for target in self.as_source.targets),
         )
 

@@ -1,9 +1,9 @@
 """Leases: the source's record of one ask each. A lease keeps its hold alive for as long as it is renewed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from nixl_connector.handoff import wire
+from nixl_connector.handoff import orders, wire
 from nixl_connector.handoff.control.holds import Hold
 from nixl_connector.handoff.control.remote_targets import RemoteTarget
 from nixl_connector.handoff.phases import move
@@ -23,6 +23,24 @@ LEASE_MOVES = {
 
 
 @dataclass(slots=True, eq=False)
+class Write:
+    """A grant that the workers are writing."""
+
+    shares: dict[int, orders.WriteShare]  # By rank, those that have yet to be reported.
+    receipts: list[wire.Receipt] = field(default_factory=list)
+
+    @property
+    def receipt(self) -> wire.Receipt:
+        return wire.Receipt(
+            any(receipt.gathered for receipt in self.receipts),
+            sum(receipt.descriptors for receipt in self.receipts),
+            sum(receipt.post_s for receipt in self.receipts),
+            self.receipts[0].checksum,
+            any(receipt.spoiled for receipt in self.receipts),
+        )
+
+
+@dataclass(slots=True, eq=False)
 class Lease:
     number: int
     target: RemoteTarget
@@ -32,8 +50,8 @@ class Lease:
     phase: LeasePhase = LeasePhase.AWAITING
     hold: Hold | None = None
     tokens: int = 0  # How many the hold can supply for the name that was asked for.
-    last_claim: int = -1
-    writes: int = 0  # Those that a worker has yet to report.
+    last_grant: int = -1
+    writes: dict[int, Write] = field(default_factory=dict)  # By the grant's number.
 
     def bind(self, hold: Hold, tokens: int) -> None:
         self.phase = move(LEASE_MOVES, self.phase, LeasePhase.BOUND)
@@ -43,14 +61,21 @@ class Lease:
     def renew(self, now: float) -> None:
         self.renewed_at = now
 
-    def begin_write(self, claim: wire.Claim, now: float) -> None:
-        self.last_claim, self.renewed_at = claim.number, now
-        self.writes += 1
+    def begin_write(self, number: int, shares: dict[int, orders.WriteShare], now: float) -> None:
+        self.last_grant, self.renewed_at = number, now
+        self.writes[number] = Write(shares)
         self.target.count_writes(+1)
 
-    def end_write(self) -> None:
-        self.writes -= 1
+    def end_share(self, rank: int, report: orders.ShareWritten) -> Write | None:
+        """Returns the write if this was its last share."""
+        write = self.writes[report.grant]
+        del write.shares[rank]
+        if report.receipt is not None:
+            write.receipts.append(report.receipt)
+        if write.shares:
+            return None
         self.target.count_writes(-1)
+        return self.writes.pop(report.grant)
 
     def end(self) -> None:
         self.phase = move(LEASE_MOVES, self.phase, LeasePhase.ENDED)

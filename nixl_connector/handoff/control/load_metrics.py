@@ -1,7 +1,6 @@
 """The metrics and log lines of a load that has succeeded."""
 
 import logging
-from collections import Counter
 from weakref import WeakSet
 
 from nixl_connector.config import TransferPath
@@ -22,20 +21,20 @@ class LoadMetrics:
 
     def record(self, ask: Ask, load: Load, now: float) -> None:
         source, welcome = ask.source, ask.source.welcome
-        if load.first_claim_at is None or welcome is None:
+        if load.first_grant_at is None or welcome is None:
             return
-        bytes_by_path = self._bytes_by_path(ask, welcome.info)
+        bytes_by_path = load.bytes_by_path
         nbytes, path = bytes_by_path.total(), bytes_by_path.most_common(1)[0][0]
         phases_s = {
-            "queue": load.first_claim_at - ask.asked_at,
-            "wire": now - load.first_claim_at,
+            "queue": load.first_grant_at - ask.asked_at,
+            "wire": now - load.first_grant_at,
             "exposed": now - max(load.started_at, ask.complete_at or now),
         }
         add = self._context.stats.add
         add(Metric.XFER_TIME, phases_s["wire"])
-        add(Metric.POST_TIME, sum(receipt.post_s for _, receipt in ask.receipts))
+        add(Metric.POST_TIME, sum(receipt.post_s for receipt in load.receipts))
         add(Metric.BYTES, nbytes)
-        add(Metric.DESCRIPTORS, sum(receipt.descriptors for _, receipt in ask.receipts))
+        add(Metric.DESCRIPTORS, sum(receipt.descriptors for receipt in load.receipts))
         add(Metric.BANDWIDTH, nbytes / max(phases_s["wire"], 1e-9), path.value)
         for phase, seconds in phases_s.items():
             add(Metric.PHASE, seconds, phase)
@@ -51,24 +50,18 @@ class LoadMetrics:
                 "Loaded %r from %s: %s, %s path, %s.", ask.request_id, source.address, size, path, times
             )
 
-    def _bytes_by_path(self, ask: Ask, source_info: wire.EngineInfo) -> Counter[TransferPath]:
-        found: Counter[TransferPath] = Counter()
-        for transfer, receipt in ask.receipts:
-            source_rank = source_info.ranks[ask.source.lanes[transfer.lane].source_rank]
-            if not (source_rank.cache and self._context.info.ranks[transfer.rank].cache):
-                path = TransferPath.HOST
-            else:
-                path = (
-                    TransferPath.DIRECT if transfer.direct and not receipt.gathered else TransferPath.STAGED
-                )
-            found[path] += transfer.part.nbytes
-        return found
-
     def _log_link(self, source: RemoteSource, cost: wire.LinkCost, path: TransferPath) -> None:
         self._logged.add(source)
         gbps, floor_gbps = cost.bytes_per_s * 8 / 1e9, self._context.settings.min_bandwidth_gbps
         descriptor_us = cost.descriptor_s * 1e6
         found = f"{path} path, {gbps:.3g} Gbit/s for each worker, {descriptor_us:.1f} us a descriptor"
+        if cost.through_host:
+            log.warning(
+                "KV from %s goes through pinned host memory, since writes between the GPUs are slower. "
+                "That means no GPUDirect or peer access: run `nixl-connector doctor --peer %s`.",
+                source.address,
+                source.address,
+            )
         if gbps >= floor_gbps:
             log.info("Paired with %s: %s.", source.address, found)
         else:

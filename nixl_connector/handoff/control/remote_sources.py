@@ -1,7 +1,6 @@
 """What a target knows of the sources that it has paired with, their health included."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -43,17 +42,14 @@ class RemoteSource:
     welcome: wire.Welcome | None = None
     refusal: tuple[Reason, str] = (Reason.PEER_LOST, "")
     lanes: tuple[Lane, ...] = ()
-    writers: Counter[int] = field(default_factory=Counter)  # How many of its ranks write to each of ours.
     stalled_at: float | None = None  # When it last timed out, unless it has since recovered.
 
     has_answered: bool = False
     # It has answered a greeting and then stalled, so an answer proves nothing.
     is_pairing_stuck: bool = False
 
-    # What it has been granted and not yet answered for, by target rank.
-    claims: int = 0
-    direct_bytes: Counter[int] = field(default_factory=Counter)
-    slots: Counter[int] = field(default_factory=Counter)
+    # What each of our ranks last said that its loads from this source wait for, and when.
+    awaited: dict[int, tuple[orders.Awaited, float]] = field(default_factory=dict)
 
     # Its death is proven when its control connection has closed and its workers are gone as well.
     hung_up: bool = False
@@ -67,6 +63,10 @@ class RemoteSource:
     @property
     def takes_samples(self) -> bool:
         return self.welcome is not None and self.welcome.takes_samples
+
+    @property
+    def is_relayed(self) -> bool:
+        return self.welcome is not None and self.welcome.version == 1
 
     @property
     def timeout_reason(self) -> Reason:
@@ -88,8 +88,6 @@ class RemoteSource:
     def open(self, welcome: wire.Welcome, lanes: tuple[Lane, ...]) -> None:
         self.phase = move(SOURCE_MOVES, self.phase, SourcePhase.OPEN)
         self.welcome, self.lanes, self.is_pairing_stuck = welcome, lanes, False
-        routes = {(lane.source_rank, lane.target_rank) for lane in lanes}
-        self.writers = Counter(target_rank for _, target_rank in routes)
 
     def refuse(self, reason: Reason, detail: str) -> None:
         """Pairing has failed. Only an incompatibility is remembered, since other causes may pass."""
@@ -109,11 +107,13 @@ class RemoteSource:
         if self.stalled_at is not None and self.heard_at > self.stalled_at and not self.is_pairing_stuck:
             self.stalled_at = None
 
-    def count_grant(self, change: int, rank: int, direct_bytes: int, *, has_slot: bool) -> None:
-        """`change` is +1 for a grant that is made, and -1 for one that is taken back."""
-        self.claims += change
-        self.direct_bytes[rank] += change * direct_bytes
-        self.slots[rank] += change * has_slot
+    def note_awaited(self, rank: int, awaited: orders.Awaited, now: float) -> None:
+        self.awaited[rank] = awaited, now
+
+    def awaited_by(self, rank: int, *, since: float) -> orders.Awaited:
+        """A worker that has said nothing is itself what its loads wait for."""
+        awaited, said_at = self.awaited.get(rank, (orders.Awaited.DEVICE, since))
+        return awaited if said_at >= since else orders.Awaited.DEVICE
 
     def note_gone(self, rank: int, now: float) -> None:
         self.gone_at.setdefault(rank, now)
@@ -183,7 +183,10 @@ class RemoteSources:
             raise Incompatible("the wire version", welcome.version, wire.VERSIONS)
         source.open(welcome, self._context.lanes(welcome.info, self._context.info))
         source.call_again_at(now + self._renewal_s(welcome))
-        self._context.order_all(orders.ConnectSource(source.session, welcome.info))
+        verify = self._context.info.verify or welcome.info.verify
+        self._context.order_all(
+            orders.ConnectSource(source.session, welcome.info, welcome.cost, verify, source.is_relayed)
+        )
 
     def renew(self, source: RemoteSource, asks: tuple[int, ...], now: float, *, of: int) -> None:
         assert source.welcome is not None

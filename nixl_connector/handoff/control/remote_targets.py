@@ -44,7 +44,7 @@ class RemoteTarget:
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
     leases: dict[int, int] = field(default_factory=dict)  # By ask.
     renewed_at: float | None = None  # When it last renewed all its leases, unless that has run out.
-    writes: int = 0  # The sum over its leases.
+    writes: int = 0  # The grants being written, over all its leases.
     quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
 
     def hear(self, route: bytes, now: float) -> None:
@@ -159,6 +159,7 @@ class RemoteTargets:
         worst = wire.LinkCost(
             min((cost.bytes_per_s for cost in costs), default=0),
             max((cost.descriptor_s for cost in costs), default=0),
+            any(cost.through_host for cost in costs),
         )
         info, lease_s = self._context.info, self._context.settings.kv_lease_duration
         self.tell(

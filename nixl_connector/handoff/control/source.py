@@ -1,7 +1,7 @@
-"""The source's side of a hand-off: it leases holds to asks, has claims written, and vouches for the writes.
+"""The source's side of a hand-off: it leases holds to asks, has grants written, and vouches for them.
 
-To vouch is to send `Written`, and the source does so only if the lease is still bound when the worker
-reports the write done. The scheduler revokes a hold before it frees the blocks, and the control thread
+To vouch is to send `Written`, and the source does so only if the lease is still bound when the last worker
+reports its share done. The scheduler revokes a hold before it frees the blocks, and the control thread
 takes the scheduler's commands before any report. So a write that might have read reused blocks is never
 vouched for, and revoking a hold need not wait for anyone.
 """
@@ -14,6 +14,7 @@ from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context, 
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
 from nixl_connector.handoff.control.leases import Lease, LeasePhase
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
+from nixl_connector.handoff.control.shares import shares_of
 from nixl_connector.handoff.control.timers import Timers
 from nixl_connector.handoff.names import alias_of, name_of
 from nixl_connector.metrics import Metric
@@ -33,7 +34,7 @@ class Source:
         self._awaiting: dict[bytes, dict[int, Lease]] = {}  # By each digest asked for, then oldest first.
         self._timers: Timers[int] = Timers()  # When to look at each lease next.
         self._warnings = Warnings()
-        # Far from the numbers of any earlier engine at this address, whose claims may still be on their way.
+        # Far from the numbers of any earlier engine at this address, whose grants may still be on their way.
         self._lease_numbers = itertools.count(int(context.info.engine[:12], 16) << 12)
 
     # The scheduler's commands.
@@ -53,7 +54,7 @@ class Source:
             self._answer_all(hold, now)
 
     def save_fence_passed(self, command: commands.SaveBlocks, now: float) -> None:
-        """Every worker has computed the blocks, so targets may claim them."""
+        """Every worker has computed the blocks, so they may be granted."""
         if (hold := self.holds.get(command.hold)) is not None:
             hold.make_ready(command.tokens)
             self._answer_all(hold, now)
@@ -75,7 +76,7 @@ class Source:
         while self.holds.block_count > command.down_to_blocks and (hold := self.holds.take_spare(kept_by)):
             # A kept conversation goes even while it is leased, unless it is being read. Otherwise two engines
             # could each be full of holds for requests that queue on the other, and neither would move.
-            if all(self.leases[number].last_claim < 0 for number in hold.leases):
+            if all(self.leases[number].last_grant < 0 for number in hold.leases):
                 self._context.stats.add(Metric.EVICTED)
                 self._release(hold, Reason.EVICTED)
 
@@ -108,8 +109,8 @@ class Source:
                     self._announce(target, message, now)
                 case wire.Renew():
                     self._renew(target, message, now)
-                case wire.Claim():
-                    self._claim(target, message, now)
+                case wire.Grant() | wire.Claim():
+                    self._grant(target, message, now)
                 case wire.Close():
                     self._close(target, message, now)
                 case wire.Bye():
@@ -193,22 +194,23 @@ class Source:
                 self.targets.tell(target, wire.Miss(target.session, ask, Reason.UNKNOWN))
         self.targets.tell(target, wire.Alive(target.session, self._context.pulse.step_s(now)))
 
-    def _claim(self, target: RemoteTarget, claim: wire.Claim, now: float) -> None:
-        lease = self._lease(target, claim.ask)
-        if lease is None or lease.number != claim.lease or lease.hold is None:
-            self.targets.tell(target, wire.Miss(target.session, claim.ask, Reason.UNKNOWN))
-        elif claim.number <= lease.last_claim:
+    def _grant(self, target: RemoteTarget, grant: wire.Grant | wire.Claim, now: float) -> None:
+        lease = self._lease(target, grant.ask)
+        if lease is None or lease.number != grant.lease or lease.hold is None:
+            self.targets.tell(target, wire.Miss(target.session, grant.ask, Reason.UNKNOWN))
+        elif grant.number <= lease.last_grant:
             self._context.stats.add(Metric.DROPPED, label="repeated")
-        elif target.writes >= wire.MAX_CLAIMS:
+        elif target.writes >= wire.MAX_GRANTS:
             self._fail(lease, Reason.OVERLOADED, now)
         else:
             try:
-                blocks = _claimed_blocks(lease, lease.hold, claim)
+                shares = shares_of(lease, lease.hold, grant)
             except ValueError as error:
                 self._fail(lease, Reason.INCOMPATIBLE, now, str(error))
                 return
-            lease.begin_write(claim, now)
-            self._context.io.order(target.lanes[claim.lane].source_rank, orders.WritePart(claim, blocks))
+            lease.begin_write(grant.number, shares, now)
+            for rank, share in shares.items():
+                self._context.io.order(rank, share)
 
     def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
         if (lease := self._lease(target, close.ask)) is None:
@@ -223,11 +225,15 @@ class Source:
 
     # The workers' reports, and time.
 
-    def write_finished(self, report: orders.WriteFinished, now: float) -> None:
+    def share_written(self, rank: int, report: orders.ShareWritten, now: float) -> None:
         target = self.targets.get(report.session)
         assert target is not None, "a target is kept while it has writes"
         lease = self.leases[target.leases[report.ask]]
-        lease.end_write()
+        share, is_spoiled = lease.writes[report.grant].shares[rank], report.receipt and report.receipt.spoiled
+        if is_spoiled and share.relayed is not None and lease.phase is LeasePhase.BOUND:
+            self._context.io.order(rank, share)  # That target would take the receipt for a vouch.
+            return
+        write = lease.end_share(rank, report)
         if report.broken:
             target.note_broken_write(now)
             self._dismiss(target, Reason.TRANSPORT, now, report.error)
@@ -235,8 +241,8 @@ class Source:
             self._drop_if_quiet(lease)
         elif report.receipt is None:
             self._fail(lease, Reason.INTERNAL, now, report.error)
-        else:
-            self.targets.tell(target, wire.Written(target.session, report.ask, report.number, report.receipt))
+        elif write is not None:
+            self.targets.tell(target, wire.Written(target.session, report.ask, report.grant, write.receipt))
 
     def tick(self, now: float) -> None:
         settings = self._context.settings
@@ -351,9 +357,9 @@ class Source:
         target = lease.target
         del self.leases[lease.number]
         target.remove_lease(lease.announce.ask)
-        # Only a target that has claimed has memory waiting for this. One whose session is ending learns
+        # Only a target that has granted has memory waiting for this. One whose session is ending learns
         # the same from `UnknownSession`.
-        if lease.last_claim >= 0 and target.phase is TargetPhase.OPEN:
+        if lease.last_grant >= 0 and target.phase is TargetPhase.OPEN:
             self.targets.tell(target, wire.Closed(target.session, lease.announce.ask, lease.number))
 
     def _expire(self, hold: Hold, now: float) -> None:
@@ -370,20 +376,3 @@ class Source:
             self._unbind(self.leases[number])
         self.holds.remove(hold, reason)
         self._context.io.emit(commands.HoldReleased(hold.id))
-
-
-def _claimed_blocks(lease: Lease, hold: Hold, claim: wire.Claim) -> tuple[int, ...]:
-    """The blocks to read for a claim. Raises ValueError unless its part is both on offer and computed."""
-    if claim.lane >= len(lease.target.lanes):
-        raise ValueError("the claim is for a lane that does not exist")
-    part, lane = claim.part, lease.target.lanes[claim.lane]
-    positions = lane.source_positions(part)
-    final = hold.ready_tokens == hold.tokens or part.end_token <= hold.ready_tokens
-    if not final or lane.floor(part.end_token - 1) >= lease.tokens:
-        raise ValueError("the claim is for KV that is not on offer")
-    if (blocks := commands.blocks_at(hold.tables.get(lane.source_group, []), positions)) is None:
-        raise ValueError(
-            f"the receiver needs token {part.first_token}, which has left the sender's attention window: "
-            "--block-size or --disable-hybrid-kv-cache-manager differs"
-        )
-    return blocks

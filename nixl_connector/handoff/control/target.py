@@ -1,4 +1,4 @@
-"""The target's side of a hand-off: it asks, claims parts, and accepts a load once each is vouched for.
+"""The target's side of a hand-off: it asks, grants, and accepts a load once each grant is vouched for.
 
 What it does when nothing happens is in `watchdog.py`.
 """
@@ -8,9 +8,10 @@ import itertools
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskOutcome
-from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks, take_out
+from nixl_connector.handoff.control import version_1
+from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks
 from nixl_connector.handoff.control.context import RETRY_S, Context
-from nixl_connector.handoff.control.grants import GrantTable, TransferPhase
+from nixl_connector.handoff.control.grants import Load
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.control.timers import Timers
@@ -30,11 +31,10 @@ class Target:
     def __init__(self, context: Context) -> None:
         self._context, self._pulse = context, context.pulse
         self.sources = RemoteSources(context)
-        self.grants = GrantTable(context)
         self.asks = Asks()
+        self.relay = version_1.Relay(context, self.asks)
         self._metrics = LoadMetrics(context)
         self.timers: Timers[int] = Timers()  # When the watchdog is to look at each ask next.
-        self._waiting: dict[RemoteSource, dict[int, Ask]] = {}  # With parts that wait for room, oldest first.
         self._placeholders: dict[str, Ask] = {}  # By request.
         self._placeholder_ids = itertools.count(_FIRST_PLACEHOLDER)
 
@@ -179,7 +179,7 @@ class Target:
             )
         for ask in self.asks.ended_with(source):
             if same_engine and ask.status is not None and ask.status.lease < unknown.lease:
-                self._void_claims(ask, now)
+                self._void_claims(ask)
 
     def _answer(
         self, ask: Ask, answer: wire.Status | wire.Miss | wire.Written | wire.Closed, now: float
@@ -193,7 +193,7 @@ class Target:
                 and ask.status is not None
                 and answer.lease in (None, ask.status.lease)
             ):
-                self._void_claims(ask, now)
+                self._void_claims(ask)
         elif isinstance(answer, wire.Status):
             self._status(ask, answer, now)
         elif isinstance(answer, wire.Miss):
@@ -204,8 +204,11 @@ class Target:
             else:
                 self.miss(ask, now, self._cause(ask, answer.reason), answer.detail)
             if answer.reason is Reason.TRANSPORT:
-                ask.source.retire()
-                self._miss_all(ask.source, now, answer.reason, answer.detail)
+                self._break_off(ask.source, answer.detail, now)
+
+    def _break_off(self, source: RemoteSource, detail: str, now: float) -> None:
+        source.retire()
+        self._miss_all(source, now, Reason.TRANSPORT, detail)
 
     def _cause(self, ask: Ask, given: Reason) -> Reason:
         """The reason that the source gave for a miss, unless our own stall is what lies behind it."""
@@ -231,38 +234,42 @@ class Target:
         self._advance(ask, now)
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
-        """The source has vouched for a part. One that has a slot must still be scattered or checked."""
-        transfer, checksum = ask.transfers.get(written.number), written.receipt.checksum
-        if ask.load is None or transfer is None or transfer.phase is not TransferPhase.CLAIMED:
+        if (load := ask.load) is None:
             return
-        ask.load.note_progress(now)
-        ask.add_receipt(transfer, written.receipt)
-        if checksum is None and self.grants.verifies(ask.source):
-            self.miss(ask, now, Reason.CHECKSUM, "a part came without one")
-        if ask.phase is AskPhase.ENDED or not transfer.slot:
-            self._finish_transfer(ask, written.number, now)
-            return
-        transfer.commit()
-        commit = orders.CommitPart(
-            session=ask.source.session,
-            ask=ask.id,
-            number=written.number,
-            lane=transfer.lane,
-            part=transfer.part,
-            blocks=transfer.blocks,
-            slot=transfer.slot,
-            scatter=not transfer.direct,
-            checksum=checksum,
-        )
-        self._context.io.order(transfer.rank, commit)
+        if ask.source.is_relayed:
+            self.relay.written(ask, load, written, now)
+        elif ask.phase is not AskPhase.ENDED and (grant := load.grants.get(written.number)) is not None:
+            grant.vouch(written.receipt)
+            self._close_if_over(ask, load, written.number, now)
 
     # The workers' reports.
 
-    def commit_finished(self, report: orders.CommitFinished, now: float) -> None:
+    def share_loaded(self, rank: int, report: orders.ShareLoaded, now: float) -> None:
         ask = self.asks[report.ask]
-        if report.error or not report.intact:
-            self.miss(ask, now, Reason.INTERNAL if report.error else Reason.CHECKSUM, report.error)
-        self._finish_transfer(ask, report.number, now)
+        assert ask.load is not None
+        ask.load.grants[report.grant].end_share(rank, report)
+        if ask.phase is AskPhase.ENDED:
+            self._shrink_quarantine(ask, ask.load)
+        else:
+            self._close_if_over(ask, ask.load, report.grant, now)
+
+    def load_failed(self, report: orders.LoadFailed, now: float) -> None:
+        ask = self.asks[report.ask]
+        if report.reason is Reason.TRANSPORT:
+            self._break_off(ask.source, report.detail, now)
+        self.miss(ask, now, report.reason, report.detail)
+
+    def load_stopped(self, rank: int, report: orders.LoadStopped) -> None:
+        ask = self.asks[report.ask]
+        assert ask.load is not None
+        ask.load.expose(rank, report.blocks)
+        self._shrink_quarantine(ask, ask.load)
+
+    def loads_under_way(self, rank: int, report: orders.LoadsUnderWay, now: float) -> None:
+        for load in filter(None, (self.asks[ask_id].load for ask_id in report.progressed)):
+            load.note_progress(now)
+        if (source := self.sources.get(report.session)) is not None:
+            source.note_awaited(rank, report.awaited, now)
 
     def source_gone(self, rank: int, report: orders.SourceGone, now: float) -> None:
         if (source := self.sources.get(report.session)) is not None:
@@ -279,60 +286,51 @@ class Target:
         self.sources.renew(source, leased, now, of=self.asks.count_open(source))
 
     def _advance(self, ask: Ask, now: float) -> None:
-        """Claim whatever the source has ready, and end the ask if everything has landed."""
+        """Grant whatever the source has ready, and end the ask if everything has landed."""
         load, status = ask.load, ask.admitted
         if load is None or ask.status is None:
             return
         if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
             self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
             return
-        if load.fence_passed and load.cut_tokens < min(status.ready_tokens, load.command.end):
+        if load.may_grant(status.ready_tokens):
             try:
-                self.grants.cut(ask.source, load, status.ready_tokens, now)
+                shares = load.cut(
+                    ask.source.lanes, self._context.info.ranks[0].geometry.groups, status.ready_tokens
+                )
             except ValueError as error:
                 self.miss(ask, now, Reason.INTERNAL, str(error))
                 return
-            self._claim(ask, now)
+            if shares:
+                self._grant(ask, load, shares, now)
         if load.is_complete:
             self._metrics.record(ask, load, now)
             self.end(ask, now, AskOutcome.LOADED)
 
-    def _claim(self, ask: Ask, now: float) -> None:
-        load, status, source = ask.load, ask.status, ask.source
-        assert load is not None and status is not None
-        for number in self.grants.grant(source, load, now):
-            transfer = load.transfers[number]
-            blocks = transfer.blocks if transfer.direct else ()
-            claim = wire.Claim(
-                source.session,
-                ask.id,
-                status.lease,
-                number,
-                transfer.lane,
-                transfer.part,
-                blocks,
-                transfer.slot,
-            )
-            self.sources.tell(source, claim)
-        if load.waiting:
-            self._waiting.setdefault(source, {})[ask.id] = ask
+    def _grant(self, ask: Ask, load: Load, shares: dict[int, tuple[orders.Span, ...]], now: float) -> None:
+        assert ask.status is not None
+        source, lease, number = ask.source, ask.status.lease, load.open_grant(shares, now)
+        if source.is_relayed:
+            load.grants[number].vouch(version_1.VOUCHED)
         else:
-            take_out(self._waiting, ask)
+            spans = (
+                (s.lane, s.part.first_token, s.part.end_token) for share in shares.values() for s in share
+            )
+            self.sources.tell(source, wire.Grant(source.session, ask.id, lease, number, tuple(spans)))
+        for rank, share in shares.items():
+            self._context.io.order(rank, orders.LoadShare(source.session, ask.id, lease, number, share))
 
-    def _finish_transfer(self, ask: Ask, number: int, now: float) -> None:
-        assert ask.load is not None
-        self.grants.take_back(ask.source, ask.load.finish(number))
-        if ask.phase is not AskPhase.ENDED:
+    def _close_if_over(self, ask: Ask, load: Load, number: int, now: float) -> None:
+        load.note_progress(now)
+        if not load.grants[number].is_over:
+            return
+        grant = load.close_grant(number)
+        if grant.receipt is not None and grant.receipt.spoiled:
+            self._grant(ask, load, grant.shares, now)
+        elif grant.intact:
             self._advance(ask, now)
-        elif not ask.transfers:
-            self.drop(ask)
-        # Peers that have been granted least go first, so that a busy one cannot starve the others.
-        for source in sorted(self._waiting, key=lambda source: source.claims):
-            while asks := self._waiting.get(source):
-                first = next(iter(asks.values()))
-                self._claim(first, now)
-                if first.id in asks:
-                    break
+        else:
+            self.miss(ask, now, Reason.CHECKSUM)
 
     def _miss_all(self, source: RemoteSource, now: float, reason: Reason, detail: str = "") -> None:
         for ask in self.asks.open_with(source):
@@ -347,8 +345,12 @@ class Target:
     ) -> None:
         keep_hold = outcome is AskOutcome.ASK_AGAIN or ask.is_placeholder
         self.asks.end(ask, keep_hold=keep_hold, evictable=reason is Reason.STALLED)
-        take_out(self._waiting, ask)
-        quarantined = self.grants.quarantine(ask.id, ask.transfers.values())
+        quarantined: tuple[int, ...] = ()
+        if ask.load is not None and (ranks := ask.loading_ranks):
+            ask.load.review_quarantine()
+            quarantined = ask.load.quarantined
+            for rank in sorted(ranks):
+                self._context.io.order(rank, orders.StopLoad(ask.source.session, ask.id))
         if ask.is_placeholder:
             self._placeholders.pop(ask.request_id, None)
         else:
@@ -369,28 +371,31 @@ class Target:
             self.sources.tell(source, ask.close)
         elif source.phase is SourcePhase.REFUSED:
             self.sources.tell(source, wire.Decline(source.session, ask.announce.hold))
-        if not ask.transfers:
+        if not ask.loading_ranks:
             self.drop(ask)
 
     def reclaim_if_dead(self, ask: Ask, now: float) -> None:
-        """Take back the grants of a source that has died, or else look into whether it has."""
-        ranks = {transfer.rank for transfer in ask.transfers.values()}
+        """Take back the memory of a source that has died, or else look into whether it has."""
+        ranks = ask.loading_ranks
         if all(ask.source.is_dead_to(rank, now) for rank in ranks):
-            self._void_claims(ask, now)
+            self._void_claims(ask)
         elif ask.source.hung_up:
             for rank in sorted(ranks):
                 self._context.io.order(rank, orders.CheckSource(ask.source.session))
 
-    def _void_claims(self, ask: Ask, now: float) -> None:
-        for number, transfer in list(ask.transfers.items()):
-            if transfer.phase is TransferPhase.CLAIMED:
-                self._finish_transfer(ask, number, now)
+    def _void_claims(self, ask: Ask) -> None:
+        for rank in sorted(ask.loading_ranks):
+            self._context.io.order(rank, orders.VoidClaims(ask.source.session, ask.id))
+
+    def _shrink_quarantine(self, ask: Ask, load: Load) -> None:
+        if load.review_quarantine():
+            self._context.io.emit(commands.QuarantineShrunk(ask.id, load.quarantined))
+        if not load.loading_ranks:
+            self.drop(ask)
 
     def drop(self, ask: Ask) -> None:
         self.asks.drop(ask)
         self.timers.cancel(ask.id)
-        if self.grants.end_quarantine(ask.id):
-            self._context.io.emit(commands.QuarantineEnded(ask.id))
 
     def _unended(self, ask_id: int) -> Ask | None:
         ask = self.asks.get(ask_id)

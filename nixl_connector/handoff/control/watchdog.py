@@ -7,6 +7,7 @@ from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
 from nixl_connector.handoff.control.grants import share_progress
 from nixl_connector.handoff.control.remote_sources import RemoteSource, SourcePhase
 from nixl_connector.handoff.control.target import ANSWER_S, Target
+from nixl_connector.handoff.orders import Awaited
 
 
 class Watchdog:
@@ -90,11 +91,14 @@ class Watchdog:
             self._target.announce(ask, now)
 
     def _time_out(self, ask: Ask, now: float) -> None:
-        if self._is_held_up_here(now) or (ask.load is not None and ask.load.waits_for_own_workers):
+        load, since = ask.load, now - self._context.settings.kv_load_timeout / 2
+        awaited = {ask.source.awaited_by(rank, since=since) for rank in ask.loading_ranks}
+        is_worker_stuck = load is not None and load.progress_at <= since and Awaited.DEVICE in awaited
+        if self._is_held_up_here(now) or is_worker_stuck:
             self._pulse.note_stall(now)
             self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.STALLED)
             return
-        if ask.transfers:
+        if load is not None and load.is_moving and awaited != {Awaited.ROOM}:
             ask.source.stall(now)
         self._target.miss(ask, now, ask.source.timeout_reason)
 

@@ -66,7 +66,6 @@ class RecvFence(NamedTuple):
 
     fence: int
     zero: tuple[tuple[int, int], ...] = ()  # (group, block) for pages that the load may fill only in part.
-    idle: bool = False  # No queued work touches the blocks, so the fence need not wait for the device.
 
 
 class Conversation(NamedTuple):
@@ -221,11 +220,14 @@ class SchedulerCore:
         zero: tuple[tuple[int, int], ...] = (),
         idle: bool = False,
     ) -> None:
-        """The request has got blocks for the tokens that `match` promised."""
+        """The request has got blocks for the tokens that `match` promised.
+
+        With `idle`, no work that is queued on the workers can touch them, so the load waits for no step.
+        """
         self._unplaced_tokens = None
-        fence = next(self._fence_numbers)
-        if self.recvs.load(request_id, tokens, tables, starts, fence):
-            self._recv_fences.append(RecvFence(fence, zero, idle))
+        fence = None if idle and not zero else next(self._fence_numbers)
+        if self.recvs.load(request_id, tokens, tables, starts, fence) and fence is not None:
+            self._recv_fences.append(RecvFence(fence, zero))
 
     def save(
         self,

@@ -179,7 +179,9 @@ class RecvSet:
         (self._put_off.add if tokens is None else self._put_off.discard)(request_id)
         return tokens
 
-    def load(self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int], fence: int) -> bool:
+    def load(
+        self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int], fence: int | None
+    ) -> bool:
         """vLLM has allocated for `tokens` matched tokens. Returns False if the request has missed since.
 
         `starts` has the first token to fill for each group. For one that it lacks, that is the hit's end.
@@ -239,10 +241,10 @@ class RecvSet:
             self._set_quarantine(ask, ())
 
     def take_event(
-        self, event: commands.KVAvailable | commands.AskEnded | commands.QuarantineEnded, now: float
+        self, event: commands.KVAvailable | commands.AskEnded | commands.QuarantineShrunk, now: float
     ) -> None:
-        if isinstance(event, commands.QuarantineEnded):
-            self._set_quarantine(event.ask, ())
+        if isinstance(event, commands.QuarantineShrunk):
+            self._set_quarantine(event.ask, event.blocks)
         elif isinstance(event, commands.AskEnded):
             self._set_quarantine(event.ask, event.quarantined)
             if event.to_accept is not None:

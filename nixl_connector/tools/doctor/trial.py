@@ -17,14 +17,15 @@ from msgspec.structs import replace
 from nixl_connector.config import read_settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff import wire
+from nixl_connector.handoff.data.io import TransportError
+from nixl_connector.handoff.data.polling import MIN_POLL_S
 from nixl_connector.testing.shapes import Attention, Deployment, build
 from nixl_connector.tools.channel import Channel, NoAnswer
 from nixl_connector.tools.doctor import peers
 from nixl_connector.tools.doctor.links import OUTCOME_PREFIX, Outcome, Trial
 from nixl_connector.transport.worker import probe
-from nixl_connector.transport.worker.agent import MIN_POLL_S
 from nixl_connector.transport.worker.device import Device
-from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.staging import Staging
 from nixl_connector.trust import Address, Trust
 from nixl_connector.values import MIB
@@ -54,7 +55,7 @@ def run(trial: Trial) -> Outcome:
             }
         # Only the writer chooses a transport, so write back: to the slot that is there for probes.
         theirs = next(iter(welcomes.values())).info.ranks[0]
-        back = probe.Probe(agent, staging, agent.connect(theirs.agent), theirs)
+        back = probe.Probe(agent, staging.info, agent.connect(theirs.agent), theirs)
         _finish(back.connect())
         rates = {number: welcome.cost.bytes_per_s for number, welcome in welcomes.items()}
         return Outcome(

@@ -9,23 +9,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from math import gcd
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from nixl_connector.layout.extents import Extents, Ints, Tile
+from nixl_connector.layout.bundles import Placement
+from nixl_connector.layout.extents import Axes, Extents, Ints, Tile
+from nixl_connector.layout.located import Cut, Located
 
 # Indexing kernels move an element at a time, so bytes travel as the widest type that their alignment allows.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_CHECKSUM_CHUNK_BYTES = 1 << 19
-_ODD_MULTIPLIER = 0x1E3779B97F4A7C15
 
 # Unlike torch.set_num_threads, this affects only the calling thread. Builds without OpenMP lack it.
 _set_openmp_threads = getattr(ctypes.PyDLL(None), "omp_set_num_threads", lambda count: None)
 
 
 @contextmanager
-def _on_this_thread() -> Iterator[None]:
+def on_this_thread() -> Iterator[None]:
     """Run torch's CPU kernels on the calling thread. A second OpenMP team would spin on the model's cores."""
     threads = torch.get_num_threads()
     _set_openmp_threads(1)
@@ -35,14 +37,95 @@ def _on_this_thread() -> Iterator[None]:
         _set_openmp_threads(threads)
 
 
-@_on_this_thread()
+class _Stretch(NamedTuple):
+    """What one kernel reaches of a bundle: its fields in one region."""
+
+    boxes: torch.Tensor
+    table: torch.Tensor  # The index of each box of a grain that starts at 0.
+    grain_bytes: int
+
+
+class Copier:
+    """Copies parts. A lane's views and a span's offsets are kept on the device, so a part takes two kernels
+    for each region: one adds up its index, and one copies."""
+
+    def __init__(self, regions: Sequence[torch.Tensor]) -> None:
+        self._regions = regions
+        self._stretches: WeakKeyDictionary[Placement, dict[int, list[_Stretch]]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Located, list[tuple[torch.Tensor, list[_Stretch]]]] = (
+            WeakKeyDictionary()
+        )
+
+    def gather(self, cut: Cut, out: torch.Tensor) -> None:
+        if not cut.has_whole_grains:
+            gather(self._regions, cut.extents(), out)
+            return
+        with on_this_thread():
+            for boxes, index, packed in self._pieces(cut, out):
+                torch.index_select(boxes, 0, index, out=packed)
+
+    def scatter(self, cut: Cut, data: torch.Tensor) -> None:
+        if not cut.has_whole_grains or torch.are_deterministic_algorithms_enabled():
+            scatter(self._regions, cut.extents(), data)
+            return
+        with on_this_thread():
+            for boxes, index, packed in self._pieces(cut, data):
+                boxes.index_copy_(0, index, packed)
+
+    def _pieces(
+        self, cut: Cut, buffer: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """As `_pieces`, for a buffer that is aligned to the widest word."""
+        if (plan := self._plans.get(cut.located)) is None:
+            plan = self._plans[cut.located] = list(self._plan(cut.located))
+        start = 0
+        for (_, grains), (starts, stretches) in zip(cut.grains(), plan, strict=True):
+            count = grains.stop - grains.start
+            chosen = starts if count == len(starts) else starts[grains]
+            for boxes, table, grain_bytes in stretches if count else ():
+                end = start + count * grain_bytes
+                packed = buffer[start:end].view(boxes.dtype).view(-1, *boxes.shape[1:])
+                yield boxes, torch.add(table, chosen).view(-1), packed
+                start = end
+
+    def _plan(self, located: Located) -> Iterator[tuple[torch.Tensor, list[_Stretch]]]:
+        alignment = max(_WORDS)  # Of where a bundle can start in the buffer.
+        for bundle, starts in zip(located.lane.bundles, located.starts, strict=True):
+            placement, widest = bundle.sides[located.side], gcd(alignment, int(np.bitwise_or.reduce(starts)))
+            known = self._stretches.setdefault(placement, {})
+            if widest not in known:
+                known[widest] = self._views(placement, widest)
+            word = known[widest][0].boxes.itemsize
+            yield upload(starts[:, None] // word, self._regions[0].device), known[widest]
+            alignment = gcd(alignment, bundle.grain_bytes)
+
+    def _views(self, placement: Placement, alignment: int) -> list[_Stretch]:
+        # A bundle's regions change only along the first axis of its table.
+        cuts, visited = _by_region(self._regions, placement.region[:, 0, 0])
+        tile = Tile(placement.region.ravel(), placement.offset.ravel(), *placement.box)
+        word = _word(tile, visited, alignment)
+        table = upload(placement.offset // word, visited[0].device)
+        row_bytes = placement.offset.shape[2] * tile.box_bytes
+        return [
+            _Stretch(_view(region, *placement.box, word, word), table[first:end], (end - first) * row_bytes)
+            for region, (first, end) in zip(visited, pairwise(cuts), strict=True)
+        ]
+
+
+def warm_up(device: torch.device) -> None:
+    """Load the kernel that only a `Copier` uses."""
+    table = upload(np.zeros((2, 1, 2), np.int64), device)
+    torch.add(table, table[:, 0, :1])
+
+
+@on_this_thread()
 def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor) -> None:
     """Copy a stream out of the cache, to the start of `out`."""
     for boxes, index, packed in _pieces(regions, extents, out):
         torch.index_select(boxes, 0, index, out=packed)
 
 
-@_on_this_thread()
+@on_this_thread()
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
     # Deterministic index_copy_ on CUDA makes a dense copy of its target, which is huge if the boxes overlap.
@@ -51,36 +134,11 @@ def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tenso
         boxes.index_copy_(0, index, packed)
 
 
-@_on_this_thread()
+@on_this_thread()
 def zero(regions: Sequence[torch.Tensor], extents: Extents) -> None:
     for tile in extents.tiles:
         for boxes, index in _boxes(regions, tile, max(_WORDS)):
             boxes.index_fill_(0, index, 0)
-
-
-@_on_this_thread()
-def checksum(data: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Checksum bytes, as an int64 on their device. It catches damaged or misplaced bytes, but not forgery.
-
-    Each 32-bit word is multiplied by a 64-bit weight for its position. Sums that wrap are exact in any order,
-    so all devices agree.
-    """
-    total = torch.full((), len(data), dtype=torch.int64, device=data.device)
-    for chunk in data.split(_CHECKSUM_CHUNK_BYTES) if len(data) else ():  # type: ignore[no-untyped-call]
-        if _alignment(chunk, len(chunk)) < 4:
-            chunk = torch.cat((chunk, chunk.new_zeros(-len(chunk) % 4)))
-        words = chunk.view(torch.int32).long()
-        total.mul_(_ODD_MULTIPLIER).add_(words.mul_(weights[: len(words)]).sum())
-    return total
-
-
-def checksum_weights(device: torch.device) -> torch.Tensor:
-    """The odd weights for `checksum`. They are mixed here, as peers' random generators might differ."""
-    weights = np.arange(1, _CHECKSUM_CHUNK_BYTES // 4 + 1, dtype=np.int64)
-    for _ in range(3):
-        weights *= _ODD_MULTIPLIER
-        weights ^= weights >> 32 & 0xFFFFFFFF
-    return _upload(weights | 1, device)
 
 
 def _pieces(
@@ -115,26 +173,43 @@ def _boxes(
     `boxes` is a view with a box starting at every word of the region, so one kernel reaches any set of them.
     With `in_rows`, which needs a tile from `_as_rows`, the boxes lie end to end instead of overlapping.
     """
-    cuts = [0, *(np.flatnonzero(tile.region[1:] != tile.region[:-1]) + 1).tolist(), len(tile.region)]
-    visited = [regions[region] for region in tile.region[cuts[:-1]].tolist()]
-    word = gcd(
+    cuts, visited = _by_region(regions, tile.region)
+    word = _word(tile, visited, alignment)
+    step_bytes = tile.run_bytes if in_rows else word
+    index = upload(tile.offset // step_bytes, visited[0].device)
+    for region, (first, end) in zip(visited, pairwise(cuts), strict=True):
+        yield _view(region, tile.axes, tile.run_bytes, word, step_bytes), index[first:end]
+
+
+def _by_region(regions: Sequence[torch.Tensor], numbers: Ints) -> tuple[list[int], list[torch.Tensor]]:
+    """Where the stretches of equal region numbers begin and end, and their regions."""
+    cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
+    return cuts, [regions[region] for region in numbers[cuts[:-1]].tolist()]
+
+
+def _word(tile: Tile, regions: Sequence[torch.Tensor], alignment: int) -> int:
+    return gcd(
         alignment,
         tile.run_bytes,
         int(np.bitwise_or.reduce(tile.offset)),
         *(stride for stride, _ in tile.axes),
-        *(_alignment(region, len(region)) for region in visited),
+        *(_alignment(region, len(region)) for region in regions),
     )
-    reach_bytes = tile.run_bytes + sum(stride * (length - 1) for stride, length in tile.axes)
-    shape = (*(length for _, length in tile.axes), tile.run_bytes // word)
-    step_bytes = tile.run_bytes if in_rows else word
-    strides = (step_bytes // word, *(stride // word for stride, _ in tile.axes), 1)
-    index = _upload(tile.offset // step_bytes, visited[0].device)
-    for region, (first, end) in zip(visited, pairwise(cuts), strict=True):
-        starts = (len(region) - reach_bytes) // step_bytes + 1
-        yield region.view(_WORDS[word]).as_strided((starts, *shape), strides), index[first:end]
 
 
-def _upload(values: Ints, device: torch.device) -> torch.Tensor:
+def _view(region: torch.Tensor, axes: Axes, run_bytes: int, word: int, step_bytes: int) -> torch.Tensor:
+    """The region as boxes, one starting every `step_bytes`."""
+    reach_bytes = run_bytes + sum(stride * (length - 1) for stride, length in axes)
+    shape = (
+        (len(region) - reach_bytes) // step_bytes + 1,
+        *(length for _, length in axes),
+        run_bytes // word,
+    )
+    strides = (step_bytes // word, *(stride // word for stride, _ in axes), 1)
+    return region.view(_WORDS[word]).as_strided(shape, strides)
+
+
+def upload(values: Ints, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from nixl_connector.errors import SetupError
+from nixl_connector.handoff.data.io import IsPassed
 from nixl_connector.transport.worker import cuda_memory
 
-IsPassed = Callable[[], bool]
 Task = Iterator[None]  # Yields whenever it has to wait.
 
 
@@ -45,9 +45,6 @@ class Device:
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.torch))
         return event.query
-
-    def finish(self) -> Task:
-        yield from until(self.fence())
 
     def synchronize(self) -> None:
         if self.is_gpu:

@@ -15,8 +15,9 @@ from dataclasses import dataclass, replace
 
 from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
+from nixl_connector.handoff.data.io import TransportError
 from nixl_connector.log import log
-from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent
 
 _ERROR_MODE = "ucx_error_handling_mode"
 
@@ -64,6 +65,7 @@ class LivenessMonitor:
 
     def tidy(self) -> None:
         if self._own_agent is not None:
+            self._own_agent.take_notifications()
             self._own_agent.tidy()
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
+from nixl_connector.handoff.data.io import TransportError
 from nixl_connector.handoff.wire import Area
 from nixl_connector.layout.extents import Runs, align
 from nixl_connector.log import log
@@ -22,6 +23,8 @@ from nixl_connector.transport.worker import ucx_config
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
 PROGRESS_TIMEOUT_US = 100_000
+# Other backends' threads cannot be woken: they sleep for the whole of this whenever they find no work.
+PROGRESS_PAUSE_US = 50
 MAX_FORMER_PEERS = 4096
 _MEMORY_SECTION = b"MemSection"  # In NIXL's metadata, between the addresses and the keys to memory.
 _ENVIRONMENT = {
@@ -30,10 +33,6 @@ _ENVIRONMENT = {
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
     "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock while the worker agent sends.
 }
-
-
-class TransportError(Exception):
-    """A call to NIXL failed. This replaces NIXL's own exceptions, which share no base class."""
 
 
 class Memory(NamedTuple):
@@ -66,7 +65,10 @@ class NixlAgent:
     def __init__(self, settings: Settings) -> None:
         self._nixl = load_nixl()
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, PROGRESS_TIMEOUT_US
+        # UCX flushes each write. Others may report one as done while it is still on its way.
+        self.done_is_delivery = set(settings.backends) == {"UCX"}
+        config.useProgThread = True
+        config.pthrDelay = PROGRESS_TIMEOUT_US if self.done_is_delivery else PROGRESS_PAUSE_US
         config.useListenThread = False  # It would hand metadata to anyone, on every interface.
         self._agent = self._nixl.nixlAgent(secrets.token_hex(12), config)
         self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
@@ -135,14 +137,24 @@ class NixlAgent:
         if len(self._former) > MAX_FORMER_PEERS:
             del self._former[next(iter(self._former))]
 
-    def write(self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs) -> tuple[int, int]:
-        """Post a write, and return its handle and descriptor count. On one host this call does the copy."""
+    def write(
+        self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs, notification: bytes = b""
+    ) -> tuple[int, int]:
+        """Post a write, and return its handle and descriptor count. On one host this call does the copy.
+
+        The peer gets the notification after the last byte, but on UCX only once `is_done` has seen that.
+        """
         source, target = align(source, target)
         lists = self._descriptors(local, source), self._descriptors(remote, target)
-        transfer = int(self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, b"", []))
-        self._transfers[transfer] = peer
-        self._progress(self._agent.postXferReq, transfer, b"")
-        return transfer, len(source)
+        return self._post(peer, lists, notification), len(source)
+
+    def write_area(self, peer: str, source: Area, target: Area, notification: bytes) -> int:
+        """Like `write` for a single descriptor, at a fraction of its time in Python."""
+        lists = [
+            self._nixl.nixlXferDList(self._segment(area.gpu), [(area.address, area.nbytes, area.gpu or 0)])
+            for area in (source, target)
+        ]
+        return self._post(peer, lists, notification)
 
     def is_done(self, transfer: int) -> bool:
         """Whether a write has finished. Once this returns True or raises, the handle has been released."""
@@ -159,14 +171,22 @@ class NixlAgent:
 
     def has_lost(self, peer: str) -> bool:
         """Whether the connection has failed. That can take two calls to show. A freeze is no failure."""
-        try:
-            self._call(self._agent.genNotif, peer, b"?")
-        except TransportError:
-            self._broken.add(peer)
+        with suppress(TransportError):
+            self.notify(peer, b"?")
         return peer in self._broken and peer not in self._unwatchable
 
+    def notify(self, peer: str, notification: bytes) -> None:
+        try:
+            self._call(self._agent.genNotif, peer, notification)
+        except TransportError:
+            self._broken.add(peer)
+            raise
+
+    def take_notifications(self) -> list[bytes]:
+        """They must be taken regularly, since NIXL queues them without bound."""
+        return [frame for frames in self._call(self._agent.getNotifs, {}, []).values() for frame in frames]
+
     def tidy(self) -> None:
-        self._agent.getNotifs({}, [])  # Discard what peers' `has_lost` sent, which NIXL queues without bound.
         for peer in [peer for peer in self._parked if self.has_lost(peer)]:
             self._parked.remove(peer)
             self._remove(peer)
@@ -220,6 +240,14 @@ class NixlAgent:
         self._broken.discard(peer)
         with suppress(TransportError):  # Some versions of NIXL remove a failed peer themselves.
             self._call(self._agent.invalidateRemoteMD, peer)
+
+    def _post(self, peer: str, lists: Sequence[Any], notification: bytes) -> int:
+        transfer = int(
+            self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, notification, [])
+        )
+        self._transfers[transfer] = peer
+        self._progress(self._agent.postXferReq, transfer, notification)
+        return transfer
 
     def _progress(self, call: Any, transfer: int, *arguments: object) -> bool:
         try:

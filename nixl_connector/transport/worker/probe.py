@@ -9,10 +9,10 @@ from collections.abc import Generator
 
 import numpy as np
 
-from nixl_connector.handoff.wire import LinkCost, RankInfo
+from nixl_connector.handoff.data.io import TransportError
+from nixl_connector.handoff.wire import Area, LinkCost, RankInfo
 from nixl_connector.layout.extents import Runs
-from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, TransportError
-from nixl_connector.transport.worker.staging import Staging
+from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent
 from nixl_connector.values import MIB
 
 TIMEOUT_S = 10.0
@@ -25,13 +25,40 @@ FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
 DESCRIPTORS = 128
 DESCRIPTOR_BYTES = 4096  # Short, so that the descriptors' cost is not lost in the noise of the bytes' time.
+HOST_ADVANTAGE = 2  # Pinned slots cost a copy on each side, so they must be this many times as fast.
+
+
+def measure_link(
+    nixl: NixlAgent, own: RankInfo, peer: str, info: RankInfo
+) -> Generator[None, None, LinkCost]:
+    """The costs between the usual slots, or between pinned ones if that is clearly faster.
+
+    Without GPUDirect or peer access UCX still accepts GPU memory, and then moves it 8 KB at a time.
+    """
+    usual = Probe(nixl, own, peer, info)
+    cost = yield from usual.measure()
+    if (own.pinned or info.pinned) and all(_slots_of(rank, True).gpu is None for rank in (own, info)):
+        pinned = Probe(nixl, own, peer, info, through_host=True)
+        yield from pinned.connect()
+        pinned_cost = yield from pinned.measure()
+        if pinned_cost.bytes_per_s > HOST_ADVANTAGE * cost.bytes_per_s:
+            cost = yield from usual.measure()  # Again, since one delay must not cost a link its GPUDirect.
+        if pinned_cost.bytes_per_s > HOST_ADVANTAGE * cost.bytes_per_s:
+            return pinned_cost
+    return cost
+
+
+def _slots_of(rank: RankInfo, through_host: bool) -> Area:
+    return rank.pinned if through_host and rank.pinned is not None else rank.staging
 
 
 class Probe:
-    def __init__(self, nixl: NixlAgent, staging: Staging, peer: str, info: RankInfo) -> None:
-        self._nixl, self._peer = nixl, peer
-        self._memories = staging.slot_memory, Memory.of([info.staging])
-        self._slot_bytes = min(staging.slot_bytes, info.slot_bytes)
+    def __init__(
+        self, nixl: NixlAgent, own: RankInfo, peer: str, info: RankInfo, *, through_host: bool = False
+    ) -> None:
+        self._nixl, self._peer, self._through_host = nixl, peer, through_host
+        self._memories = [Memory.of([_slots_of(rank, through_host)]) for rank in (own, info)]
+        self._slot_bytes = min(own.slot_bytes, info.slot_bytes)
 
     def connect(self) -> Generator[None, None, float]:
         return (yield from self._time(1, 8))
@@ -50,7 +77,8 @@ class Probe:
 
         run_bytes = min(DESCRIPTOR_BYTES, nbytes // DESCRIPTORS)
         pieces_s = yield from self._best(DESCRIPTORS, run_bytes)
-        return LinkCost(bytes_per_s, max(0, (pieces_s - latency_s) / DESCRIPTORS - run_bytes / bytes_per_s))
+        descriptor_s = max(0, (pieces_s - latency_s) / DESCRIPTORS - run_bytes / bytes_per_s)
+        return LinkCost(bytes_per_s, descriptor_s, self._through_host)
 
     def _best(self, count: int, run_bytes: int) -> Generator[None, None, float]:
         first_s = yield from self._time(count, run_bytes)

@@ -1,4 +1,4 @@
-"""A worker's cache and its staging slots: one fixed allocation, whatever the size of cache or prompt."""
+"""A worker's cache and its staging slots: a fixed amount of memory, whatever the size of cache or prompt."""
 
 import time
 from collections.abc import Sequence
@@ -10,18 +10,24 @@ import torch
 from nixl_connector.config import Settings, TransferPath
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.commands import NULL_BLOCK
+from nixl_connector.handoff.data.io import TransportError
+from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots
 from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.layout.extents import Extents, Tile, page_extents
 from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.layout.located import Cut
 from nixl_connector.log import log
 from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker.checksums import Checksum, Checksums
 from nixl_connector.transport.worker.device import Device
-from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, TransportError
+from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.values import MIB
 
 MAX_SLOT_BYTES = 8 * MIB
 MIN_SLOTS = 16
 MAX_SEND_SLOTS = 16
+MAX_PART_SLOTS = 8
+PINNED_SLOTS = 16  # With the one for probes. Torch rounds pinned memory up to a power of two.
 _SEND_ONLY_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
 _PAGE_BYTES = 4096
 
@@ -34,7 +40,7 @@ def most_slot_bytes(settings: Settings, receives: bool) -> int:
 class Staging:
     """Registers the cache and the slots with NIXL, and copies between the two.
 
-    Slot 0 is for probes. The control thread grants the next ones to sources, and the writer sends from the
+    Slot 0 is for probes. The loader has sources write to the next ones, and the writer sends from the
     rest. `reserved_bytes` of the device's free memory were kept out of the KV cache for the slots.
     """
 
@@ -54,57 +60,91 @@ class Staging:
         if cache:
             budget_bytes = self._within_headroom(most_slot_bytes(settings, receives), reserved_bytes)
         self.slot_bytes = min(MAX_SLOT_BYTES, budget_bytes // MIN_SLOTS // _PAGE_BYTES * _PAGE_BYTES)
-        through_host = self.device.is_gpu and not cache
-        slots = budget_bytes // self.slot_bytes - 1 - through_host
-        send_slots = min(MAX_SEND_SLOTS, slots // 4 if receives else slots)
-        receive_slots = slots - send_slots if receives else 0
-        self.free_send_slots = list(range(receive_slots + send_slots, receive_slots, -1))
-
-        count = 1 + receive_slots + send_slots
-        self._slots = self._allocate(count * self.slot_bytes, pinned=through_host).view(count, -1)
+        through_host = device.is_gpu and not cache
+        # Whether a GPU's own memory is quick to write shows only on each link, so `auto` prepares for both.
+        has_both = device.is_gpu and bool(cache) and settings.transfer_path is TransferPath.AUTO
+        receive, send = _divide(budget_bytes // self.slot_bytes - (through_host or has_both), receives)
+        self._slots = self._allocate(send.stop * self.slot_bytes, pinned=through_host)
         # With host slots, kernels still copy on the device. One buffer is enough, as they share one stream.
-        self._bounce = self._allocate(self.slot_bytes) if through_host else None
-        self._checksum_weights: torch.Tensor | None = None
+        self._bounce = self._allocate(self.slot_bytes) if through_host or has_both else None
+        self._is_on_host = through_host
+        self._copier: copying.Copier | None = copying.Copier(regions)
+        self._checksums: Checksums | None = None
         try:
-            (staging,) = nixl.register([self._slots.view(-1)])
+            (staging,) = nixl.register([self._slots])
         except TransportError as error:
             raise SetupError(
-                f"NIXL cannot register {count * self.slot_bytes // MIB} MiB of staging memory ({error}). "
+                f"NIXL cannot register {len(self._slots) // MIB} MiB of staging memory ({error}). "
                 "Raise the memlock limit (`ulimit -l unlimited`), or lower staging_bytes."
             ) from None
-        self.cache_memory, self.slot_memory = Memory.of(cache), Memory.of([staging])
+        self._pinned: torch.Tensor | None
+        self._pinned, pinned = self._add_pinned(nixl) if has_both else (None, None)
+        pinned_receive, pinned_send = _divide(PINNED_SLOTS, receives)
+        self.to_receive, self.to_send = (
+            Pools(SlotPool(usual), None if pinned is None else SlotPool(numbers, is_pinned=True))
+            for usual, numbers in ((receive, pinned_receive), (send, pinned_send))
+        )
         # Warm up on another thread, so that torch allocates for the side stream and not in vLLM's pools.
         with ThreadPoolExecutor(1) as beside:
             copy_bytes_per_s = beside.submit(self._warm_up, geometry, settings.verify).result()
         self.info = RankInfo(
-            geometry, nixl.metadata(), cache, staging, self.slot_bytes, receive_slots, copy_bytes_per_s
+            geometry,
+            nixl.metadata(),
+            cache,
+            staging,
+            self.slot_bytes,
+            len(receive),
+            copy_bytes_per_s,
+            # Two parts must fit with a slot to spare, so that one is gathered while the other is sent.
+            part_slots=1 if through_host else min(max((len(send) - 1) // 2, 1), MAX_PART_SLOTS),
+            pinned=pinned,
+            pinned_slots=0 if pinned is None else len(pinned_receive),
         )
 
-    def gather(self, extents: Extents, slot: int) -> torch.Tensor:
-        """Copy from the cache into a slot. Returns those bytes on the device, valid until the next copy."""
-        packed = self._slots[slot, : extents.nbytes]
-        if self._bounce is None:
-            copying.gather(self.regions, extents, packed)
-            return packed
-        copying.gather(self.regions, extents, self._bounce)
-        packed.copy_(self._bounce[: len(packed)], non_blocking=True)
-        return self._bounce[: len(packed)]
+    def gather(self, cut: Cut, slots: Slots) -> torch.Tensor:
+        """Copy from the cache into slots. Returns those bytes on the device, valid until the next copy."""
+        assert self._copier is not None
+        packed, on_device = self._buffers(slots, cut.nbytes)
+        self._copier.gather(cut, on_device)
+        if on_device is not packed:
+            packed.copy_(on_device, non_blocking=True)
+        return on_device
 
-    def scatter(self, extents: Extents, slot: int) -> None:
-        packed = self._slots[slot, : extents.nbytes]
-        if self._bounce is not None:
-            packed = self._bounce[: len(packed)].copy_(packed, non_blocking=True)
-        copying.scatter(self.regions, extents, packed)
+    def scatter(self, cut: Cut, slots: Slots) -> None:
+        assert self._copier is not None
+        packed, on_device = self._buffers(slots, cut.nbytes)
+        if on_device is not packed:
+            on_device.copy_(packed, non_blocking=True)
+        self._copier.scatter(cut, on_device)
 
-    def checksum(self, data: torch.Tensor) -> torch.Tensor:
-        if self._checksum_weights is None:  # A peer can ask for checksums, so any worker may need them.
-            self._checksum_weights = copying.checksum_weights(self.device.torch)
-        return copying.checksum(data, self._checksum_weights)
+    def checksum(self, data: torch.Tensor) -> Checksum:
+        if self._checksums is None:  # A peer can ask for checksums, so any worker may need them.
+            self._checksums = Checksums(self.device.torch)
+        return self._checksums.of(data)
 
     def close(self) -> None:
         """Drop every tensor. vLLM calls `gc.freeze`, so the collector would never free them from a cycle."""
-        del self._slots, self._bounce, self._checksum_weights
-        self.regions = ()
+        del self._slots, self._pinned, self._bounce
+        self.regions, self._copier, self._checksums = (), None, None
+
+    def _buffers(self, slots: Slots, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The slots' bytes, and where the device's kernels have them."""
+        memory = self._pinned if slots.is_pinned and self._pinned is not None else self._slots
+        packed = memory[slots.first * self.slot_bytes : slots.first * self.slot_bytes + nbytes]
+        is_on_host = slots.is_pinned or self._is_on_host
+        return packed, self._bounce[:nbytes] if is_on_host and self._bounce is not None else packed
+
+    def _add_pinned(self, nixl: NixlAgent) -> tuple[torch.Tensor, Area] | tuple[None, None]:
+        try:
+            slots = self.device.allocate(PINNED_SLOTS * self.slot_bytes, self.regions[0], pinned=True)
+            return slots, nixl.register([slots])[0]
+        except (RuntimeError, TransportError) as error:
+            log.warning(
+                "Going on without slots in pinned host memory (%s), so a link without GPUDirect will be "
+                "slow. Raise the memlock limit (`ulimit -l unlimited`).",
+                error,
+            )
+            return None, None
 
     def _allocate(self, nbytes: int, *, pinned: bool = False) -> torch.Tensor:
         try:
@@ -146,17 +186,20 @@ class Staging:
         """Run each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
         self.device.adopt_thread()
         self.device.synchronize()
+        buffer = self._buffers(Slots(0, 1), self.slot_bytes)[1]
         for group in range(len(geometry.groups)) if self.device.is_gpu else ():
             page = page_extents(geometry, group, NULL_BLOCK)
             page = page.slice(0, min(page.nbytes, self.slot_bytes))
-            packed = self.gather(page, 0)
-            if verify:
-                self.checksum(packed)
+            copying.gather(self.regions, page, buffer)
             copying.zero(self.regions, page)
-            self.scatter(page, 0)  # This restores the page.
-        return self._copy_rate()
+            copying.scatter(self.regions, page, buffer)  # This restores the page.
+        if self.device.is_gpu:
+            copying.warm_up(self.device.torch)
+            if verify:
+                self.checksum(buffer)
+        return self._copy_rate(buffer)
 
-    def _copy_rate(self) -> float:
+    def _copy_rate(self, buffer: torch.Tensor) -> float:
         """Measure how many bytes a second can be gathered from the cache."""
         nbytes = min(self.slot_bytes, len(self.regions[0]))
         run_bytes = min(_PAGE_BYTES, nbytes)
@@ -169,7 +212,14 @@ class Staging:
             )
             self.device.synchronize()
             started_at = time.perf_counter()
-            self.gather(extents, 0)
+            copying.gather(self.regions, extents, buffer)
             self.device.synchronize()
             best_s = min(best_s, time.perf_counter() - started_at)
         return nbytes / best_s
+
+
+def _divide(count: int, receives: bool) -> tuple[range, range]:
+    """The numbers of the slots to receive into and to send from, out of `count` with the one for probes."""
+    sending = min(MAX_SEND_SLOTS, (count - 1) // 4 if receives else count - 1)
+    first_sending = count - sending if receives else 1
+    return range(1, first_sending), range(first_sending, first_sending + sending)

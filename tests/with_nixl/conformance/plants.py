@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from msgspec.structs import replace as replace_field
+from nixl_connector.transport.worker.writer import Writer
 
 from nixl_connector.cli import main
 from nixl_connector.handoff.control import context
@@ -19,7 +20,6 @@ from nixl_connector.layout.geometry import Group
 from nixl_connector.tools.conformance.listener import Engines
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.staging import Staging
-from nixl_connector.transport.worker.writer import Writer
 
 
 def wrap(owner, name, wrapper):

@@ -19,7 +19,7 @@ from tests.with_nixl.cuda import driver, streams
 _FINGERPRINT = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "storage_offset"}
 _VIEWS = {"__getitem__", "as_strided", "split", "unfold", "view"}
 _IN_PLACE = {"add_", "copy_", "fill_", "index_copy_", "index_fill_", "mul_", "zero_"}
-_WITH_RESULT = {"cat", "long", "new_zeros", "sum"}
+_WITH_RESULT = {"add", "cat", "long", "mul", "new_zeros", "sum"}
 _UNWRITTEN = 0xEE
 _plainly = torch._C.DisableTorchFunctionSubclass
 

@@ -1,0 +1,65 @@
+"""Wire version 1, in which the control threads pass on each claim and its answer. Workers exchange nothing.
+
+To drop the version, delete this file, `wire.Claim`, `orders.Claimed` and `orders.LandPart`, and what then
+fails to type-check.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from nixl_connector.handoff import notifications, orders, wire
+from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks
+from nixl_connector.handoff.control.context import Context
+from nixl_connector.handoff.control.grants import Load
+
+# A part is passed to its worker only with the source's vouch, so its grant needs none.
+VOUCHED = wire.Receipt(gathered=False, descriptors=0, post_s=0.0)
+
+
+def as_notification(claim: wire.Claim) -> notifications.Claim:
+    """A source takes each claim for a grant of that one part, which is claimed as a whole."""
+    return notifications.Claim(
+        claim.ask, claim.lease, claim.number, claim.number, claim.lane, claim.part, claim.blocks, claim.slot
+    )
+
+
+@dataclass(slots=True)
+class _Relayed:
+    numbers: Iterator[int] = field(default_factory=itertools.count)  # They must rise over all ranks.
+    claims: dict[int, tuple[int, notifications.Claim]] = field(default_factory=dict)  # With their ranks.
+
+
+class Relay:
+    """A target's part: its workers' claims go out as `Claim`, and each `Written` comes back as a landing."""
+
+    def __init__(self, context: Context, asks: Asks) -> None:
+        self._io, self._asks = context.io, asks
+        self._relayed: WeakKeyDictionary[Load, _Relayed] = WeakKeyDictionary()
+
+    def claimed(self, rank: int, report: orders.Claimed) -> None:
+        for claim in report.claims:
+            ask = self._asks[claim.ask]
+            assert ask.load is not None
+            if ask.phase is AskPhase.ENDED:  # The claim is void once the source has answered the `Close`.
+                continue
+            relayed = self._relayed.setdefault(ask.load, _Relayed())
+            number = next(relayed.numbers)
+            relayed.claims[number] = rank, claim
+            message = wire.Claim(
+                report.session, ask.id, claim.lease, number, claim.lane, claim.part, claim.blocks, claim.slot
+            )
+            self._io.to_source(ask.source.address, message)
+
+    def written(self, ask: Ask, load: Load, written: wire.Written, now: float) -> None:
+        relayed, receipt = self._relayed.get(load), written.receipt
+        if relayed is None or written.number not in relayed.claims:
+            return
+        rank, claim = relayed.claims.pop(written.number)
+        load.note_progress(now)
+        load.add_receipt(receipt)
+        landed = notifications.Landed(
+            ask.source.session, claim.number, claim.part.nbytes, receipt.gathered, receipt.checksum
+        )
+        self._io.order(rank, orders.LandPart(landed))
