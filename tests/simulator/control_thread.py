@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from nixl_connector.handoff import commands, wire
+from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.controller import Controller
 from tests.simulator import invariants
 from tests.simulator.kv import RememberingContext
@@ -69,6 +69,7 @@ class ControlThread:
         self._world, self._engine = world, engine
         self.address = engine.address
         self.inbox, self.events, self.dials = deque(), deque(), {}
+        self._claimed, self._relayed = deque(), {}
         self._ended_asks, self._known_frozen_s = set(), 0.0
         self._bell = engine.queue("control", self._take_command)
         self.timer = engine.queue("control", self._tick)
@@ -84,6 +85,10 @@ class ControlThread:
     def take_event(self):
         return self.events.popleft() if self.events else None
 
+    def own_number(self, session, claim):
+        """The number that a claim has in our worker. In version 1 it has another on the wire."""
+        return self._relayed.get((session, claim.ask, claim.number), claim.number)
+
     def _now(self):
         now = self._engine.now - self._engine.frozen_s
         if frozen_s := self._engine.frozen_s - self._known_frozen_s:
@@ -95,6 +100,9 @@ class ControlThread:
 
     def from_worker(self, rank, report):
         self.take_commands()
+        if isinstance(report, orders.Claimed):
+            is_open = self.controller.as_target.asks
+            self._claimed = deque(claim for claim in report.claims if is_open[claim.ask].close is None)
         self.controller.report(rank, report, self._now())
         invariants.check_controller(self.controller)
 
@@ -137,9 +145,10 @@ class ControlThread:
     def to_source(self, address, message):
         if address not in self.dials:
             self.dials[address] = Connection(self._world, self._engine, address)
-        if isinstance(message, wire.Claim) and message.slot:
-            lane = self.controller.as_target.sources.get(message.session).lanes[message.lane]
-            self._engine.workers[lane.target_rank].slot_owners[message.slot] = message.ask, message.number
+        if isinstance(message, wire.Hello):
+            message = replace(message, versions=(self._world.version,))
+        elif isinstance(message, wire.Claim):
+            self._relayed[message.session, message.ask, message.number] = self._claimed.popleft().number
         self.dials[address].send(self.dials[address].up, message)
 
     def hang_up(self, address):

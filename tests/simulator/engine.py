@@ -29,9 +29,10 @@ class Engine:
             transfer_path=pick((TransferPath.AUTO, *TransferPath)),
             verify=world.loop.random() < 0.15,
         )
-        self.info = self._draw_info(world)
+        send_slots = pick((1, 3, 8))
+        self.info = self._draw_info(world, part_slots=max((send_slots - 1) // 2, 1))
         self.cache = kv.Cache(self.info.ranks[0].geometry)
-        self.workers = [Worker(world, self, rank) for rank in range(self.tp)]
+        self.workers = [Worker(world, self, rank, send_slots) for rank in range(self.tp)]
         self.control_thread = ControlThread(world, self)
         self.scheduler = Scheduler(world, self)
 
@@ -61,7 +62,7 @@ class Engine:
     def lanes_from(self, source):
         return self.control_thread.controller.context.lanes(source.info, self.info)
 
-    def _draw_info(self, world):
+    def _draw_info(self, world, part_slots):
         pick = world.loop.pick
         block_tokens, prompts_that_fit = pick((16, 32, 32)), pick((1, 1, 2, 6))
         num_blocks = 1 + prompts_that_fit * len(kv.MODELS[world.model]) * MAX_PROMPT_TOKENS // block_tokens
@@ -70,7 +71,7 @@ class Engine:
             pick((1, 2, 6, 24)),
         )
         ranks = tuple(
-            wire.RankInfo(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10)
+            wire.RankInfo(geometry, b"", cache, _AREA, kv.SLOT_BYTES, slots, 1e10, part_slots)
             for geometry in kv.geometries(world.model, self.tp, block_tokens, num_blocks)
         )
         fingerprint = {"checkpoint": str(self.checkpoint)}

@@ -96,7 +96,7 @@ class Faults:
     def _crash(self, engine):
         engine.gate.closed_until = NEVER
         for worker in engine.workers:
-            for write in worker.writes:
+            for write in worker.mover.unarrived:
                 write.sever()
         for other in self._world.engines:
             if (connection := other.control_thread.dials.get(engine.address)) is not None:

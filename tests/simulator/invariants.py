@@ -5,7 +5,8 @@ The fakes check the rest where it happens: "never wrong" in the forward pass, "o
 """
 
 from nixl_connector.handoff.control.asks import AskPhase
-from nixl_connector.handoff.control.grants import MAX_CACHE_SHARE, MAX_SLOTS
+from nixl_connector.handoff.control.grants import MAX_OPEN_GRANTS
+from nixl_connector.handoff.data.windows import MAX_CACHE_SHARE, MAX_SLOTS
 
 
 class Violation(AssertionError):
@@ -28,7 +29,7 @@ def check_controller(controller):
     if len(controller.as_source.targets):
         _check_source(controller.as_source)
     if len(controller.as_target.sources):
-        _check_target(controller.as_target, controller.context.info.ranks[0])
+        _check_target(controller.as_target)
 
 
 def _check_source(as_source):
@@ -37,7 +38,7 @@ def _check_source(as_source):
         leases += len(target.leases)
         writes += target.writes
     for lease in as_source.leases.values():
-        writes -= lease.writes
+        writes -= len(lease.writes)
         if (hold := lease.hold) is not None:
             bound += 1
             require(as_source.holds.get(hold.id) is hold, "never stranded", "a lease outlived its hold")
@@ -48,31 +49,32 @@ def _check_source(as_source):
     )
 
 
-def _check_target(as_target, info):
-    most_bytes = max(sum(info.geometry.region_bytes) * MAX_CACHE_SHARE, info.slot_bytes)
-    claims = direct_bytes = 0
-    slots = []
+def _check_target(as_target):
     for ask in as_target.asks.values():
-        for transfer in ask.transfers.values():
-            claims += 1
-            direct_bytes += transfer.part.nbytes * transfer.direct
-            if transfer.slot:
-                slots.append((transfer.rank, transfer.slot))
-    for source in as_target.sources:
-        claims -= source.claims
-        for rank, nbytes in source.direct_bytes.items():
-            direct_bytes -= nbytes
+        if (load := ask.load) is not None:
+            require(len(load.grants) <= MAX_OPEN_GRANTS, "bounded", "a load has too many grants")
             require(
-                nbytes <= most_bytes and source.slots[rank] <= MAX_SLOTS, "bounded", "a peer has too much"
+                ask.phase is AskPhase.ENDED or not load.quarantined,
+                "conserved",
+                "an open ask has a quarantine",
             )
-    grants = as_target.grants
-    for ask in map(as_target.asks.get, grants._quarantined):
-        require(ask and ask.phase is AskPhase.ENDED, "conserved", "a quarantine has no ended ask")
-    require(len(set(slots)) == len(slots), "one writer", "a slot is granted twice")
+
+
+def check_worker(worker):
+    info, taken = worker.info, []
+    most_bytes = max(sum(info.geometry.region_bytes) * MAX_CACHE_SHARE, info.slot_bytes)
+    for feed in worker.loader.feeds.values():
+        parts = [part for shares in feed.shares.values() for share in shares for part in share.parts.values()]
+        held = [part.slots for part in parts if part.slots]
+        counts = sum(part.cut.nbytes for part in parts if part.direct), sum(slots.count for slots in held)
+        require(counts == (feed.direct_bytes, feed.slots), "conserved", "a source's memory does not add up")
+        require(feed.direct_bytes <= most_bytes and feed.slots <= MAX_SLOTS, "bounded", "a peer has too much")
+        taken += held
+    taken += [piece.slots for link in worker.writer.links.values() for piece in link.pieces if piece.slots]
+    numbers = [number for slots in taken for number in range(slots.first, slots.first + slots.count)]
+    require(len(set(numbers)) == len(numbers), "one writer", "a slot has two uses")
     require(
-        not claims and not direct_bytes and len(slots) * info.slot_bytes == grants.granted_slot_bytes,
-        "conserved",
-        "the grants do not add up",
+        len(numbers) == worker.to_receive.in_use + worker.to_send.in_use, "conserved", "a slot has no owner"
     )
 
 
@@ -90,7 +92,10 @@ def hand_off_leftovers(engine):
         "arrivals": len(controller.context.arrivals),
         "leases": controller.as_source.leases,
         "asks": controller.as_target.asks,
-        "slots": controller.as_target.grants.granted_slot_bytes,
+        "slots": any(controller.slot_bytes_in_use.values())
+        or any(worker.to_send.in_use or worker.to_receive.in_use for worker in engine.workers),
+        "shares": any(worker.writer._busy or worker.loader._busy for worker in engine.workers),
+        "count of quarantined blocks": any(worker.loader._quarantined for worker in engine.workers),
     }
     return [f"{engine.name}'s {name}" for name, content in tables.items() if content]
 
@@ -101,6 +106,6 @@ def peer_leftovers(engine):
         "targets": len(controller.as_source.targets),
         "sources": len(controller.as_target.sources),
         "connections": engine.control_thread.dials,
-        "NIXL peers": any(worker.targets or worker.sources for worker in engine.workers),
+        "NIXL peers": any(worker.writer.links or worker.loader.feeds for worker in engine.workers),
     }
     return [f"{engine.name}'s {name}" for name, content in tables.items() if content]

@@ -10,11 +10,12 @@ from nixl_connector.testing import shapes
 from nixl_connector.testing.pool import Pool
 
 HEADS = (0, 1)
+HEAD_BYTES = 1024
 SLOT_BYTES = 64 * 1024  # 32 tokens of a layer, so that every load has several parts.
-_FULL = shapes.Attention(heads=2, head_bytes=1024)
-_WINDOW = shapes.Attention(heads=2, head_bytes=1024, window_tokens=24)
+_FULL = shapes.Attention(heads=2, head_bytes=HEAD_BYTES)
+_WINDOW = shapes.Attention(heads=2, head_bytes=HEAD_BYTES, window_tokens=24)
 _STATE = shapes.Recurrent(heads=2, groups=2)
-_REPLAYED = shapes.Attention(heads=2, head_bytes=1024, window_tokens=40, replayed=True)
+_REPLAYED = shapes.Attention(heads=2, head_bytes=HEAD_BYTES, window_tokens=40, replayed=True)
 MODELS = {
     "full": (_FULL,),
     "window": (_FULL, _WINDOW),
@@ -49,10 +50,15 @@ class RememberingContext(Context):
         )
         if key not in _LANES:
             _LANES[key] = Context.lanes(self, source, target)
+            for lane in _LANES[key]:
+                split = len(source.ranks) > 1
+                HEADS_OF_LANE[lane] = (
+                    (lane.source_rank,) if split else heads_of(len(target.ranks), lane.target_rank)
+                )
         return _LANES[key]
 
 
-_LANES = {}
+_LANES, HEADS_OF_LANE = {}, {}
 
 
 def heads_of(tp, rank):

@@ -251,7 +251,10 @@ class Scheduler:
             for block in table[starts[index] // self.cache.block_tokens :]
             if block
         }
-        self.core.load(request.id, end - start, tables, starts)
+        idle = self._world.loop.random() < 0.5 and not any(
+            worker.model.items for worker in self._engine.workers
+        )
+        self.core.load(request.id, end - start, tables, starts, idle=idle)
 
     def _hear(self, request, result):
         require(request and request.state is State.LOADING, "one result", "vLLM was not waiting for it")

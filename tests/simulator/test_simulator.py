@@ -6,11 +6,14 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from nixl_connector.handoff.control.grants import PartTransfer
+from nixl_connector.handoff.control import version_1
+from nixl_connector.handoff.control.grants import Grant, Load
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.control.watchdog import Watchdog
+from nixl_connector.handoff.data.incoming import ClaimedPart
+from nixl_connector.handoff.data.outgoing import Piece, Share
 from nixl_connector.handoff.names import Name, Prompt
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import RecvPhase, RecvSet
@@ -50,6 +53,9 @@ def test_the_invariants_hold():
         *(f"path: {path}" for path in ("direct", "staged", "host")),
         *(f"decoder: {sickness}" for sickness in SICKNESSES),
         "next turn: loaded",
+        "wire: 1",
+        "wire: 2",
+        "done is delivery: False",
         "timeouts: default",
     }
     assert seen["request: loaded"] > SCHEDULES
@@ -77,12 +83,32 @@ def silence_proves_death(_):
 
 
 def repeated_claims_are_written(real):
-    def claim(as_source, target, claim, now):
-        if claim.lease in as_source.leases:
-            as_source.leases[claim.lease].last_claim = -1
+    def grant(as_source, target, claim, now):
+        if claim.lease in as_source.leases and claim.number not in as_source.leases[claim.lease].writes:
+            as_source.leases[claim.lease].last_grant = -1
         real(as_source, target, claim, now)
 
-    return claim
+    return grant
+
+
+def blocks_are_freed_before_the_workers_have_stopped(_):
+    return lambda load: False
+
+
+def a_load_needs_no_vouch(real):
+    return lambda grant, rank, report: (real(grant, rank, report), grant.vouch(version_1.VOUCHED))
+
+
+def recalled_slots_are_vouched_for(_):
+    return lambda share: None
+
+
+def a_write_is_over_when_it_has_left(real):
+    return lambda piece, handle, now, awaits_receipt: real(piece, handle, now, awaits_receipt=False)
+
+
+def slots_are_sent_before_they_are_gathered(real):
+    return lambda piece, checksum, is_gathered: real(piece, None, lambda: True)
 
 
 def blocks_are_offered_before_they_are_computed(real):
@@ -102,7 +128,7 @@ def the_ticket_is_believed(_):
 
 
 def checksums_are_ignored(real):
-    return lambda as_target, report, now: real(as_target, replace(report, intact=True), now)
+    return lambda as_target, rank, report, now: real(as_target, rank, replace(report, intact=True), now)
 
 
 def aborted_loads_are_not_reported(real):
@@ -167,14 +193,19 @@ def a_conversation_includes_its_last_token(real):
 
 
 PLANTED = [
-    (PartTransfer, "may_write_blocks", blocks_are_not_quarantined, "one writer"),
+    (ClaimedPart, "may_write_blocks", blocks_are_not_quarantined, "one writer"),
     (RemoteSource, "is_dead_to", silence_proves_death, "one writer"),
-    (Source, "_claim", repeated_claims_are_written, "one writer"),
+    (Source, "_grant", repeated_claims_are_written, "one writer"),
+    (Load, "review_quarantine", blocks_are_freed_before_the_workers_have_stopped, "one writer"),
+    (Piece, "post", a_write_is_over_when_it_has_left, "one writer"),
+    (Grant, "end_share", a_load_needs_no_vouch, "never wrong"),
+    (Share, "spoil", recalled_slots_are_vouched_for, "never wrong"),
+    (Piece, "await_gather", slots_are_sent_before_they_are_gathered, "never wrong"),
     (Source, "save_blocks", blocks_are_offered_before_they_are_computed, "never wrong"),
     (Target, "load_blocks", blocks_are_loaded_while_still_in_use, "never wrong"),
     (SaveSet, "_revoke", blocks_are_reused_without_telling_the_control_thread, "never wrong"),
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
-    (Target, "commit_finished", checksums_are_ignored, "never wrong"),
+    (Target, "share_loaded", checksums_are_ignored, "never wrong"),
     (RecvSet, "load", a_hit_is_taken_to_cover_every_group, "never wrong"),
     (Weights, "of", kv_of_mixed_weights_passes_for_new, "never wrong"),
     (SchedulerCore, "weights_changed", loads_survive_a_weight_update, "never wrong"),
@@ -193,6 +224,9 @@ NEEDED_FAULTS = {
     repeated_claims_are_written: ["repeat"],
     silence_proves_death: ["write late"],
     blocks_are_not_quarantined: ["write late", "abort"],
+    a_write_is_over_when_it_has_left: ["write late", "abort"],
+    a_load_needs_no_vouch: ["abort", "reset", "preempt"],
+    recalled_slots_are_vouched_for: ["write late"],
     kv_of_mixed_weights_passes_for_new: ["update"],
     loads_survive_a_weight_update: ["update"],
 }

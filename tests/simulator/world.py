@@ -49,6 +49,9 @@ class World:
         self.lookahead_tokens = loop.pick((0, 0, 0, 2))
         self.kept_back_tokens = max(1, self.lookahead_tokens)
         self.link_cost = wire.LinkCost(loop.pick((1e5, 1e9)), loop.pick((0, 5e-6, 1e-3)))
+        self.version = loop.pick((2, 2, 2, 1))
+        # Version 1 has no answer to a backend that reports a write as done before it has arrived.
+        self.done_is_delivery = self.version == 1 or loop.random() < 0.8
         self.engines_by_id = {}  # The dead too.
         self._links = defaultdict(Gate)
         self.prefillers = [self._start(f"P{n}", Address("p", n + 1)) for n in range(loop.pick((1, 1, 2)))]
@@ -79,6 +82,8 @@ class World:
         self.loop.advance(seconds)
         for engine in self.engines:
             engine.control_thread.timer.ring("tick")
+            for worker in engine.workers:
+                worker.tick()
             if engine.scheduler.requests:
                 engine.scheduler.wake()
 
@@ -229,6 +234,7 @@ class World:
         """What this schedule exercised."""
         seen = Counter({f"fault: {kind}": count for kind, count in self.faults.struck.items()})
         seen.update([f"decoder: {self.sickness}"] if self.sickness else [])
+        seen.update([f"wire: {self.version}", f"done is delivery: {self.done_is_delivery}"])
         seen["steps"] = self.loop.steps
         seen[f"timeouts: {'short' if self.settings is SHORT_TIMEOUTS else 'default'}"] = 1
         for _, request in self.router.legs:

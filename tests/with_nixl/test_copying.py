@@ -3,16 +3,22 @@
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
 import torch
 
+from nixl_connector.layout.bundles import SOURCE, TARGET
 from nixl_connector.layout.extents import Extents, Tile
-from nixl_connector.transport.worker import copying
-from nixl_connector.transport.worker.copying import checksum_weights, gather, scatter, zero
-from tests.unit.layout.reference import random_extents
+from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.layout.planner import pair
+from nixl_connector.testing.shapes import build
+from nixl_connector.transport.worker.checksums import Checksums
+from nixl_connector.transport.worker.copying import Copier, gather, scatter, zero
+from tests.support.lanes import in_table, split
+from tests.unit.layout.reference import addresses, random_deployments, random_extents, random_model
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 REGION_BYTES = 1 << 15
@@ -26,7 +32,10 @@ def noise(seed, nbytes, device="cpu"):
 
 
 def checksum(data):
-    return copying.checksum(data, checksum_weights(data.device))
+    found = Checksums(data.device).of(data)
+    if data.is_cuda:
+        torch.cuda.synchronize()
+    return int(found)
 
 
 @pytest.fixture(params=[False, True], ids=["usual", "deterministic"])
@@ -69,6 +78,32 @@ def test_copies_touch_the_stream_and_nothing_else(seed, device, algorithms):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(40))
+def test_a_part_is_copied_from_and_to_its_own_extents(seed, device):
+    rng, lanes = random.Random(seed), ()
+    while not lanes:
+        model = random_model(rng)
+        ranks = [build(model, deployment) for deployment in random_deployments(rng, model)]
+        with suppress(Incompatible):
+            lanes = pair(*ranks)
+    lane, side = rng.choice(lanes), rng.choice((SOURCE, TARGET))
+    geometry = ranks[side][lane.target_rank if side == TARGET else lane.source_rank]
+    tokens = lane.span(0, 40)
+    regions = [noise(seed, nbytes, device) for nbytes in geometry.region_bytes]
+    copier, table = Copier(regions), rng.sample(range(geometry.num_blocks), geometry.num_blocks)
+    for part in split(lane, *tokens, rng.choice([1001, 4096, 1 << 20])):
+        cut = in_table(lane, side, lane.whole(*tokens), table).cut(part)
+        region, offset = addresses(cut.extents().runs())
+        stream = torch.tensor(np.cumsum([0, *geometry.region_bytes])[region] + offset, device=device)
+        expected, out = torch.cat(regions), noise(1, part.nbytes, device)
+        copier.gather(cut, out)
+        assert torch.equal(out, expected[stream])
+        expected[stream] = data = noise(2, part.nbytes, device)
+        copier.scatter(cut, data)
+        assert torch.equal(torch.cat(regions), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_bytes_that_spell_odd_floats_are_not_changed(device):
     signalling_nan, negative_zero, denormal = 0x7FF0000000000001, -(1 << 63), 1
     data = torch.tensor([signalling_nan, negative_zero, denormal] * 22, device=device).view(torch.uint8)
@@ -104,7 +139,7 @@ def test_copies_start_no_threads_and_leave_the_setting_alone():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_checksum_is_fixed_because_peers_compare_it(device):
-    assert checksum(noise(0, 1_200_003, device)).item() == 547846921076170468
+    assert checksum(noise(0, 1_200_003, device)) == 547846921076170468
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, 6, 4096])
@@ -120,4 +155,4 @@ def test_the_checksum_notices_changed_moved_and_missing_bytes():
     for flipped in [0], [len(data) - 1], [3, 7], [7, 15], [7, 7 + (1 << 19)]:
         variants.append(data.clone())
         variants[-1][flipped] ^= 0x80
-    assert len({checksum(variant).item() for variant in variants}) == len(variants)
+    assert len({checksum(variant) for variant in variants}) == len(variants)

@@ -40,7 +40,7 @@ def go_without_beacon():
 
 
 def stall_writes():
-    mock.patch.object(here.engine.agents[0]._writer, "start", return_value=()).start()
+    mock.patch.object(here.engine.agents[0]._writer, "_has_room", return_value=False).start()
 
 
 def is_writing():
@@ -49,8 +49,8 @@ def is_writing():
 
 def takes_source_for_gone():
     (worker,) = here.engine.agents
-    (source,) = worker._sources.values()
-    return any(worker._liveness.is_gone(*source.writers) or time.sleep(0.02) for _ in range(5))
+    ((writer,),) = worker._watched.values()
+    return any(worker._liveness.is_gone(writer) or time.sleep(0.02) for _ in range(5))
 
 
 @pytest.mark.slow

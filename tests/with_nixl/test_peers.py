@@ -53,14 +53,18 @@ def serve_all(center, sources, targets):
             assert_loaded(target)
 
 
+def have_claimed(agent):
+    return sum(len(link.queue) >= 3 for link in list(agent._writer.links.values()))
+
+
 @contextmanager
 def about_to_move(center, peers, tokens):
     """Starts a load in each direction with each peer. The first byte moves only when the block is left."""
     (agent,), controller = center.agents, center.control_thread.controller
-    with mock.patch.object(agent._writer, "start", return_value=()):
+    with mock.patch.object(agent._writer, "_has_room", return_value=False):
         for peer in peers:
             send(center, peer, tokens)
-        wait_for(lambda: sum(target.writes >= 3 for target in controller.as_source.targets) == len(peers))
+        wait_for(lambda: have_claimed(agent) == len(peers))
         with mock.patch.object(agent, "fence") as fences:
             for peer in peers:
                 send(peer, center, tokens)
@@ -106,17 +110,13 @@ def test_frozen_targets_cannot_keep_every_send_slot(process, engine_here):
         send(center, peer)
         assert_loaded(peer)
     (agent,) = center.agents
-    with mock.patch.object(agent._writer, "start", return_value=()):
+    with mock.patch.object(agent._writer, "_has_room", return_value=False):
         for peer in frozen:
             send(center, peer, tokens=300)
-        wait_for(
-            lambda: (
-                sum(target.writes >= 3 for target in center.control_thread.controller.as_source.targets) == 16
-            )
-        )
+        wait_for(lambda: have_claimed(agent) == 16)
         sick.freeze()
     agent.fence([])
-    wait_for(lambda: not agent._staging.free_send_slots)
+    wait_for(lambda: not agent._staging.to_send.usual.free)
 
     send(center, healthy)
     assert_loaded(healthy)
@@ -134,7 +134,7 @@ def traces_of_peers(engine):
         "asks": controller.as_target.asks,
         "leases": controller.as_source.leases,
         "dials": engine.control_thread._loop.channel._dials,
-        "links": [*agent._targets, *agent._sources],
+        "links": [*agent._writer.links, *agent._loader.feeds, *agent._watched],
         "tasks": agent._tasks,
         "agents": agent._nixl._users,
         "transfers": agent._nixl._transfers,
@@ -222,9 +222,9 @@ def test_staging_stays_within_its_bound(engine_here):
     big = {"layers": (Attention(head_bytes=512),) * 2, "transfer_path": "host"}
     target = engine_here(spec(receives=True, deployment=Deployment(num_blocks=260), **big))
     sources = [engine_here(spec(receives=False, **big)) for _ in range(4)]
-    grants, granted = target.control_thread.controller.as_target.grants, []
-    take_back = grants.take_back
-    grants.take_back = lambda *transfer: (granted.append(grants.granted_slot_bytes), take_back(*transfer))
+    staging, in_use = target.agents[0]._staging, []
+    pools, give_back = staging.to_receive, staging.to_receive.usual.give_back
+    pools.usual.give_back = lambda slots: (in_use.append(pools.in_use), give_back(slots))
     for source in sources:
         send(source, target, tokens=1000)
     assert_loaded(target, 4, tokens=1000)
@@ -232,4 +232,4 @@ def test_staging_stays_within_its_bound(engine_here):
     assert sum(target.state().metric(Metric.RECEIVED).values()) > 30 * MIB
     for (rank,) in (engine.control_thread.info.ranks for engine in (target, *sources)):
         assert not rank.cache and rank.staging.nbytes <= MIB  # All that NIXL can reach.
-    assert MIB // 4 < max(granted) <= MIB and grants.granted_slot_bytes == 0
+    assert MIB // 4 < max(in_use) * staging.slot_bytes <= MIB and pools.in_use == 0

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from nixl_connector.handoff.data.polling import MAX_POLL_S
 from nixl_connector.handoff.wire import Area
 from nixl_connector.transport.worker import probe
-from nixl_connector.transport.worker.agent import MAX_POLL_S
 
 
 class Link:
@@ -26,7 +26,7 @@ class Link:
 def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
     link = Link(bytes_per_s, descriptor_s)
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
-    side = SimpleNamespace(slot_memory=None, slot_bytes=2**23, staging=Area(0, 2**23, None))
+    side = SimpleNamespace(slot_bytes=2**23, staging=Area(0, 2**23, None))
     costs = []
 
     def task():
@@ -36,3 +36,47 @@ def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, 
         link.now += MAX_POLL_S
     assert costs[0].bytes_per_s == pytest.approx(bytes_per_s, rel=0.1)
     assert costs[0].descriptor_s == pytest.approx(descriptor_s, rel=0.1)
+
+
+class TwoWays(Link):
+    """GPU memory has the next of `rates` in each measurement, and pinned memory has 10 GB/s."""
+
+    def __init__(self, *rates):
+        super().__init__(0, 1e-6)
+        self._rates, self._was_pinned = list(rates), False
+
+    def write(self, peer, local, runs, *rest):
+        if self._was_pinned and local.gpu is not None:
+            del self._rates[0]
+        self._was_pinned = local.gpu is None
+        self.bytes_per_s = 10e9 if self._was_pinned else self._rates[0]
+        return super().write(peer, local, runs, *rest)
+
+
+@pytest.mark.parametrize(
+    ("rates", "has_pinned", "found"),
+    [
+        pytest.param([48e9], True, (48e9, False), id="GPUDirect"),
+        pytest.param([7e9], True, (7e9, False), id="too small a gain"),
+        pytest.param([1e9, 1e9], True, (10e9, True), id="emulated"),
+        pytest.param([1e9, 48e9], True, (48e9, False), id="one delay"),
+        pytest.param([1e9], False, (1e9, False), id="a peer with no pinned slots"),
+    ],
+)
+def test_pinned_slots_are_taken_only_where_they_are_clearly_faster(monkeypatch, rates, has_pinned, found):
+    link = TwoWays(*rates)
+    monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
+    own, theirs = (
+        SimpleNamespace(
+            slot_bytes=2**23, staging=Area(0, 2**23, 0), pinned=Area(0, 2**23, None) if has else None
+        )
+        for has in (True, has_pinned)
+    )
+    task = probe.measure_link(link, own, "peer", theirs)
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(task)
+    assert (end.value.value.bytes_per_s, end.value.value.through_host) == (
+        pytest.approx(found[0], rel=0.1),
+        found[1],
+    )

@@ -75,7 +75,7 @@ def leftovers(engine):
         + side.core.recvs.is_active,
         "holds": len(list(controller.as_source.holds)) + len(controller.as_source.leases),
         "asks": len(controller.as_target.asks),
-        "slots": controller.as_target.grants.granted_slot_bytes,
+        "slots": sum(controller.slot_bytes_in_use.values()),
     }
     return {name: size for name, size in tables.items() if size}
 
@@ -121,10 +121,10 @@ def held_writes(engine):
     """Fault injection: workers take claims, but start no write until the block ends. Yields their count."""
     writers = [worker.connector.worker._agent._writer for worker in engine.workers]
     for writer in writers:
-        writer.start = lambda: ()
+        writer._has_room = lambda link, job: False
     try:
-        yield lambda: sum(len(link.jobs) for writer in writers for link in list(writer._busy))
+        yield lambda: sum(len(link.queue) for writer in writers for link in list(writer._busy))
     finally:
         for worker, writer in zip(engine.workers, writers, strict=True):
-            del writer.start
+            del writer._has_room
             worker.connector.worker._agent._reactor.wake()

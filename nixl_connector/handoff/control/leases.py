@@ -29,6 +29,11 @@ class Write:
     shares: dict[int, orders.WriteShare]  # By rank, those that have yet to be reported.
     receipts: list[wire.Receipt] = field(default_factory=list)
 
+    def end_share(self, rank: int, receipt: wire.Receipt | None) -> None:
+        del self.shares[rank]
+        if receipt is not None:
+            self.receipts.append(receipt)
+
     @property
     def receipt(self) -> wire.Receipt:
         return wire.Receipt(
@@ -69,9 +74,7 @@ class Lease:
     def end_share(self, rank: int, report: orders.ShareWritten) -> Write | None:
         """Returns the write if this was its last share."""
         write = self.writes[report.grant]
-        del write.shares[rank]
-        if report.receipt is not None:
-            write.receipts.append(report.receipt)
+        write.end_share(rank, report.receipt)
         if write.shares:
             return None
         self.target.count_writes(-1)

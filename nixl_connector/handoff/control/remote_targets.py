@@ -119,7 +119,10 @@ class RemoteTargets:
             self._context.stats.add(Metric.DROPPED, label="flood")
             return
         self._described_at, info = now, self._context.info
-        ranks = (replace(r, agent=b"", cache=(), staging=replace(r.staging, address=0)) for r in info.ranks)
+        ranks = (
+            replace(r, agent=b"", cache=(), pinned=None, staging=replace(r.staging, address=0))
+            for r in info.ranks
+        )
         reply = wire.InquiryReply(inquiry.session, wire.VERSIONS, replace(info, ranks=tuple(ranks)))
         self._context.io.to_target(route, reply)
 

@@ -4,8 +4,6 @@ To drop the version, delete this file, `wire.Claim`, `orders.Claimed` and `order
 fails to type-check.
 """
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -27,8 +25,16 @@ def as_notification(claim: wire.Claim) -> notifications.Claim:
 
 @dataclass(slots=True)
 class _Relayed:
-    numbers: Iterator[int] = field(default_factory=itertools.count)  # They must rise over all ranks.
+    next_number: int = 0  # They must rise over all ranks.
     claims: dict[int, tuple[int, notifications.Claim]] = field(default_factory=dict)  # With their ranks.
+
+    def number(self, rank: int, claim: notifications.Claim) -> int:
+        self.claims[self.next_number] = rank, claim
+        self.next_number += 1
+        return self.next_number - 1
+
+    def take(self, number: int) -> tuple[int, notifications.Claim] | None:
+        return self.claims.pop(number, None)
 
 
 class Relay:
@@ -44,9 +50,7 @@ class Relay:
             assert ask.load is not None
             if ask.phase is AskPhase.ENDED:  # The claim is void once the source has answered the `Close`.
                 continue
-            relayed = self._relayed.setdefault(ask.load, _Relayed())
-            number = next(relayed.numbers)
-            relayed.claims[number] = rank, claim
+            number = self._relayed.setdefault(ask.load, _Relayed()).number(rank, claim)
             message = wire.Claim(
                 report.session, ask.id, claim.lease, number, claim.lane, claim.part, claim.blocks, claim.slot
             )
@@ -54,9 +58,9 @@ class Relay:
 
     def written(self, ask: Ask, load: Load, written: wire.Written, now: float) -> None:
         relayed, receipt = self._relayed.get(load), written.receipt
-        if relayed is None or written.number not in relayed.claims:
+        if relayed is None or (found := relayed.take(written.number)) is None:
             return
-        rank, claim = relayed.claims.pop(written.number)
+        rank, claim = found
         load.note_progress(now)
         load.add_receipt(receipt)
         landed = notifications.Landed(

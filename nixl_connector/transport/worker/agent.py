@@ -18,8 +18,9 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import Peer, TransportError
 from nixl_connector.handoff.data.loader import Loader
+from nixl_connector.handoff.data.outgoing import Link
 from nixl_connector.handoff.data.polling import poll_s
-from nixl_connector.handoff.data.writer import Link, Writer
+from nixl_connector.handoff.data.writer import Writer
 from nixl_connector.layout.extents import page_extents
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.planner import pair
@@ -195,9 +196,10 @@ class WorkerAgent:
             for rank in sorted({lane.target_rank for lane in link.lanes if lane.source_rank == own_rank}):
                 if self._writer.links.get(link.session) is not link:
                     return
-                peer = link.peers[rank] = Peer(self._nixl.connect(info.ranks[rank].agent), info.ranks[rank])
+                link.connect(rank, peer := Peer(self._nixl.connect(info.ranks[rank].agent), info.ranks[rank]))
                 yield from Probe(self._nixl, own, *peer).connect()
-                link.cost = link.cost or (yield from measure_link(self._nixl, own, *peer))
+                if link.cost is None:
+                    link.set_cost((yield from measure_link(self._nixl, own, *peer)))
         except Exception as error:
             self._report(
                 orders.TargetConnected(link.session, error=f"rank {own_rank} cannot write to it: {error}")
@@ -209,11 +211,11 @@ class WorkerAgent:
         ranks, geometries = order.info.ranks, self._assigned.geometries
         lanes = pair([rank.geometry for rank in ranks], geometries)
         writers = sorted({lane.source_rank for lane in lanes if lane.target_rank == self._assigned.rank})
-        source = self._loader.connect(order, lanes, writers, len(geometries))
+        feed = self._loader.connect(order, lanes, writers, len(geometries))
         self._watched[order.session] = [self._liveness.watch(ranks[rank].agent) for rank in writers]
         for rank in () if order.is_relayed else writers:
             with suppress(TransportError):  # The first load then fails, and says so.
-                source.peers[rank] = Peer(self._nixl.connect(ranks[rank].agent, to_write=False), ranks[rank])
+                feed.connect(rank, Peer(self._nixl.connect(ranks[rank].agent, to_write=False), ranks[rank]))
 
     def _check_source(self, session: str) -> None:
         # Check every writer, without stopping early: a failure may only show at the check after the first.
@@ -222,7 +224,7 @@ class WorkerAgent:
             self._report(orders.SourceGone(session))
 
     def _disconnect(self, session: str) -> None:
-        for side in self._writer.links.pop(session, None), self._loader.sources.pop(session, None):
+        for side in self._writer.links.pop(session, None), self._loader.feeds.pop(session, None):
             for peer in side.peers.values() if side else ():
                 self._nixl.disconnect(peer.name)
         for writer in self._watched.pop(session, ()):

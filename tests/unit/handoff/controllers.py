@@ -4,7 +4,7 @@ import gc
 import sys
 from dataclasses import replace
 
-from nixl_connector.config import Settings
+from nixl_connector.config import Settings, TransferPath
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.controller import Controller
@@ -51,10 +51,10 @@ def lines_run(work):
 class Probe:
     """Keeps all that the controller puts out. Messages must survive the wire."""
 
-    def __init__(self, engine, causal=True, **settings):
+    def __init__(self, engine, causal=True, tp=1, **settings):
         self.now, self.output = 0.0, []
         settings = Settings(**settings)
-        self.controller = Controller(Context(info(engine, settings.verify, causal=causal), settings, self))
+        self.controller = Controller(Context(info(engine, settings.verify, tp, causal), settings, self))
 
     def take(self, kind):
         taken = [item for item in self.output if isinstance(item, kind)]
@@ -64,8 +64,12 @@ class Probe:
     def command(self, command):
         self.controller.command(command, self.now)
 
-    def report(self, report):
-        self.controller.report(0, report, self.now)
+    def report(self, report, rank=0):
+        self.controller.report(rank, report, self.now)
+
+    def report_all(self, report):
+        for rank in range(len(self.controller.context.info.ranks)):
+            self.report(report, rank)
 
     def tick(self, now):
         self.now = now
@@ -95,7 +99,7 @@ class SourceDriver(Probe):
         super().__init__("a" * 12, **settings)
         self.hold("h", PROMPT)
         self.hear(wire.Hello("s", wire.VERSIONS, info("b" * 12)))
-        self.report(orders.TargetConnected("s", FREE_DESCRIPTORS))
+        self.report_all(orders.TargetConnected("s", FREE_DESCRIPTORS))
 
     def hear(self, message):
         self.controller.as_source.receive(b"route", message, self.now)
@@ -105,7 +109,7 @@ class SourceDriver(Probe):
         self.command(
             commands.SaveBlocks(hold, 0, 128, (commands.TableSlice(0, 0, list(range(1, 9))),), weights)
         )
-        self.report(orders.FencesPassed((0,)))
+        self.report_all(orders.FencesPassed((0,)))
         self.command(commands.KeepHold(hold, 30, is_optional))
 
     def lease(self, ask=0, prompt=PROMPT, hold="h"):
@@ -118,7 +122,7 @@ class TargetDriver(Probe):
 
     session = "b" * 12 + "-0"
 
-    def __init__(self, version=1, cost=FREE_DESCRIPTORS, source_tp=1, takes_samples=True, **settings):
+    def __init__(self, version=2, cost=FREE_DESCRIPTORS, source_tp=1, takes_samples=True, **settings):
         super().__init__("b" * 12, **settings)
         self.ask(0)
         if version is not None:
@@ -138,7 +142,19 @@ class TargetDriver(Probe):
 
     def load(self, ask=0, start=0, table=range(1, 9)):
         self.command(commands.LoadBlocks(ask, 0, start, 128, [list(table)]))
-        self.report(orders.FencesPassed((0,)))
+        self.report_all(orders.FencesPassed((0,)))
 
-    def written(self, claim, receipt=RECEIPT):
-        self.hear(wire.Written(self.session, claim.ask, claim.number, receipt))
+    def written(self, grant, receipt=RECEIPT):
+        self.hear(wire.Written(self.session, grant.ask, grant.number, receipt))
+
+    def loaded(self, grant, rank=0, intact=True):
+        self.report(
+            orders.ShareLoaded(self.session, grant.ask, grant.number, {TransferPath.DIRECT: 1}, intact), rank
+        )
+
+    def complete(self, grant):
+        self.written(grant)
+        self.loaded(grant)
+
+    def await_source(self, *progressed):
+        self.report_all(orders.LoadsUnderWay(self.session, progressed, orders.Awaited.SOURCE))

@@ -17,6 +17,7 @@ FROM_TARGET = [
     wire.Hello("s", (1,), _INFO),
     wire.Announce("s", 1, Name(70, b"link", {70: b"tail"}), 69, "hold", "weights"),
     wire.Renew("s", (1, 2)),
+    wire.Grant("s", 1, 2, 3, ((4, 16, 32),)),
     wire.Claim("s", 1, 2, 3, 4, Part(16, 32, 64, 8), (5, 6), 7),
     wire.Close("s", 1, keep=True),
     wire.Decline("s", "hold"),

@@ -111,6 +111,7 @@ TO_SOURCE = [
     *(wire.Hello(session, (1,), controllers.info("c")) for session in ("s", "t")),
     *(wire.Announce("s", ask, name_of(controllers.PROMPT), 128, hold) for ask, hold in ((1, "h"), (2, ""))),
     *(wire.Claim("s", 0, _LEASE, number, 0, _PART, (1, 2), 1) for number in range(3)),
+    *(wire.Grant("s", 0, _LEASE, number, ((0, 0, 32),)) for number in range(3)),
     wire.Renew("s", (0, 1)),
     wire.Close("s", 0),
     wire.Decline("s", "h"),
@@ -129,13 +130,9 @@ def test_a_source_outlives_any_target(frames):
         for meeting in source.take(orders.ConnectTarget):
             source.report(orders.TargetConnected(meeting.session))
         source.tick(source.now + 0.7)
-    for write in source.take(orders.WritePart):
-        assert set(write.blocks) <= set(range(1, 9))
-        source.report(
-            orders.WriteFinished(
-                write.claim.session, write.claim.ask, controllers.RECEIPT, write.claim.number
-            )
-        )
+    for share in source.take(orders.WriteShare):
+        assert {block for span in share.spans for block in span.blocks} <= set(range(1, 9))
+        source.report(orders.ShareWritten(share.session, share.ask, share.grant, controllers.RECEIPT))
     for now in (100, 200):
         source.tick(now)
     assert source.take(commands.HoldReleased) == [commands.HoldReleased("h")]
@@ -143,7 +140,7 @@ def test_a_source_outlives_any_target(frames):
 
 
 _SESSION = controllers.TargetDriver.session
-WELCOME = wire.Welcome(_SESSION, 1, controllers.info("a" * 12), wire.LinkCost(1e9, 1e-6), 30)
+WELCOME = wire.Welcome(_SESSION, 2, controllers.info("a" * 12), wire.LinkCost(1e9, 1e-6), 30)
 STATUS = wire.Status(_SESSION, 0, 7, wire.Stage.ADMITTED, 128, 128)
 TO_TARGET = [
     WELCOME,
@@ -170,13 +167,13 @@ def test_a_target_outlives_any_source(welcome, status, frames, path):
     for frame in (welcome, status, *frames):
         with suppress(BadInput):
             target.hear(wire.decode_from_source(frame))
-        for land in target.take(orders.CommitPart):
-            target.report(orders.CommitFinished(land.session, land.ask, land.number))
+        for share in target.take(orders.LoadShare):
+            assert {block for span in share.spans for block in span.blocks} <= set(range(1, 9))
+            target.report(orders.ShareLoaded(share.session, share.ask, share.grant, {path: 1}))
         target.tick(target.now + 0.3)
     for now in (100, 200):
         target.tick(now)
     assert [ended.ask for ended in target.take(commands.AskEnded)] == [0]
-    assert {block for claim in target.take(wire.Claim) for block in claim.blocks} <= set(range(1, 9))
 
 
 @fuzz

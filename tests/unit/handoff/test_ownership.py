@@ -7,7 +7,6 @@ import pytest
 
 from nixl_connector import handoff
 from nixl_connector.handoff.control.asks import ASK_MOVES
-from nixl_connector.handoff.control.grants import TRANSFER_MOVES
 from nixl_connector.handoff.control.holds import HOLD_MOVES, Hold, HoldPhase
 from nixl_connector.handoff.control.leases import LEASE_MOVES
 from nixl_connector.handoff.control.remote_sources import SOURCE_MOVES
@@ -17,7 +16,7 @@ from nixl_connector.handoff.phases import IllegalMove
 from nixl_connector.handoff.scheduler.recv_set import RECV_MOVES
 from tests.unit.handoff.controllers import PROMPT
 
-TABLES = (HOLD_MOVES, LEASE_MOVES, TARGET_MOVES, ASK_MOVES, TRANSFER_MOVES, SOURCE_MOVES, RECV_MOVES)
+TABLES = (HOLD_MOVES, LEASE_MOVES, TARGET_MOVES, ASK_MOVES, SOURCE_MOVES, RECV_MOVES)
 MUTATORS = {"add", "append", "clear", "discard", "extend", "pop", "popleft", "remove", "setdefault", "update"}
 
 

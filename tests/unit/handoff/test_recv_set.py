@@ -10,7 +10,7 @@ from nixl_connector.handoff.commands import (
     KVAvailable,
     LoadBlocks,
     OpenAsk,
-    QuarantineEnded,
+    QuarantineShrunk,
 )
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
@@ -114,7 +114,7 @@ def test_a_reset_pins_every_block_until_the_control_thread_says_which_may_be_wri
     assert (recvs.take_results(*LoadResult), recorder.pinned) == ({"r": LoadResult.RECOMPUTE}, TABLES[0])
     recvs.take_event(AskEnded(0, AskOutcome.CANCELLED, quarantined=(13,)), 0)
     assert (recvs.take_results(*LoadResult), recorder.pinned) == ({}, [13])
-    recvs.take_event(QuarantineEnded(0), 0)
+    recvs.take_event(QuarantineShrunk(0), 0)
     assert recorder.pinned == []
 
 

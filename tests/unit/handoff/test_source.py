@@ -12,22 +12,52 @@ from tests.unit.handoff.controllers import PROMPT, RECEIPT, TOKEN_BYTES, SourceD
 EDITED = Prompt([*range(100), *[7] * 29])
 
 
-def claim(status, first, end, number=0):
-    part = Part(first, end, (end - first) * TOKEN_BYTES)
-    return wire.Claim("s", status.ask, status.lease, number, 0, part, slot=1)
+def grant(status, first, end, number=0, lanes=(0,)):
+    return wire.Grant("s", status.ask, status.lease, number, tuple((lane, first, end) for lane in lanes))
 
 
 def reasons(source):
     return [miss.reason for miss in source.take(wire.Miss)]
 
 
-def test_a_claim_is_written_once_and_vouched_for():
+def test_a_grant_is_written_once_and_vouched_for():
     source = SourceDriver()
-    first = claim(source.lease(), 32, 64)
+    first = grant(source.lease(), 32, 64)
     source.hear(first)
     source.hear(first)
-    assert source.take(orders.WritePart) == [orders.WritePart(first, blocks=(3, 4))]
-    source.report(orders.WriteFinished("s", 0, RECEIPT, 0))
+    assert source.take(orders.WriteShare) == [
+        orders.WriteShare("s", 0, first.lease, 0, (orders.Span(0, Part(32, 64, 32 * TOKEN_BYTES), (3, 4)),))
+    ]
+    source.report(orders.ShareWritten("s", 0, 0, RECEIPT))
+    assert source.take(wire.Written) == [wire.Written("s", 0, 0, RECEIPT)]
+
+
+def test_one_vouch_follows_the_last_rank():
+    source = SourceDriver(tp=2)
+    source.hear(grant(source.lease(), 0, 128, lanes=(0, 1)))
+    assert [share.spans[0].lane for share in source.take(orders.WriteShare)] == [0, 1]
+    source.report(orders.ShareWritten("s", 0, 0, replace(RECEIPT, spoiled=True)), rank=1)
+    assert source.take(wire.Written) == []
+    source.report(orders.ShareWritten("s", 0, 0, RECEIPT), rank=0)
+    assert source.take(wire.Written) == [
+        wire.Written("s", 0, 0, replace(RECEIPT, descriptors=2, spoiled=True))
+    ]
+
+
+@pytest.mark.parametrize("lanes", [(), (0, 0), (1,)])
+def test_a_grant_for_no_lane_a_lane_twice_or_an_unknown_one_is_refused(lanes):
+    source = SourceDriver()
+    source.hear(grant(source.lease(), 0, 32, lanes=lanes))
+    assert (reasons(source), source.take(orders.WriteShare)) == ([Reason.INCOMPATIBLE], [])
+
+
+def test_a_spoiled_claim_of_version_1_is_written_again_before_it_is_vouched_for():
+    source = SourceDriver()
+    source.hear(wire.Claim("s", 0, source.lease().lease, 0, 0, Part(0, 32, 32 * TOKEN_BYTES), slot=1))
+    source.report(orders.ShareWritten("s", 0, 0, replace(RECEIPT, spoiled=True)))
+    first, again = source.take(orders.WriteShare)
+    assert (again, first.relayed.slot, source.take(wire.Written)) == (first, 1, [])
+    source.report(orders.ShareWritten("s", 0, 0, RECEIPT))
     assert source.take(wire.Written) == [wire.Written("s", 0, 0, RECEIPT)]
 
 
@@ -44,19 +74,19 @@ def test_a_prefix_lm_serves_only_the_very_same_prompt():
 def test_a_write_from_a_revoked_hold_is_not_vouched_for():
     source = SourceDriver()
     status = source.lease()
-    source.hear(claim(status, 0, 32))
+    source.hear(grant(status, 0, 32))
     source.command(commands.RevokeHold("h", Reason.RESET))
     assert (reasons(source), source.take(wire.Closed)) == ([Reason.RESET], [])
-    source.report(orders.WriteFinished("s", 0, RECEIPT, 0))
+    source.report(orders.ShareWritten("s", 0, 0, RECEIPT))
     assert source.take(wire.Written | wire.Closed) == [wire.Closed("s", 0, status.lease)]
 
 
 @pytest.mark.parametrize(("first", "end", "writes"), [(48, 64, 1), (48, 80, 0), (64, 80, 0)])
-def test_only_the_proven_prefix_can_be_claimed(first, end, writes):
+def test_only_the_proven_prefix_can_be_granted(first, end, writes):
     source = SourceDriver()
     status = source.lease(prompt=EDITED)
-    source.hear(claim(status, first, end))
-    assert (status.tokens, len(source.take(orders.WritePart))) == (64, writes)
+    source.hear(grant(status, first, end))
+    assert (status.tokens, len(source.take(orders.WriteShare))) == (64, writes)
 
 
 def test_the_name_outranks_the_ticket():
@@ -85,7 +115,7 @@ def test_a_kept_conversation_yields_even_if_renewed_but_last(is_being_read, rele
     source.hold("turn", EDITED, is_optional=True)
     status = source.lease(prompt=EDITED, hold="turn")
     if is_being_read:
-        source.hear(claim(status, 0, 32))
+        source.hear(grant(status, 0, 32))
     source.hear(wire.Decline("s", "h"))
     source.take(commands.HoldReleased)
     source.tick(1)
@@ -105,15 +135,15 @@ def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_tol
     assert reasons(source) == [Reason.EVICTED]
 
 
-def test_asks_and_claims_beyond_the_limits_are_refused(monkeypatch):
+def test_asks_and_grants_beyond_the_limits_are_refused(monkeypatch):
     monkeypatch.setattr(wire, "MAX_ASKS", 1)
-    monkeypatch.setattr(wire, "MAX_CLAIMS", 1)
+    monkeypatch.setattr(wire, "MAX_GRANTS", 1)
     source = SourceDriver()
     status = source.lease()
     source.hear(wire.Announce("s", 1, name_of(PROMPT), 128, "h"))
     for number in range(2):
-        source.hear(claim(status, 0, 32, number))
-    assert (reasons(source), len(source.take(orders.WritePart))) == ([Reason.OVERLOADED] * 2, 1)
+        source.hear(grant(status, 0, 32, number))
+    assert (reasons(source), len(source.take(orders.WriteShare))) == ([Reason.OVERLOADED] * 2, 1)
 
 
 def test_greetings_beyond_the_limits_are_refused_or_dropped(monkeypatch):

@@ -157,8 +157,7 @@ def test_a_long_scheduling_pass_is_not_blamed_on_the_source():
     target.command(commands.Stepped())
     target.report(orders.FencesPassed(tuple(range(10))))
     run(target, 100, stepping=True, answer=answering(target))
-    for claim in target.take(wire.Claim):
-        target.written(claim)
+    target.complete(*target.take(wire.Grant))
     assert endings(target) == [(AskOutcome.LOADED, None)]
 
 
@@ -298,7 +297,7 @@ def test_an_unknown_fence_loses_none_after_it():
     target.status()
     target.command(commands.LoadBlocks(0, 5, 0, 128, [list(range(1, 9))]))
     target.report(orders.FencesPassed((4, 5)))
-    assert target.take(wire.Claim)
+    assert target.take(wire.Grant)
 
 
 def test_a_timer_whose_handler_raises_comes_again():
@@ -342,7 +341,7 @@ def test_the_targets_work_does_not_grow_with_its_asks():
         target.tick(1)
         target.status()
         target.load()
-        claims = target.take(wire.Claim)
-        return lines_run(lambda: (target.tick(1.1), [target.written(claim) for claim in claims]))
+        (grant,) = target.take(wire.Grant)
+        return lines_run(lambda: (target.tick(1.1), target.complete(grant)))
 
     assert cost(500) == cost(5)

@@ -1,35 +1,73 @@
 """The target's rules, one at a time. Their interplay is the simulator's business."""
 
+from functools import partial
+
 import pytest
+from msgspec.structs import replace
 
 from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.commands import AskEnded, AskOutcome
+from nixl_connector.handoff.commands import AskEnded, AskOutcome, QuarantineShrunk
+from nixl_connector.handoff.control.grants import MAX_OPEN_GRANTS
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.ticket import Ticket
-from tests.unit.handoff.controllers import ADDRESS, TargetDriver
+from tests.unit.handoff.controllers import ADDRESS, RECEIPT, TargetDriver
 
 
 def loading(**settings):
     target = TargetDriver(**settings)
     target.status()
     target.load()
-    return target, target.take(wire.Claim)
+    return target, *target.take(wire.Grant)
 
 
 def endings(target):
     return [(ended.ask, ended.reason) for ended in target.take(AskEnded)]
 
 
-def test_a_load_ends_when_every_part_is_vouched_for():
-    target, claims = loading()
-    assert [claim.blocks for claim in claims] == [(1, 2, 3, 4), (5, 6, 7, 8)]
-    target.written(claims[1])
-    target.written(claims[1])
+@pytest.mark.parametrize("last", range(3))
+def test_a_load_ends_when_every_rank_has_its_share_and_the_source_has_vouched(last):
+    target, grant = loading(tp=2)
+    assert grant.spans == ((0, 0, 128), (1, 0, 128))
+    steps = [
+        partial(target.written, grant),
+        partial(target.loaded, grant, 0),
+        partial(target.loaded, grant, 1),
+    ]
+    for step in steps[:last] + steps[last + 1 :]:
+        step()
     assert target.take(AskEnded) == []
-    target.written(claims[0])
+    steps[last]()
     assert target.take(AskEnded) == [AskEnded(0, AskOutcome.LOADED)]
+
+
+def test_a_spoiled_grant_is_made_again_whatever_its_checksums():
+    target, grant = loading()
+    target.loaded(grant, intact=False)
+    target.written(grant, replace(RECEIPT, spoiled=True))
+    (again,) = target.take(wire.Grant)
+    assert (again, endings(target)) == (replace(grant, number=1), [])
+    target.complete(again)
+    assert endings(target) == [(0, None)]
+
+
+def test_tokens_that_come_while_the_most_grants_are_open_go_together():
+    target = TargetDriver()
+    target.load()
+    for ready_tokens in range(16, 129, 16):
+        target.status(ready_tokens=ready_tokens)
+    grants = target.take(wire.Grant)
+    assert len(grants) == MAX_OPEN_GRANTS
+    target.complete(grants[0])
+    assert [grant.spans for grant in target.take(wire.Grant)] == [((0, 16 * MAX_OPEN_GRANTS, 128),)]
+
+
+def test_a_load_into_idle_blocks_waits_for_no_fence():
+    target = TargetDriver()
+    target.status()
+    target.command(commands.LoadBlocks(0, None, 0, 128, [list(range(1, 9))]))
+    assert target.take(wire.Grant)
 
 
 @pytest.mark.parametrize(
@@ -39,51 +77,57 @@ def test_a_block_table_that_does_not_fit_is_a_miss(start, table):
     target = TargetDriver(transfer_path=TransferPath.DIRECT)
     target.status()
     target.load(start=start, table=table)
-    assert (endings(target), target.take(wire.Claim)) == ([(0, Reason.INTERNAL)], [])
-
-
-@pytest.mark.parametrize(
-    ("bytes_per_s", "descriptor_s", "table", "direct"),
-    [
-        (1e10, 10e-6, [8, 6, 4, 2, 7, 5, 3, 1], False),
-        (1e10, 10e-6, range(1, 9), True),
-        (1e10, 5e-6, [8, 6, 4, 2, 7, 5, 3, 1], True),  # It would pay for one copy, but not for two.
-        (1e9, 10e-6, [8, 6, 4, 2, 7, 5, 3, 1], True),  # The wire hides the posting.
-    ],
-)
-def test_auto_stages_pages_only_where_the_link_repays_the_copies(bytes_per_s, descriptor_s, table, direct):
-    """A page has 32 KiB, and takes 3.3 us to copy."""
-    target = TargetDriver(cost=wire.LinkCost(bytes_per_s, descriptor_s))
-    target.status()
-    target.load(table=table)
-    assert {bool(claim.blocks) for claim in target.take(wire.Claim)} == {direct}
-
-
-def test_every_rank_of_the_source_has_parts_to_write_from_the_start():
-    _, claims = loading(source_tp=2)
-    assert [claim.lane for claim in claims] == [0, 1, 0, 1]
+    assert (endings(target), target.take(wire.Grant)) == ([(0, Reason.INTERNAL)], [])
 
 
 def test_blocks_stay_exposed_until_the_source_is_proven_dead():
-    target, claims = loading()
-    target.written(claims[0])
+    target, grant = loading()
+    target.tick(29)
+    target.await_source()
     target.tick(30)
+    everything = tuple(range(1, 9))
     assert target.take(AskEnded) == [
-        AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, "it is silent", (5, 6, 7, 8))
+        AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, "it is silent", everything)
     ]
+    target.report(orders.LoadStopped(target.session, 0, (5, 6, 7, 8)))
+    assert target.take(QuarantineShrunk) == [QuarantineShrunk(0, (5, 6, 7, 8))]
     target.controller.as_target.lost(ADDRESS, "", 30)
     target.tick(1000)
-    assert target.take(commands.QuarantineEnded | orders.CheckSource) == [orders.CheckSource(target.session)]
+    assert target.take(orders.VoidClaims | orders.CheckSource) == [orders.CheckSource(target.session)]
     target.report(orders.SourceGone(target.session))
     target.tick(1001)
-    assert target.take(commands.QuarantineEnded) == [commands.QuarantineEnded(0)]
+    assert target.take(QuarantineShrunk | orders.VoidClaims) == [orders.VoidClaims(target.session, 0)]
+    target.loaded(grant)
+    assert target.take(QuarantineShrunk) == [QuarantineShrunk(0, ())]
 
 
 @pytest.mark.parametrize(("engine", "lease", "settled"), [("a" * 12, 8, 1), ("a" * 12, 6, 0), ("new", 8, 0)])
 def test_a_stranger_settles_only_its_own_earlier_leases(engine, lease, settled):
     target, _ = loading()
     target.hear(wire.UnknownSession(target.session, engine, lease))
-    assert (endings(target), len(target.take(commands.QuarantineEnded))) == ([(0, Reason.PEER_LOST)], settled)
+    assert (endings(target), len(target.take(orders.VoidClaims))) == ([(0, Reason.PEER_LOST)], settled)
+
+
+@pytest.mark.parametrize(
+    ("awaited", "reason", "is_source_stalled"),
+    [
+        (orders.Awaited.SOURCE, Reason.TIMEOUT, True),
+        (orders.Awaited.ROOM, Reason.TIMEOUT, False),
+        (orders.Awaited.DEVICE, Reason.STALLED, False),
+        (None, Reason.STALLED, False),
+    ],
+)
+def test_a_timeout_is_blamed_on_what_the_workers_wait_for(awaited, reason, is_source_stalled):
+    target, _ = loading()
+    target.tick(29)
+    target.status()
+    if awaited is not None:
+        target.report(orders.LoadsUnderWay(target.session, (), awaited))
+    target.tick(30)
+    assert endings(target) == [(0, reason)]
+    assert (
+        target.controller.as_target.sources.get(target.session).stalled_at is not None
+    ) == is_source_stalled
 
 
 def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
@@ -94,8 +138,9 @@ def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
         target.status(ask)
         target.load(ask, table=table)
     target.tick(20)
-    target.written(target.take(wire.Claim)[0])
+    target.await_source(1)
     target.status(0)
+    target.status(1)
     target.tick(40)
     assert endings(target) == []
 
@@ -127,9 +172,10 @@ def test_a_concurrent_ask_outlives_an_identical_request_that_is_aborted_in_the_q
     assert [ended.outcome for ended in target.take(AskEnded)] == [outcome]
 
 
-def test_under_verify_a_part_without_a_checksum_is_refused():
-    target, claims = loading(verify=True)
-    target.written(claims[0])
+def test_a_share_whose_checksums_differ_is_a_miss():
+    target, grant = loading(verify=True)
+    target.loaded(grant, intact=False)
+    target.written(grant)
     assert endings(target) == [(0, Reason.CHECKSUM)]
 
 

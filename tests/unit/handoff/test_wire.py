@@ -9,7 +9,8 @@ import pytest
 
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff import commands, orders, wire
+from nixl_connector.handoff import commands, notifications, orders, wire
+from nixl_connector.layout.planner import Part
 from tests.unit.handoff.controllers import SourceDriver, TargetDriver, info
 from tests.unit.handoff.messages import FROM_SOURCE, FROM_TARGET
 
@@ -72,6 +73,45 @@ def test_unknown_fields_are_ignored(message):
     assert decode(msgpack.packb(with_new_fields(unpack(golden(message)))), message) == message
 
 
+@pytest.mark.parametrize(
+    ("notification", "plain"),
+    [
+        (
+            notifications.Claims(
+                "s", (notifications.Claim(1, 2, 3, 4, 5, Part(16, 32, 64, 8), (6,), 7, True),)
+            ),
+            [
+                0,
+                "s",
+                [
+                    [
+                        1,
+                        2,
+                        3,
+                        4,
+                        5,
+                        {"first_token": 16, "end_token": 32, "nbytes": 64, "start_byte": 8},
+                        [6],
+                        7,
+                        True,
+                    ]
+                ],
+            ],
+        ),
+        (notifications.Landed("s", 4, 64, True, -10, 9), [1, "s", 4, 64, True, -10, 9]),
+        (notifications.Received("s", 9), [2, "s", 9]),
+    ],
+)
+def test_notifications_are_fixed_and_may_gain_fields_at_the_end(notification, plain):
+    assert unpack(wire.encode(notification)) == plain
+    assert notifications.decode(msgpack.packb([*plain, "later"])) == notification
+
+
+@pytest.mark.parametrize("frame", [b"?", b"", msgpack.packb([7, "s"]), msgpack.packb([1, "s", -1, 0, True])])
+def test_any_other_notification_is_ignored(frame):
+    assert notifications.decode(frame) is None
+
+
 def test_an_unknown_reason_is_still_a_miss():
     frame = msgpack.packb({"type": "miss", "session": "s", "ask": 1, "reason": "solar_flare"})
     assert wire.decode_from_source(frame) == wire.Miss("s", 1, Reason.UNKNOWN)
@@ -98,10 +138,10 @@ def test_with_no_common_version_both_sides_name_the_cause():
     source = SourceDriver()
     source.hear(wire.Hello("later", (7,), info("c")))
     (refusal,) = source.take(wire.Refusal)
-    assert refusal.detail == "the wire version is (1,) on the sender but (7,) on the receiver"
+    assert refusal.detail == "the wire version is (1, 2) on the sender but (7,) on the receiver"
 
     (ended,) = TargetDriver(version=7).take(commands.AskEnded)
-    assert ended.detail == "the wire version is 7 on the sender but (1,) on the receiver"
+    assert ended.detail == "the wire version is 7 on the sender but (1, 2) on the receiver"
     assert ended.reason is refusal.reason is Reason.INCOMPATIBLE
 
 
@@ -113,7 +153,9 @@ def test_a_profile_gives_no_way_into_memory_and_cannot_be_flooded():
     own = source.controller.context.info
     assert (profile.versions, profile.info.fingerprint) == (wire.VERSIONS, own.fingerprint)
     assert [rank.geometry for rank in profile.info.ranks] == [rank.geometry for rank in own.ranks]
-    assert not any(rank.agent or rank.cache or rank.staging.address for rank in profile.info.ranks)
+    assert not any(
+        rank.agent or rank.cache or rank.pinned or rank.staging.address for rank in profile.info.ranks
+    )
     source.now += 1
     source.hear(wire.Inquiry("unpaired"))
     assert source.take(wire.InquiryReply)

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nixl_connector.layout.bundles import SOURCE, TARGET
 from nixl_connector.layout.extents import align
 from nixl_connector.layout.geometry import Incompatible, Kind
 from nixl_connector.layout.planner import Part, pair
 from nixl_connector.testing.shapes import LAYOUTS, Attention, Deployment, Recurrent, build
+from tests.support.lanes import cut, in_table, split
 from tests.unit.layout.reference import UNUSED, addresses, label_bytes, random_deployments, random_model
 
 MOST_TOKENS = 40
@@ -31,7 +33,7 @@ def streamed_parts(rng, lane, start, end):
     first, last = lane.span(start, end)
     cuts = sorted([first, lane.floor(rng.randint(first, last)), last])
     limit_bytes = rng.choice([97, 512, 1 << 20])
-    parts = [part for a, b in pairwise(cuts) for part in lane.split(a, b, limit_bytes)]
+    parts = [part for a, b in pairwise(cuts) for part in split(lane, a, b, limit_bytes)]
     assert all(0 < part.nbytes <= limit_bytes for part in parts)
     return parts
 
@@ -59,12 +61,9 @@ def check_a_load(rng, source, target):
     written = [np.full(sum(g.region_bytes), UNUSED) for g in target]
     for lane in pair(source, target):
         for part in streamed_parts(rng, lane, start, end):
-            read = lane.source(
-                part, [source_tables[lane.source_group][p] for p in lane.source_positions(part)]
-            )
-            write = lane.target(
-                part, [target_tables[lane.target_group][p] for p in lane.target_positions(part)]
-            )
+            span = lane.whole(*lane.span(start, end))
+            read = in_table(lane, SOURCE, span, source_tables[lane.source_group]).cut(part).extents()
+            write = in_table(lane, TARGET, span, target_tables[lane.target_group]).cut(part).extents()
             assert read.nbytes == write.nbytes == part.nbytes
             reads, writes = align(read.runs(), write.runs())
             assert reads.length.tolist() == writes.length.tolist()
@@ -92,7 +91,7 @@ def lanes(layers, source, target):
 
 
 def lane_bytes(lane, tokens):
-    return sum(part.nbytes for part in lane.split(*lane.span(0, tokens), 1 << 30))
+    return sum(part.nbytes for part in split(lane, *lane.span(0, tokens)))
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -177,8 +176,8 @@ def test_spans(layer, source, target, load, span):
 
 def test_parts_are_cut_by_tokens_unless_a_page_is_over_the_limit():
     [lane] = lanes([Attention(heads=1, head_bytes=10)], Deployment(), Deployment())
-    assert lane.split(0, 80, 479) == [Part(0, 32, 320), Part(32, 64, 320), Part(64, 80, 160)]
-    assert lane.split(16, 32, 100) == [Part(16, 32, 100), Part(16, 32, 60, start_byte=100)]
+    assert split(lane, 0, 80, 479) == [Part(0, 32, 320), Part(32, 64, 320), Part(64, 80, 160)]
+    assert split(lane, 16, 32, 100) == [Part(16, 32, 100), Part(16, 32, 60, start_byte=100)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -187,27 +186,26 @@ def test_parts_are_cut_by_tokens_unless_a_page_is_over_the_limit():
 def test_run_estimates_are_close(layout, block_ids, change):
     source = Deployment(layout=layout)
     lane = lanes([Attention()] * 3, source, replace(source, **change))[0]
-    [part] = lane.split(0, 64, 1 << 30)
-    for estimate, extents in (lane.source_run_bytes, lane.source), (lane.target_run_bytes, lane.target):
-        mean = part.nbytes / len(extents(part, block_ids).runs())
-        assert estimate(part, block_ids) == pytest.approx(mean, rel=0.2)
+    [part] = split(lane, 0, 64)
+    for found in (cut(lane, side, part, block_ids) for side in (SOURCE, TARGET)):
+        assert found.run_bytes() == pytest.approx(part.nbytes / len(found.extents().runs()), rel=0.2)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_equal_caches_keep_runs_as_long_as_the_layout_allows(layout):
     [lane] = lanes([Attention(head_bytes=64)] * 3, Deployment(layout=layout), Deployment(layout=layout))
-    [part] = lane.split(0, 16, 1 << 30)
+    [part] = split(lane, 0, 16)
     longest = {"B": 3 * 8, "LB": 8, "LH": 1}["B" if layout[0] == "B" else layout[:2]] * 16 * 64
-    assert set(lane.source(part, [5]).runs().length) == {longest}
+    assert set(cut(lane, SOURCE, part, [5]).extents().runs().length) == {longest}
 
 
 def test_the_stream_order_is_fixed_because_peers_must_agree_on_it():
     layers = [Attention(heads=2, head_bytes=1)] * 2
     source = Deployment(layout="LBNHC", block_tokens=2, num_blocks=2)
     [lane] = lanes(layers, source, replace(source, layout="BHLNC"))
-    [part] = lane.split(0, 4, 16)
-    assert lane.target(part, [0, 1]).runs().length.tolist() == [16]
-    _, offsets = addresses(lane.source(part, [0, 1]).runs())
+    [part] = split(lane, 0, 4, 16)
+    assert cut(lane, TARGET, part, [0, 1]).extents().runs().length.tolist() == [16]
+    _, offsets = addresses(cut(lane, SOURCE, part, [0, 1]).extents().runs())
     assert offsets.tolist() == [0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15]
 
 

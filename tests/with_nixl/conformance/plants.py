@@ -10,14 +10,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 from msgspec.structs import replace as replace_field
-from nixl_connector.transport.worker.writer import Writer
 
 from nixl_connector.cli import main
+from nixl_connector.config import TransferPath
+from nixl_connector.handoff import commands
 from nixl_connector.handoff.control import context
 from nixl_connector.handoff.control import source as source_module
+from nixl_connector.handoff.data.writer import Writer
 from nixl_connector.layout.extents import Runs
 from nixl_connector.layout.geometry import Group
 from nixl_connector.tools.conformance.listener import Engines
+from nixl_connector.transport.worker.mover import Mover
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.staging import Staging
 
@@ -28,17 +31,17 @@ def wrap(owner, name, wrapper):
 
 
 def flipped_bit():
-    def post(original, writer, link, job, source, target, slot):
-        writer._staging._slots[slot, 5] ^= 1
-        return original(writer, link, job, source, target, slot)
+    def write(original, mover, peer, source, *rest):
+        mover._staging._slots[source.slots.first * mover._staging.slot_bytes + 5] ^= 1
+        return original(mover, peer, source, *rest)
 
-    return wrap(Writer, "_post", post)
+    return wrap(Mover, "write", write)
 
 
 def short_write():
-    def write(original, agent, peer, local, source, remote, target):
+    def write(original, agent, peer, local, source, remote, target, *rest):
         cut = (0, max(1, int(source.length.sum()) - 1))
-        return original(agent, peer, local, source.slice(*cut), remote, target.slice(*cut))
+        return original(agent, peer, local, source.slice(*cut), remote, target.slice(*cut), *rest)
 
     return wrap(NixlAgent, "write", write)
 
@@ -46,22 +49,22 @@ def short_write():
 def stray_write():
     """One more byte, at the start of the null block."""
 
-    def write(original, agent, peer, local, source, remote, target):
+    def write(original, agent, peer, local, source, remote, target, *rest):
         transfer, _ = original(agent, peer, local, Runs.single(0, 0, 1), remote, Runs.single(0, 0, 1))
         while not agent.is_done(transfer):
             pass
-        return original(agent, peer, local, source, remote, target)
+        return original(agent, peer, local, source, remote, target, *rest)
 
     return wrap(NixlAgent, "write", write)
 
 
 def swapped_blocks():
-    return wrap(source_module, "_claimed_blocks", lambda original, *args: original(*args)[::-1])
+    return wrap(commands, "blocks_at", lambda original, *args: original(*args)[::-1])
 
 
 def another_path():
     return wrap(
-        Writer, "__init__", lambda original, w, a, s, path, *rest: original(w, a, s, type(path).STAGED, *rest)
+        Writer, "__init__", lambda original, *args, **rest: original(*args[:-1], TransferPath.STAGED, **rest)
     )
 
 

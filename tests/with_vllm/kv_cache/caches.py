@@ -19,7 +19,9 @@ import torch
 from nixl_connector.engine.kv_cache import describe
 from nixl_connector.engine.kv_cache.layer import Ranks
 from nixl_connector.engine.kv_cache.specs import cache_group
+from nixl_connector.layout.bundles import SOURCE, TARGET
 from nixl_connector.layout.planner import pair
+from tests.support.lanes import in_table, split
 
 NUM_BLOCKS = 40
 
@@ -282,13 +284,9 @@ def move(source, source_ids, target, target_ids, num_tokens):
     target_tables = describe.block_tables(target.groups, target.cache_config, target_ids, num_tokens)
     moved = 0
     for lane in pair(source_ranks, target_ranks):
-        for part in lane.split(*lane.span(0, num_tokens), 1 << 30):
-            read = lane.source(
-                part, [source_tables[lane.source_group][i] for i in lane.source_positions(part)]
-            )
-            write = lane.target(
-                part, [target_tables[lane.target_group][i] for i in lane.target_positions(part)]
-            )
+        for part in split(lane, *lane.span(0, num_tokens)):
+            read = in_table(lane, SOURCE, part, source_tables[lane.source_group]).cut(part).extents()
+            write = in_table(lane, TARGET, part, target_tables[lane.target_group]).cut(part).extents()
             stream = np.concatenate(list(_pieces(source_regions[lane.source_rank], read)))
             for piece in _pieces(target_regions[lane.target_rank], write):
                 piece[:], stream = stream[: len(piece)], stream[len(piece) :]

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from nixl_connector.layout.bundles import SOURCE
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import pair
 from tests.support import models
+from tests.support.lanes import cut, split
 from tests.with_vllm.kv_cache.caches import Engine, assert_hands_off, global_heads, tags
 
 pytestmark = pytest.mark.slow
@@ -78,8 +80,8 @@ def test_pages_convert_across_block_size_and_tp(
 def test_equal_pages_move_in_one_run_each(engine):
     (geometry,), _ = engine("vec", block_size=128).describe()
     (lane,) = pair([geometry], [geometry])
-    (part,) = lane.split(0, 128, 1 << 30)
-    assert len(lane.source(part, [1]).runs()) == 4  # layers
+    (part,) = split(lane, 0, 128)
+    assert len(cut(lane, SOURCE, part, [1]).extents().runs()) == 4  # layers
 
 
 def test_other_packings_are_refused(engine):

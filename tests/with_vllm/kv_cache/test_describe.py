@@ -17,6 +17,7 @@ from nixl_connector.layout.geometry import Group, Incompatible, Kind
 from nixl_connector.layout.planner import pair
 from nixl_connector.testing.shapes import LAYOUTS
 from tests.support import models
+from tests.support.lanes import split
 from tests.with_vllm.kv_cache.caches import NUM_BLOCKS, Engine, assert_hands_off, block_ids, move
 
 pytestmark = pytest.mark.slow
@@ -231,9 +232,7 @@ def test_a_drafters_layers_travel_like_any_others(engine):
         layers["model.layers.4.self_attn.attn"] = layers["model.layers.0.self_attn.attn"]
 
     drafting, plain = engine("llama", adapt=add_drafter), engine("llama")
-    sizes = [
-        lane.split(0, 32, 1 << 30)[0].nbytes for side in (drafting, plain) for lane in lanes(drafting, side)
-    ]
+    sizes = [split(lane, 0, 32)[0].nbytes for side in (drafting, plain) for lane in lanes(drafting, side)]
     assert sizes == [layers * 32 * 4 * 2 * 64 * 2 for layers in (5, 4)]
     with pytest.raises(Incompatible, match=r"layers\.4.*absent"):
         lanes(plain, drafting)
@@ -362,7 +361,7 @@ def as_released(ranks):
 @pytest.mark.parametrize("case", RELEASED_CASES)
 def test_a_like_engine_of_the_release_before_pairs_by_the_same_lanes(engine, case):
     def plan(source, target):
-        return [(repr(lane), lane.split(*lane.span(0, 64), 1 << 30)) for lane in pair(source, target)]
+        return [(repr(lane), split(lane, *lane.span(0, 64))) for lane in pair(source, target)]
 
     kind, options = RELEASED_CASES[case]
     ours = engine(kind, **{"tp": 2} | options).describe()[0]

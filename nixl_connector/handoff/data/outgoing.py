@@ -1,0 +1,207 @@
+"""What a source's worker keeps of its writes: shares, the claims on them, and the pieces of those."""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import SupportsInt
+
+from nixl_connector.handoff import notifications, orders, wire
+from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted, TransportError
+from nixl_connector.handoff.data.slots import Slots
+from nixl_connector.layout.bundles import SOURCE
+from nixl_connector.layout.located import Cut, Located
+from nixl_connector.layout.planner import Lane
+
+
+@dataclass(slots=True, eq=False)
+class Share:
+    order: orders.WriteShare
+    unclaimed_bytes: int
+    spans: dict[int, Located] = field(default_factory=dict)  # By lane.
+    unstarted_bytes: int = 0  # Of its claims.
+    pieces: int = 0
+    is_abandoned: bool = False
+    error: str = ""
+    is_broken: bool = False
+    receipt: wire.Receipt = field(default_factory=lambda: wire.Receipt(False, 0, 0.0))
+
+    @property
+    def is_over(self) -> bool:
+        return not self.pieces and (self.is_abandoned or not (self.unclaimed_bytes or self.unstarted_bytes))
+
+    def locate(self, lanes: tuple[Lane, ...]) -> None:
+        self.spans = {s.lane: Located(lanes[s.lane], SOURCE, s.part, s.blocks) for s in self.order.spans}
+
+    def cut(self, claim: notifications.Claim) -> Cut:
+        """Take a claim's part out of what is unclaimed. Raises ValueError if it is not there."""
+        if claim.lane not in self.spans or claim.part.nbytes > self.unclaimed_bytes:
+            raise ValueError("the claim is for more than was granted")
+        self.unclaimed_bytes -= claim.part.nbytes
+        self.unstarted_bytes += claim.part.nbytes
+        return self.spans[claim.lane].cut(claim.part)
+
+    def begin_piece(self, nbytes: int) -> None:
+        self.unstarted_bytes -= nbytes
+        self.pieces += 1
+
+    def end_piece(self) -> None:
+        self.pieces -= 1
+
+    def count_write(self, posted: Posted, landed: notifications.Landed) -> None:
+        before = self.receipt
+        self.receipt = wire.Receipt(
+            before.gathered or landed.gathered,
+            before.descriptors + posted.descriptors,
+            before.post_s + posted.post_s,
+            None if self.order.relayed is None else landed.checksum,
+            before.spoiled,
+        )
+
+    def spoil(self) -> None:
+        before = self.receipt
+        self.receipt = wire.Receipt(before.gathered, before.descriptors, before.post_s, spoiled=True)
+
+    def abandon(self, error: Exception | None) -> None:
+        self.is_abandoned = True
+        if error is not None and not self.is_broken:
+            self.error, self.is_broken = str(error) or repr(error), isinstance(error, TransportError)
+
+    def report(self) -> orders.ShareWritten:
+        order, receipt = self.order, None if self.is_abandoned else self.receipt
+        return orders.ShareWritten(order.session, order.ask, order.grant, receipt, self.error, self.is_broken)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A claim that has been checked."""
+
+    share: Share
+    claim: notifications.Claim
+    peer: Peer
+    source: Cut
+    target: Cut | Slots
+    gathered: bool
+    started_bytes: int = 0
+
+    @property
+    def unstarted_bytes(self) -> int:
+        return self.source.nbytes - self.started_bytes
+
+    def cut_piece(self, number: int, nbytes: int, slots: Slots | None) -> "Piece":
+        start_byte, target = self.started_bytes, self.target
+        self.started_bytes += nbytes
+        self.share.begin_piece(nbytes)
+        where = (
+            InSlots(target, start_byte)
+            if isinstance(target, Slots)
+            else _narrowed(target, start_byte, nbytes)
+        )
+        return Piece(self, number, _narrowed(self.source, start_byte, nbytes), where, slots)
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """One write."""
+
+    job: Job
+    number: int
+    source: Cut
+    target: Cut | InSlots
+    slots: Slots | None  # Until they are given back.
+    is_gathered: IsPassed | None = None
+    checksum: SupportsInt | None = None
+    posted_at: float | None = None
+    handle: int | None = None  # While NIXL has it.
+    awaits_receipt: bool = False
+
+    def await_gather(self, checksum: SupportsInt | None, is_gathered: IsPassed) -> None:
+        self.checksum, self.is_gathered = checksum, is_gathered
+
+    def post(self, handle: int, now: float, *, awaits_receipt: bool) -> None:
+        self.handle, self.posted_at, self.awaits_receipt = handle, now, awaits_receipt
+
+    def end_write(self) -> None:
+        self.handle = None
+
+    def stop_awaiting_receipt(self) -> None:
+        self.awaits_receipt = False
+
+    def give_up_slots(self) -> Slots | None:
+        slots, self.slots = self.slots, None
+        return slots
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    """This worker's side of a session with a target."""
+
+    session: str
+    lanes: tuple[Lane, ...]
+    verify: bool
+    peers: dict[int, Peer] = field(default_factory=dict)  # By target rank.
+    cost: wire.LinkCost | None = None
+    shares: dict[tuple[int, int], Share] = field(default_factory=dict)  # By lease and grant.
+    # Claims that have overtaken their grant. Those whose grant never comes are pushed out in time.
+    early: deque[notifications.Claim] = field(default_factory=lambda: deque(maxlen=2 * wire.MAX_CLAIMS))
+    queue: deque[Job] = field(default_factory=deque)
+    pieces: list[Piece] = field(default_factory=list)
+    due_at: float = 0.0  # When the pieces on the wire should all have arrived, or something last happened.
+    recalls: int = 0  # How many of its shares in a row were spoiled.
+
+    def connect(self, rank: int, peer: Peer) -> None:
+        self.peers[rank] = peer
+
+    def set_cost(self, cost: wire.LinkCost) -> None:
+        self.cost = cost
+
+    def open_share(self, order: orders.WriteShare, now: float) -> Share:
+        self.due_at = max(self.due_at, now)
+        share = Share(order, sum(span.part.nbytes for span in order.spans))
+        self.shares[order.lease, order.grant] = share
+        return share
+
+    def close_share(self, share: Share) -> None:
+        del self.shares[share.order.lease, share.order.grant]
+        if not share.is_abandoned:
+            self.recalls = self.recalls + 1 if share.receipt.spoiled else 0
+
+    def put_aside(self, claim: notifications.Claim) -> None:
+        self.early.append(claim)
+
+    def take_early(self, order: orders.WriteShare) -> list[notifications.Claim]:
+        found = [claim for claim in self.early if claim.grant == order.grant and claim.lease == order.lease]
+        for claim in found:
+            self.early.remove(claim)
+        return found
+
+    def enqueue(self, job: Job) -> None:
+        self.queue.append(job)
+
+    def drop_jobs(self, share: Share) -> None:
+        self.queue = deque(job for job in self.queue if job.share is not share)
+
+    def begin_piece(self, number: int, nbytes: int, slots: Slots | None, now: float) -> Piece:
+        """Cut it from the first job in the queue."""
+        piece = self.queue[0].cut_piece(number, nbytes, slots)
+        if not piece.job.unstarted_bytes:
+            self.queue.popleft()
+        self.pieces.append(piece)
+        self.due_at = max(self.due_at, now)
+        return piece
+
+    def expect(self, nbytes: int, now: float) -> None:
+        self.due_at = max(self.due_at, now) + self._wire_s(nbytes)
+
+    def end_piece(self, piece: Piece, now: float) -> None:
+        self.pieces.remove(piece)
+        piece.job.share.end_piece()
+        on_wire = sum(other.source.nbytes for other in self.pieces if other.handle is not None)
+        self.due_at = min(max(self.due_at, now), now + self._wire_s(on_wire))
+
+    def _wire_s(self, nbytes: int) -> float:
+        return nbytes / self.cost.bytes_per_s if self.cost is not None and self.cost.bytes_per_s else 0
+
+
+def _narrowed(cut: Cut, start_byte: int, nbytes: int) -> Cut:
+    if nbytes == cut.nbytes:
+        return cut
+    return cut.located.cut(replace(cut.part, start_byte=cut.part.start_byte + start_byte, nbytes=nbytes))
