@@ -110,7 +110,7 @@ def test_another_secret(card_doctor, engines, secret):
 def test_another_wire_version(card_doctor, engines, monkeypatch):
     monkeypatch.setattr(wire, "VERSIONS", (7,))
     status, found = card_doctor(*at(engines["p"]))
-    assert status == 1 and "(1,), and this release (7,)" in found["wire"]["message"]
+    assert status == 1 and "(1, 2), and this release (7,)" in found["wire"]["message"]
 
 
 def test_a_closed_port_and_a_silent_one(card_doctor, monkeypatch):

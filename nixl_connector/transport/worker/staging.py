@@ -186,7 +186,7 @@ class Staging:
         """Run each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
         self.device.adopt_thread()
         self.device.synchronize()
-        buffer = self._buffers(Slots(0, 1), self.slot_bytes)[1]
+        slot, buffer = self._buffers(Slots(0, 1, self._pinned is not None), self.slot_bytes)
         for group in range(len(geometry.groups)) if self.device.is_gpu else ():
             page = page_extents(geometry, group, NULL_BLOCK)
             page = page.slice(0, min(page.nbytes, self.slot_bytes))
@@ -195,6 +195,7 @@ class Staging:
             copying.scatter(self.regions, page, buffer)  # This restores the page.
         if self.device.is_gpu:
             copying.warm_up(self.device.torch)
+            slot.copy_(buffer, non_blocking=True)
             if verify:
                 self.checksum(buffer)
         return self._copy_rate(buffer)

@@ -320,7 +320,7 @@ def test_a_source_that_lacks_a_rank_is_refused(deployment):
 )
 def test_invalid_parts_and_block_ids_are_rejected(part, block_ids):
     [lane] = lanes([Attention(heads=1, head_bytes=10)], Deployment(), Deployment())
-    for method in lane.source, lane.target, lane.source_run_bytes, lane.target_run_bytes:
-        method(Part(0, 32, 320), [1, 63])
+    for side in SOURCE, TARGET:
+        cut(lane, side, Part(0, 32, 320), [1, 63])
         with pytest.raises(ValueError):
-            method(part, block_ids)
+            cut(lane, side, part, block_ids)

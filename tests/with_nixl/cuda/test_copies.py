@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nixl_connector.handoff.wire import LinkCost
+from nixl_connector.metrics import Metric
 from nixl_connector.testing.shapes import Attention, Deployment
 from nixl_connector.transport.worker.probe import Probe
 from nixl_connector.values import MIB
@@ -68,8 +69,9 @@ def test_what_a_gib_costs(process, path):
         assert 16_000 < 16 * sent["peer_copies"] <= GIB // 2**16  # A few runs have a sibling on both sides.
         return
     parts = GIB // (8 * MIB)
-    copies = parts * (2 if path == "host" else 1)  # The index goes up, and the part may cross to the host.
-    assert a_gib == [{"index_select": parts, "copy_": copies}, {"index_copy_": parts, "copy_": copies}]
+    # The offsets go up once for each of the 16 loads, and each part may cross to the host.
+    common = {"add": parts, "copy_": 16 + parts * (path == "host")}
+    assert a_gib == [{"index_select": parts} | common, {"index_copy_": parts} | common]
     assert 16 * sent["peer_copies"] == (0 if path == "host" else parts)
 
 
@@ -92,8 +94,38 @@ def test_start_up_has_run_every_kernel_that_a_hand_off_needs(process, path):
     kernels = {(call.name, call.dtype) for call in calls if not call.waits}
     assert {"index_select", "index_copy_", "index_fill_"} <= {name for name, _ in kernels}
     assert kernels <= rehearsed
-    # A checksum is read once its event has passed.
-    assert {call.name for call in calls if call.waits} == {"__int__"}
+    assert not [call for call in calls if call.waits]
+
+
+def test_verify_takes_one_pass_over_a_slot(process):
+    shape = {"layers": (Attention(head_bytes=512),) * 4, "deployment": Deployment(num_blocks=40)}
+    source, target = pair(process, transfer_path="staged", staging_bytes="128MiB", verify=True, **shape)
+    source.call(assume_a_fast_link)
+    hand_off(source, target)
+    agents_calls(source)
+    assert hand_off(source, target, tokens=513, seed=2) == 8 * MIB
+    gather, checksum = ["copy_", "add", "index_select"], ["mul", "sum", "copy_"]
+    assert [call.name for call in agents_calls(source)] == gather + checksum
+
+
+def assume_no_gpudirect():
+    def measure(probe):
+        yield
+        return LinkCost(10e9 if probe._through_host else 1e9, 1e-6, probe._through_host)
+
+    mock.patch.object(Probe, "measure", measure).start()
+
+
+def test_a_link_that_is_quicker_through_the_host_leaves_ucx_no_gpu_memory_to_move(process):
+    source, target = pair(process)
+    source.call(assume_no_gpudirect)
+    hand_off(source, target)
+    before = [Counter(engine.call(probes.counts)) for engine in (source, target)]
+    assert hand_off(source, target, tokens=900, seed=2)
+    for engine, counts in zip((source, target), before, strict=True):
+        counted = Counter(engine.call(probes.counts)) - counts
+        assert (counted["stream_syncs"], counted["local_copies"], counted["peer_copies"]) == (0, 0, 0)
+    assert set(target.state().metric(Metric.RECEIVED)) == {"host"}
 
 
 def use_deterministic_algorithms():

@@ -91,7 +91,7 @@ def age_peers():
 
 def has_peers():
     (worker,) = here.engine.agents
-    return bool(worker._targets or worker._nixl._users)
+    return bool(worker._writer.links or worker._nixl._users)
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["on the sleeper", "on its peer"])
