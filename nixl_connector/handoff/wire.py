@@ -25,6 +25,8 @@ MAX_ASKS = 8192  # Open at once between two engines.
 MAX_GRANTS = 4096  # Unanswered at once between two engines.
 MAX_CLAIMS = 4096  # The same, between all their workers.
 MAX_SAMPLE = 64  # Asks without blocks that one heartbeat names.
+# Of a link's time, what may go into posting descriptors. That thread also waits for the GIL, and plans.
+POSTING_SHARE = 1 / 8
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -79,10 +81,10 @@ class LinkCost(Struct, frozen=True):
     def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
         """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
 
-        The link sends one run while the next is posted. So if a run takes twice as long to send as to post,
-        posting costs nothing, and a copy would only take the device from the model.
+        The link sends one run while the next is posted. So if posting takes a small share of the time, it
+        costs nothing, and a copy would only take the device from the model.
         """
-        return run_bytes < self.descriptor_s * min(copy_bytes_per_s, 2 * self.bytes_per_s)
+        return run_bytes < self.descriptor_s * min(copy_bytes_per_s, self.bytes_per_s / POSTING_SHARE)
 
 
 class Message(Struct, frozen=True, tag_field="type", rename=_WIRE_NAMES):

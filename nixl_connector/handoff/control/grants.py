@@ -5,7 +5,7 @@ vouched for the whole.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nixl_connector.config import TransferPath
@@ -15,6 +15,7 @@ from nixl_connector.layout.geometry import Group, Kind
 from nixl_connector.layout.planner import Lane
 
 MAX_OPEN_GRANTS = 4  # Of one load. Tokens that become final meanwhile go together in the next.
+MAX_SPOILED_GRANTS = 4  # Of one load. Each is made again, which counts as progress.
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +29,10 @@ class Grant:
     @property
     def is_over(self) -> bool:
         return self.receipt is not None and not self.loading
+
+    @property
+    def is_spoiled(self) -> bool:
+        return self.receipt is not None and self.receipt.spoiled
 
     def vouch(self, receipt: wire.Receipt) -> None:
         self.receipt = receipt
@@ -45,11 +50,11 @@ class Load:
     command: commands.LoadBlocks
     started_at: float
     progress_at: float
-    queued_at: float = 0.0  # When it last joined the queue for the source.
     fence_passed: bool = False  # The workers are done with the blocks' earlier use.
     granted_tokens: int = 0  # What the source had ready up to here has been granted.
     grants: dict[int, Grant] = field(default_factory=dict)  # Those that are open, by number.
     next_number: int = 0
+    spoiled_grants: int = 0
     first_grant_at: float | None = None
     # For the metrics.
     receipts: list[wire.Receipt] = field(default_factory=list)
@@ -106,7 +111,7 @@ class Load:
 
     def open_grant(self, shares: dict[int, tuple[orders.Span, ...]], now: float) -> int:
         if not self.is_moving:
-            self.progress_at = self.queued_at = now
+            self.progress_at = now
         if self.first_grant_at is None:
             self.first_grant_at = now
         number = self.next_number
@@ -116,7 +121,8 @@ class Load:
 
     def close_grant(self, number: int) -> Grant:
         grant = self.grants.pop(number)
-        if grant.receipt is not None and not grant.receipt.spoiled:
+        self.spoiled_grants += grant.is_spoiled
+        if grant.receipt is not None and not grant.is_spoiled:
             self.add_receipt(grant.receipt)
             self.bytes_by_path.update(grant.bytes_by_path)
         return grant
@@ -139,11 +145,3 @@ class Load:
                 blocks.update(self.exposed.get(rank, ()), *(span.blocks for span in spans))
         before, self.quarantined = self.quarantined, tuple(sorted(blocks))
         return before != self.quarantined
-
-
-def share_progress(loads: Iterable[Load]) -> None:
-    """One source's loads queue behind each other, so the progress of those ahead is that of the rest too."""
-    progress_at = float("-inf")
-    for load in sorted((load for load in loads if load.is_moving), key=lambda load: load.queued_at):
-        load.note_progress(progress_at)
-        progress_at = load.progress_at

@@ -47,6 +47,16 @@ class RemoteTarget:
     writes: int = 0  # The grants being written, over all its leases.
     quiet_at: float = 0.0  # When the bytes of a failed write can no longer be on their way.
 
+    @property
+    def cost(self) -> wire.LinkCost:
+        """The worst of its ranks', since a load ends with the slowest."""
+        costs = [cost for cost in self.costs.values() if cost is not None]
+        return wire.LinkCost(
+            min((cost.bytes_per_s for cost in costs), default=0),
+            max((cost.descriptor_s for cost in costs), default=0),
+            any(cost.through_host for cost in costs),
+        )
+
     def hear(self, route: bytes, now: float) -> None:
         self.route, self.heard_at = route, now
 
@@ -157,16 +167,10 @@ class RemoteTargets:
         )
 
     def _welcome(self, target: RemoteTarget) -> None:
-        # A load ends with its slowest rank.
-        costs = [cost for cost in target.costs.values() if cost is not None]
-        worst = wire.LinkCost(
-            min((cost.bytes_per_s for cost in costs), default=0),
-            max((cost.descriptor_s for cost in costs), default=0),
-            any(cost.through_host for cost in costs),
-        )
         info, lease_s = self._context.info, self._context.settings.kv_lease_duration
         self.tell(
-            target, wire.Welcome(target.session, target.version, info, worst, lease_s, takes_samples=True)
+            target,
+            wire.Welcome(target.session, target.version, info, target.cost, lease_s, takes_samples=True),
         )
 
     def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:

@@ -14,7 +14,10 @@ def shares_of(lease: Lease, hold: Hold, grant: wire.Grant | wire.Claim) -> dict[
     """The order for each rank that has a share. Raises ValueError if the grant asks for anything else."""
     lanes, relayed = lease.target.lanes, None
     if isinstance(grant, wire.Claim):
-        parts, relayed = {grant.lane: grant.part}, version_1.as_notification(grant)
+        parts, relayed = (
+            {grant.lane: grant.part},
+            version_1.as_notification(grant, lease.target.cost.through_host),
+        )
     else:
         parts = {index: _lane(lanes, index).whole(first, end) for index, first, end in grant.spans}
         if not 0 < len(parts) == len(grant.spans):

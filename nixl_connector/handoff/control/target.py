@@ -11,7 +11,7 @@ from nixl_connector.handoff.commands import AskOutcome
 from nixl_connector.handoff.control import version_1
 from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks
 from nixl_connector.handoff.control.context import RETRY_S, Context
-from nixl_connector.handoff.control.grants import Load
+from nixl_connector.handoff.control.grants import MAX_SPOILED_GRANTS, Load
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.control.timers import Timers
@@ -325,7 +325,9 @@ class Target:
         if not load.grants[number].is_over:
             return
         grant = load.close_grant(number)
-        if grant.receipt is not None and grant.receipt.spoiled:
+        if load.spoiled_grants > MAX_SPOILED_GRANTS:
+            self.miss(ask, now, Reason.TIMEOUT, "its writes kept stalling")
+        elif grant.is_spoiled:
             self._grant(ask, load, grant.shares, now)
         elif grant.intact:
             self._advance(ask, now)

@@ -16,10 +16,18 @@ from nixl_connector.handoff.control.grants import Load
 VOUCHED = wire.Receipt(gathered=False, descriptors=0, post_s=0.0)
 
 
-def as_notification(claim: wire.Claim) -> notifications.Claim:
+def as_notification(claim: wire.Claim, through_host: bool) -> notifications.Claim:
     """A source takes each claim for a grant of that one part, which is claimed as a whole."""
     return notifications.Claim(
-        claim.ask, claim.lease, claim.number, claim.number, claim.lane, claim.part, claim.blocks, claim.slot
+        claim.ask,
+        claim.lease,
+        claim.number,
+        claim.number,
+        claim.lane,
+        claim.part,
+        claim.blocks,
+        claim.slot,
+        through_host,
     )
 
 
@@ -48,7 +56,9 @@ class Relay:
         for claim in report.claims:
             ask = self._asks[claim.ask]
             assert ask.load is not None
-            if ask.phase is AskPhase.ENDED:  # The claim is void once the source has answered the `Close`.
+            if ask.phase is AskPhase.ENDED:  # Its share has been stopped, so this only frees its memory.
+                unsent = notifications.Landed(report.session, claim.number, claim.part.nbytes, False)
+                self._io.order(rank, orders.LandPart(unsent))
                 continue
             number = self._relayed.setdefault(ask.load, _Relayed()).number(rank, claim)
             message = wire.Claim(

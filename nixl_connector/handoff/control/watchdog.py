@@ -4,7 +4,6 @@ from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff.commands import AskOutcome
 from nixl_connector.handoff.control.asks import Ask, AskPhase
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
-from nixl_connector.handoff.control.grants import share_progress
 from nixl_connector.handoff.control.remote_sources import RemoteSource, SourcePhase
 from nixl_connector.handoff.control.target import ANSWER_S, Target
 from nixl_connector.handoff.orders import Awaited
@@ -23,9 +22,8 @@ class Watchdog:
         for source in self._sources:
             self._let_go_if_stalled(source, now)
             self._time_out_if_silent(source, now)
-        shared: set[RemoteSource] = set()
         for ask_id in self._timers.due(now, RETRY_S):
-            self._check(self._asks[ask_id], now, shared)
+            self._check(self._asks[ask_id], now)
         for source in self._sources:
             self._call(source, now)
             self._review(source, now)
@@ -67,8 +65,8 @@ class Watchdog:
             for ask in self._asks.open_with(source):
                 self._target.miss(ask, now, Reason.PEER_LOST)
 
-    def _check(self, ask: Ask, now: float, shared: set[RemoteSource]) -> None:
-        """Time the ask out, or send again what has not been answered. `shared` lasts for one tick."""
+    def _check(self, ask: Ask, now: float) -> None:
+        """Time the ask out, or send again what has not been answered."""
         source, timeout_s = ask.source, self._context.settings.kv_load_timeout
         if ask.phase is AskPhase.ENDED:
             if source.welcome is not None:
@@ -78,9 +76,6 @@ class Watchdog:
         if ask.only_waits:
             self._timers.cancel(ask.id)
             return
-        if now >= ask.silent_since + timeout_s and source not in shared:
-            shared.add(source)
-            share_progress(other.load for other in self._asks.loading_from(source) if other.load is not None)
         if now >= ask.silent_since + timeout_s:
             self._time_out(ask, now)
         elif ask.phase is AskPhase.LEASED:

@@ -1,5 +1,6 @@
 """What a target's worker keeps of its loads: shares, and the parts of them that it has claimed."""
 
+from bisect import insort
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -115,14 +116,16 @@ class Feed:
     window: Window
     peers: dict[int, Peer] = field(default_factory=dict)  # By source rank, those that could be connected to.
     shares: dict[int, list[Share]] = field(default_factory=dict)  # By ask.
-    waiting: deque[Share] = field(default_factory=deque)  # With parts that wait for room, oldest first.
+    waiting: deque[Share] = field(default_factory=deque)  # With parts that wait for room, oldest ask first.
     claims: dict[int, ClaimedPart] = field(default_factory=dict)  # Unanswered, by number.
     missing_bytes: int = 0  # Of those.
     # The memory that its parts have.
     direct_bytes: int = 0
     slots: int = 0
     moved_at: float = 0.0  # When a part last landed, or the first was claimed.
-    progressed: set[int] = field(default_factory=set)  # Asks, since the last report.
+    # Since the last report: the asks that have got further, and the earliest claim that was answered.
+    progressed: set[int] = field(default_factory=set)
+    first_landed: int | None = None
     reported_at: float = 0.0
 
     @property
@@ -142,7 +145,7 @@ class Feed:
 
     def enqueue(self, share: Share, spans: list[Span]) -> None:
         share.plan(spans)
-        self.waiting.append(share)
+        insort(self.waiting, share, key=lambda share: share.order.ask)
 
     def stop(self, ask: int) -> list[Share]:
         shares = list(self.shares.get(ask, ()))
@@ -174,6 +177,7 @@ class Feed:
         self.missing_bytes -= min(landed.nbytes, part.missing_bytes)
         self.moved_at = now
         self.progressed.add(part.share.order.ask)
+        self.first_landed = part.number if self.first_landed is None else min(self.first_landed, part.number)
         part.land(landed)
         if not part.missing_bytes:
             del self.claims[part.number]
@@ -186,8 +190,13 @@ class Feed:
         part.share.finish(part, path)
 
     def report(self, awaited: orders.Awaited, now: float) -> orders.LoadsUnderWay:
-        progressed, self.progressed, self.reported_at = tuple(self.progressed), set(), now
-        return orders.LoadsUnderWay(self.order.session, progressed, awaited)
+        """Loads queue behind each other, so the progress of those ahead is that of the rest too."""
+        asks, self.progressed, self.reported_at = self.progressed, set(), now
+        if self.first_landed is not None:
+            behind = [part.share for part in self.claims.values() if part.number > self.first_landed]
+            asks.update(share.order.ask for share in (*behind, *self.waiting))
+        self.first_landed = None
+        return orders.LoadsUnderWay(self.order.session, tuple(sorted(asks)), awaited)
 
     def _count(self, part: ClaimedPart, change: int) -> None:
         self.direct_bytes += change * part.cut.nbytes * part.direct

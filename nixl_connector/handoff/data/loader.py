@@ -16,7 +16,7 @@ from nixl_connector.handoff.data.incoming import ClaimedPart, Feed, Share, Span
 from nixl_connector.handoff.data.io import IsPassed, TransportError, WorkerIO
 from nixl_connector.handoff.data.polling import poll_s
 from nixl_connector.handoff.data.slots import Pools, Slots
-from nixl_connector.handoff.data.windows import window_for
+from nixl_connector.handoff.data.windows import slots_for_a_part, window_for
 from nixl_connector.layout.bundles import TARGET
 from nixl_connector.layout.located import Located
 from nixl_connector.layout.planner import Lane
@@ -121,7 +121,11 @@ class Loader:
             return max(self._gauge_at - now, 0) if self._gauge else None
         # Relayed answers come as orders, which wake the worker.
         due_at = [feed.due_at for feed in self._busy if not feed.order.is_relayed]
-        due_at += [self._copies[0].started_at] if self._copies and not due_at else []
+        due_at += (
+            [self._copies[0].started_at]
+            if self._copies and any(feed.order.is_relayed for feed in self._busy)
+            else []
+        )
         return min((poll_s(at - now) for at in due_at), default=min(GAUGE_S, self._report_s))
 
     # Claiming.
@@ -160,10 +164,12 @@ class Loader:
         pool, direct = self._pools.choose(feed.order.cost.through_host), span.direct
         if sum(self._quarantined.values()) >= self._own.geometry.num_blocks * MAX_QUARANTINED_SHARE:
             direct = False
-        elif not pool.free and not feed.slots and self._path is TransferPath.AUTO:
+        elif not pool.free and not feed.slots and self._path is TransferPath.AUTO and not pool.is_pinned:
             # Other peers hold every slot and may be frozen. A slow direct write is better than waiting.
             direct = bool(self._own.cache)
-        part, slots = span.next_part(window.direct_part_bytes if direct else window.staged_part_bytes), None
+        # If other peers hold many of the slots, smaller parts keep several under way all the same.
+        staged_bytes = min(window.staged_part_bytes, slots_for_a_part(pool.free + feed.slots) * slot_bytes)
+        part, slots = span.next_part(window.direct_part_bytes if direct else staged_bytes), None
         if direct and feed.direct_bytes and feed.direct_bytes + part.nbytes > window.direct_bytes:
             return None
         if feed.order.verify or not direct:

@@ -95,7 +95,14 @@ class Job:
             if isinstance(target, Slots)
             else _narrowed(target, start_byte, nbytes)
         )
-        return Piece(self, number, _narrowed(self.source, start_byte, nbytes), where, slots)
+        return Piece(
+            self,
+            number,
+            _narrowed(self.source, start_byte, nbytes),
+            where,
+            slots,
+            self.gathered and slots is not None,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -107,14 +114,15 @@ class Piece:
     source: Cut
     target: Cut | InSlots
     slots: Slots | None  # Until they are given back.
-    is_gathered: IsPassed | None = None
+    gathered: bool
+    is_ready: IsPassed | None = None
     checksum: SupportsInt | None = None
     posted_at: float | None = None
     handle: int | None = None  # While NIXL has it.
     awaits_receipt: bool = False
 
-    def await_gather(self, checksum: SupportsInt | None, is_gathered: IsPassed) -> None:
-        self.checksum, self.is_gathered = checksum, is_gathered
+    def await_gather(self, checksum: SupportsInt | None, is_ready: IsPassed) -> None:
+        self.checksum, self.is_ready = checksum, is_ready
 
     def post(self, handle: int, now: float, *, awaits_receipt: bool) -> None:
         self.handle, self.posted_at, self.awaits_receipt = handle, now, awaits_receipt
@@ -141,7 +149,8 @@ class Link:
     cost: wire.LinkCost | None = None
     shares: dict[tuple[int, int], Share] = field(default_factory=dict)  # By lease and grant.
     # Claims that have overtaken their grant. Those whose grant never comes are pushed out in time.
-    early: deque[notifications.Claim] = field(default_factory=lambda: deque(maxlen=2 * wire.MAX_CLAIMS))
+    early: dict[tuple[int, int], list[notifications.Claim]] = field(default_factory=dict)
+    early_claims: int = 0
     queue: deque[Job] = field(default_factory=deque)
     pieces: list[Piece] = field(default_factory=list)
     due_at: float = 0.0  # When the pieces on the wire should all have arrived, or something last happened.
@@ -165,12 +174,14 @@ class Link:
             self.recalls = self.recalls + 1 if share.receipt.spoiled else 0
 
     def put_aside(self, claim: notifications.Claim) -> None:
-        self.early.append(claim)
+        self.early.setdefault((claim.lease, claim.grant), []).append(claim)
+        self.early_claims += 1
+        if self.early_claims > 2 * wire.MAX_CLAIMS:
+            self.take_early(*next(iter(self.early)))
 
-    def take_early(self, order: orders.WriteShare) -> list[notifications.Claim]:
-        found = [claim for claim in self.early if claim.grant == order.grant and claim.lease == order.lease]
-        for claim in found:
-            self.early.remove(claim)
+    def take_early(self, lease: int, grant: int) -> list[notifications.Claim]:
+        found = self.early.pop((lease, grant), [])
+        self.early_claims -= len(found)
         return found
 
     def enqueue(self, job: Job) -> None:

@@ -33,13 +33,17 @@ class Window:
         return not held or (held + wanted <= self.slots and 2 * (free - wanted) >= held + wanted)
 
 
+def slots_for_a_part(available: int) -> int:
+    return max(min(MAX_SLOTS, available * 2 // 3) // PARTS_AT_ONCE, 1)
+
+
 def window_for(
     own: wire.RankInfo, ranks: int, writers: list[wire.RankInfo], cost: wire.LinkCost, *, verify: bool
 ) -> Window:
     """`own` is one of the target's `ranks` workers, and `writers` are the source's that write to it."""
     part_slots = min(
         int(cost.bytes_per_s * PART_S) // own.slot_bytes,
-        min(MAX_SLOTS, own.slots * 2 // 3) // PARTS_AT_ONCE,
+        slots_for_a_part(own.slots),
         *(rank.part_slots for rank in (own, *writers)),
     )
     part_slots = 1 if verify or cost.through_host else max(part_slots, 1)

@@ -4,7 +4,7 @@ A claimed part goes out in pieces, which are gathered into slots if that is fast
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import notifications, orders, wire
@@ -20,6 +20,7 @@ from nixl_connector.layout.planner import Lane
 MAX_PIECES_PER_PEER = 3
 # A piece that has been on the wire this long gives up its slots to a peer that lacks them.
 STALLED_S = 2.0
+SLOW_S = 0.05  # After this long, a peer that can do without slots stops waiting for them.
 # Where a finished write may still be on its way, it is taken for lost after this long without a `Received`.
 RECEIPT_S = 120.0
 
@@ -43,7 +44,9 @@ class Writer:
             share.locate(link.lanes)
         except Exception as error:
             self._abandon(link, share, error)
-        self._take_claims(link, link.take_early(order) if order.relayed is None else [order.relayed])
+        self._take_claims(
+            link, link.take_early(order.lease, order.grant) if order.relayed is None else [order.relayed]
+        )
 
     def cancel(self, order: orders.CancelWrites) -> None:
         link = self.links[order.session]
@@ -130,11 +133,11 @@ class Writer:
         """Returns False if there is no slot for it."""
         job, slots = link.queue[0], None
         (pool, wanted), nbytes = self._wanted_slots(link, job), job.unstarted_bytes
-        if wanted:
-            if (slots := pool.find(wanted)) is None or slots.count < wanted:
-                self._recall_a_stalled_piece(pool, now)
-                if (slots := pool.find(wanted)) is None:
-                    return False
+        if wanted and not pool.free and not self._goes_without_slots(link, job, pool, now):
+            self._recall_a_stalled_piece(pool, now)
+            if not pool.free:
+                return False
+        if wanted and (slots := pool.find(wanted)) is not None:
             pool.take(slots)
             nbytes = min(nbytes, slots.count * self._own.slot_bytes)
         piece = link.begin_piece(next(self._piece_numbers), nbytes, slots, now)
@@ -151,7 +154,7 @@ class Writer:
         share = piece.job.share
         try:
             if piece.posted_at is None:
-                if piece.is_gathered is not None and not piece.is_gathered():
+                if piece.is_ready is not None and not piece.is_ready():
                     return
                 if not share.is_abandoned:
                     self._post(link, piece, now)
@@ -170,11 +173,13 @@ class Writer:
 
     def _post(self, link: Link, piece: Piece, now: float) -> None:
         job, nbytes = piece.job, piece.source.nbytes
-        source = InSlots(piece.slots) if job.gathered and piece.slots is not None else piece.source
+        source = InSlots(piece.slots) if piece.gathered and piece.slots is not None else piece.source
         checksum = None if piece.checksum is None else int(piece.checksum)
         awaits_receipt = not self._done_is_delivery and job.share.order.relayed is None
         number = piece.number if awaits_receipt else None
-        landed = notifications.Landed(link.session, job.claim.number, nbytes, job.gathered, checksum, number)
+        landed = notifications.Landed(
+            link.session, job.claim.number, nbytes, piece.gathered, checksum, number
+        )
         posted = self._io.write(job.peer, source, piece.target, landed)
         piece.post(posted.handle, now, awaits_receipt=awaits_receipt)
         link.expect(nbytes, now)
@@ -184,18 +189,33 @@ class Writer:
         if (slots := piece.give_up_slots()) is not None:
             self._pools.choose(slots.is_pinned).give_back(slots)
 
-    def _recall_a_stalled_piece(self, pool: SlotPool, now: float) -> None:
-        """The piece may then send the wrong bytes, so its share is not vouched for, and is granted again."""
+    def _on_the_wire(self, pool: SlotPool, now: float) -> Iterator[tuple[Link, Piece, float]]:
+        """The pieces that are being sent from a pool's slots, and for how long."""
         for link in self._busy:
             for piece in link.pieces:
-                if piece.slots is None or piece.posted_at is None or piece.slots.is_pinned != pool.is_pinned:
-                    continue
-                # The wait doubles each time, or slow peers could take each other's slots for ever.
-                if now >= piece.posted_at + STALLED_S * 2**link.recalls:
-                    if piece.job.gathered:
-                        piece.job.share.spoil()
-                    self._give_back_slots(piece)
-                    return
+                if piece.slots and piece.posted_at is not None and piece.slots.is_pinned == pool.is_pinned:
+                    yield link, piece, now - piece.posted_at
+
+    def _goes_without_slots(self, link: Link, job: Job, pool: SlotPool, now: float) -> bool:
+        """Other peers hold every slot and may be frozen. A slow direct write is better than waiting."""
+        if (
+            not self._own.cache
+            or self._path is not TransferPath.AUTO
+            or link.verify
+            or job.claim.through_host
+        ):
+            return False
+        return min((age_s for *_, age_s in self._on_the_wire(pool, now)), default=0) >= SLOW_S
+
+    def _recall_a_stalled_piece(self, pool: SlotPool, now: float) -> None:
+        """The piece may then send the wrong bytes, so its share is not vouched for, and is granted again."""
+        for link, piece, age_s in self._on_the_wire(pool, now):
+            # The wait doubles each time, or slow peers could take each other's slots for ever.
+            if age_s >= STALLED_S * 2**link.recalls:
+                if piece.gathered:
+                    piece.job.share.spoil()
+                self._give_back_slots(piece)
+                return
 
     # Shares.
 

@@ -19,7 +19,7 @@ from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import Peer, TransportError
 from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
-from nixl_connector.handoff.data.polling import poll_s
+from nixl_connector.handoff.data.polling import STALLED_POLL_S, poll_s
 from nixl_connector.handoff.data.writer import Writer
 from nixl_connector.layout.extents import page_extents
 from nixl_connector.layout.geometry import RankGeometry
@@ -40,6 +40,20 @@ STOP_S = 5.0
 _PR_SET_TIMERSLACK = 29
 _TIMER_SLACK_NS = 1000  # Linux's default would add 50 us to each pause.
 _decode_order = msgspec.msgpack.Decoder(orders.Order).decode
+
+
+class _OutliveBugs:
+    """A bug in one order must not end the thread, which serves every peer."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not None:
+            log.error(
+                "The worker agent failed to carry out an order. %s", Reason.INTERNAL.advice, exc_info=error
+            )
+        return isinstance(error, Exception)
 
 
 class WorkerAgent:
@@ -122,16 +136,16 @@ class WorkerAgent:
         ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NS))
         tidied_at = time.monotonic()
         while self._running:
-            try:
+            pause_s = STALLED_POLL_S  # After a failure, which may well come again.
+            with _OutliveBugs():
                 self._step()
                 if (now := time.monotonic()) >= tidied_at + IDLE_S:
                     tidied_at = now
                     self._nixl.tidy()
                     self._liveness.tidy()
-                self._reactor.run_once(self._pause_s(now))
-            except Exception:
-                # A bug in one order must not end the thread, which serves every peer.
-                log.exception("The worker agent failed to carry out an order. %s", Reason.INTERNAL.advice)
+                pause_s = self._pause_s(now)
+            with _OutliveBugs():
+                self._reactor.run_once(pause_s)
         self._close()
 
     def _step(self) -> None:
@@ -144,16 +158,21 @@ class WorkerAgent:
                 self._tasks.remove(task)
                 self._tasks_moved_at = now
         for frame in self._nixl.take_notifications():
-            match notification := notifications.decode(frame):
-                case notifications.Claims():
-                    self._writer.take_claims(notification)
-                case notifications.Landed():
-                    self._loader.land(notification, now)
-                    self._loader.step(now)  # On a CPU the scatter is over, and its slot can be claimed for.
-                case notifications.Received():
-                    self._writer.take_receipt(notification)
+            with _OutliveBugs():
+                self._take_notification(notifications.decode(frame), now)
         self._loader.step(now)
         self._writer.step(now)
+
+    def _take_notification(self, notification: notifications.Notification | None, now: float) -> None:
+        match notification:
+            case notifications.Claims():
+                self._writer.take_claims(notification)
+            case notifications.Landed():
+                self._loader.land(notification, now)
+                if not self._staging.device.is_gpu:  # The scatter is over, so its slots can be claimed for.
+                    self._loader.step(now)
+            case notifications.Received():
+                self._writer.take_receipt(notification)
 
     def _pause_s(self, now: float) -> float:
         for_tasks = poll_s(self._tasks_moved_at - now) if self._tasks else IDLE_S

@@ -23,7 +23,8 @@ MIN_BULK_BYTES = 4 * MIB  # With less, one delay would distort the rate. A slow 
 SLOW_S = 0.01
 FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
-DESCRIPTORS = 128
+FIRST_DESCRIPTORS, MAX_DESCRIPTORS = 128, 8192
+TRIES = 3  # The quickest counts, since the model's thread can hold the GIL for longer than a write takes.
 DESCRIPTOR_BYTES = 4096  # Short, so that the descriptors' cost is not lost in the noise of the bytes' time.
 HOST_ADVANTAGE = 2  # Pinned slots cost a copy on each side, so they must be this many times as fast.
 
@@ -75,16 +76,19 @@ class Probe:
             nbytes *= 4
         bytes_per_s = nbytes / max(bulk_s - latency_s, bulk_s / 2)
 
-        run_bytes = min(DESCRIPTOR_BYTES, nbytes // DESCRIPTORS)
-        pieces_s = yield from self._best(DESCRIPTORS, run_bytes)
-        descriptor_s = max(0, (pieces_s - latency_s) / DESCRIPTORS - run_bytes / bytes_per_s)
+        run_bytes, count = min(DESCRIPTOR_BYTES, nbytes // FIRST_DESCRIPTORS), FIRST_DESCRIPTORS
+        while (pieces_s := (yield from self._best(count, run_bytes))) - latency_s < LONG_ENOUGH_S:
+            if count >= MAX_DESCRIPTORS:
+                break
+            count *= 4
+        descriptor_s = max(0, (pieces_s - latency_s) / count - run_bytes / bytes_per_s)
         return LinkCost(bytes_per_s, descriptor_s, self._through_host)
 
     def _best(self, count: int, run_bytes: int) -> Generator[None, None, float]:
-        first_s = yield from self._time(count, run_bytes)
-        if first_s > SLOW_S:
-            return first_s
-        return min(first_s, (yield from self._time(count, run_bytes)))
+        best_s = yield from self._time(count, run_bytes)
+        for _ in range(TRIES - 1 if best_s <= SLOW_S else 0):
+            best_s = min(best_s, (yield from self._time(count, run_bytes)))
+        return best_s
 
     def _time(self, count: int, run_bytes: int) -> Generator[None, None, float]:
         offsets = np.arange(count) % (self._slot_bytes // run_bytes) * run_bytes

@@ -198,12 +198,14 @@ class Staging:
             slot.copy_(buffer, non_blocking=True)
             if verify:
                 self.checksum(buffer)
-        return self._copy_rate(buffer)
+        # A GPU shows its rate only on a copy that lasts longer than its launch.
+        is_roomy = self.device.is_gpu and not self._is_on_host
+        return self._copy_rate(self._slots[: MAX_PART_SLOTS * self.slot_bytes] if is_roomy else buffer)
 
     def _copy_rate(self, buffer: torch.Tensor) -> float:
         """Measure how many bytes a second can be gathered from the cache."""
-        nbytes = min(self.slot_bytes, len(self.regions[0]))
-        run_bytes = min(_PAGE_BYTES, nbytes)
+        nbytes = min(len(buffer), len(self.regions[0]))
+        run_bytes = min(max(_PAGE_BYTES, len(buffer) // 2048), nbytes)
         runs, best_s = nbytes // run_bytes, float("inf")
         for attempt in range(3):
             # Read another place each time, since a real hand-off's blocks are not in the CPU's cache.
