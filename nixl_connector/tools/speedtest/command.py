@@ -91,8 +91,8 @@ def _measure_and_save(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace, results: Results) -> None:
     device = _choose_device(args.device)
+    from nixl_connector.handoff.data.io import TransportError
     from nixl_connector.tools.speedtest.runner import Runner
-    from nixl_connector.transport.worker.nixl_agent import TransportError
 
     cells = matrix(
         args.geometries or [*GEOMETRIES], args.tokens or DEFAULT_TOKENS[device], args.paths or ["auto"]
