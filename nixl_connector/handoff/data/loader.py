@@ -25,6 +25,8 @@ from nixl_connector.log import log
 MAX_QUARANTINED_SHARE = 1 / 4  # Of the blocks. Beyond it every part is staged, so no more can follow.
 MAX_REPORT_S = 1.0  # Between reports on loads that take long; or an eighth of the timeout, if that is less.
 GAUGE_S = 0.1
+# What launching a gather and a scatter, and waiting for each, adds to a load that has the link to itself.
+KERNELS_S = 0.0005
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,8 +143,13 @@ class Loader:
         if cost.through_host and self._pools.pinned is not None:
             return False
         part = located.lane.next_part(located.span, None, feed.window.direct_part_bytes)
+        run_bytes, is_on_gpu = located.cut(part).run_bytes(), self._own.staging.gpu is not None
+        if is_on_gpu and not (feed.claims or feed.waiting):
+            posting_s = cost.descriptor_s * located.span.nbytes / run_bytes
+            if posting_s <= KERNELS_S:
+                return True
         # A scatter counts twice: it competes with decoding, and the source may have to gather as well.
-        return not cost.copy_pays(located.cut(part).run_bytes(), self._own.copy_bytes_per_s / 2)
+        return not cost.copy_pays(run_bytes, self._own.copy_bytes_per_s / 2)
 
     def _claim(self, feed: Feed, now: float) -> None:
         by_writer: dict[int, list[ClaimedPart]] = {}

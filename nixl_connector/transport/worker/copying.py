@@ -119,9 +119,9 @@ def warm_up(device: torch.device) -> None:
 
 
 @on_this_thread()
-def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor) -> None:
-    """Copy a stream out of the cache, to the start of `out`."""
-    for boxes, index, packed in _pieces(regions, extents, out):
+def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor, *, times: int = 1) -> None:
+    """Copy a stream out of the cache, to the start of `out`. Doing it several `times` is for measuring."""
+    for boxes, index, packed in list(_pieces(regions, extents, out)) * times:
         torch.index_select(boxes, 0, index, out=packed)
 
 

@@ -30,6 +30,7 @@ MAX_PART_SLOTS = 8
 PINNED_SLOTS = 16  # With the one for probes. Torch rounds pinned memory up to a power of two.
 _SEND_ONLY_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
 _PAGE_BYTES = 4096
+_GPU_COPIES = 8  # Timed together, since preparing one takes longer than the GPU does.
 
 
 def most_slot_bytes(settings: Settings, receives: bool) -> int:
@@ -207,6 +208,7 @@ class Staging:
         nbytes = min(len(buffer), len(self.regions[0]))
         run_bytes = min(max(_PAGE_BYTES, len(buffer) // 2048), nbytes)
         runs, best_s = nbytes // run_bytes, float("inf")
+        times = _GPU_COPIES if self.device.is_gpu else 1
         for attempt in range(3):
             # Read another place each time, since a real hand-off's blocks are not in the CPU's cache.
             first = min(attempt * nbytes, len(self.regions[0]) - nbytes) // run_bytes
@@ -215,10 +217,10 @@ class Staging:
             )
             self.device.synchronize()
             started_at = time.perf_counter()
-            copying.gather(self.regions, extents, buffer)
+            copying.gather(self.regions, extents, buffer, times=times)
             self.device.synchronize()
             best_s = min(best_s, time.perf_counter() - started_at)
-        return nbytes / best_s
+        return nbytes * times / best_s
 
 
 def _divide(count: int, receives: bool) -> tuple[range, range]:
