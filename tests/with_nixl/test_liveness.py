@@ -12,6 +12,7 @@ import torch
 from nixl_connector.config import read_settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.transport.worker import agent, liveness, ucx_config
+from nixl_connector.transport.worker.beacon import light_beacon, new_beacon
 from nixl_connector.transport.worker.nixl_agent import NixlAgent, TransportError
 from tests.with_nixl.forks import PATIENT, Forks, hand_off, here, send
 from tests.with_nixl.processes import results_of, spec, wait_for
@@ -95,8 +96,8 @@ def test_a_peer_that_cannot_be_watched_is_warned_of_and_never_taken_for_gone(mon
 @pytest.mark.slow
 def test_a_lit_beacon_outweighs_a_broken_connection(agents):
     ours, theirs, watch = agents
-    with liveness.new_beacon() as beacon:
-        liveness.light_beacon(beacon, theirs.metadata())
+    with new_beacon() as beacon:
+        light_beacon(beacon, theirs.metadata())
         watched = watch.watch(theirs.metadata())
         ours._broken.add(watched.peer)
         assert not watch.is_gone(watched)

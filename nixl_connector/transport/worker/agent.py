@@ -28,8 +28,9 @@ from nixl_connector.log import log
 from nixl_connector.transport import endpoints
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker.beacon import light_beacon, new_beacon
 from nixl_connector.transport.worker.device import Device, Task, until
-from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched, light_beacon, new_beacon
+from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched
 from nixl_connector.transport.worker.mover import Mover
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
 from nixl_connector.transport.worker.probe import Probe, measure_link

@@ -8,8 +8,6 @@ a pair whose error modes differ, and some fleets have no transport but shared me
   its *beacon*, which peers on the same host can connect to for as long as it lives.
 """
 
-import hashlib
-import socket
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,6 +15,7 @@ from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.data.io import TransportError
 from nixl_connector.log import log
+from nixl_connector.transport.worker.beacon import beacon_name, is_beacon_lit
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
 
 _ERROR_MODE = "ucx_error_handling_mode"
@@ -30,7 +29,7 @@ class Watched:
 
 class LivenessMonitor:
     def __init__(self, nixl: NixlAgent, settings: Settings, *, receives: bool) -> None:
-        self._own_agent = None
+        self._own_agent, self._sees_deaths = None, nixl.sees_deaths
         self._nixl: NixlAgent | None = nixl
         if receives and settings.ucx_backend_params.get(_ERROR_MODE, "peer") != "peer":
             params = {**settings.ucx_backend_params, _ERROR_MODE: "peer"}
@@ -40,11 +39,18 @@ class LivenessMonitor:
 
     def watch(self, metadata: bytes) -> Watched:
         """Start watching the worker that has this NIXL metadata. Each call needs its own `forget`."""
-        peer, beacon = None, _beacon_name(metadata)
+        if not self._sees_deaths:
+            # The beacon is no proof here: a dead worker's TCP socket goes on sending what it holds.
+            log.warning(
+                "LIBFABRIC cannot prove that a peer's worker has died. If it dies in mid-write, that memory "
+                "stays in quarantine until this engine restarts."
+            )
+            return Watched(None, None)
+        peer, beacon = None, beacon_name(metadata)
         if self._nixl is not None:
             with suppress(TransportError):
                 peer = self._nixl.connect(metadata, to_write=False)
-        watched = Watched(peer, beacon if _is_lit(beacon) else None)
+        watched = Watched(peer, beacon if is_beacon_lit(beacon) else None)
         if watched == Watched(None, None):
             log.warning(
                 "A peer's worker cannot be watched. If it dies in mid-write, that memory stays in quarantine "
@@ -56,7 +62,7 @@ class LivenessMonitor:
         """Whether the worker has died. A death can take two calls to show. A frozen worker is not gone."""
         is_lost = self._nixl is not None and watched.peer is not None and self._nixl.has_lost(watched.peer)
         # On one host a worker can still write with its connection broken, so there the beacon decides.
-        is_lit = None if watched.beacon is None else _is_lit(watched.beacon)
+        is_lit = None if watched.beacon is None else is_beacon_lit(watched.beacon)
         return is_lost if is_lit is None else not is_lit
 
     def forget(self, watched: Watched) -> None:
@@ -71,28 +77,3 @@ class LivenessMonitor:
     def close(self) -> None:
         if self._own_agent is not None:
             self._own_agent.close()
-
-
-def light_beacon(beacon: socket.socket, metadata: bytes) -> None:
-    """Bind the beacon. The kernel keeps its name until the socket closes or the process ends."""
-    beacon.bind(_beacon_name(metadata))
-
-
-def new_beacon() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-
-
-def _beacon_name(metadata: bytes) -> bytes:
-    return b"\0nixl-connector-" + hashlib.sha256(metadata).hexdigest().encode()
-
-
-def _is_lit(name: bytes) -> bool | None:
-    """Whether a beacon of this name is bound. None if an error prevents finding out."""
-    try:
-        with new_beacon() as caller:
-            caller.connect(name)
-    except ConnectionRefusedError:
-        return False
-    except OSError:
-        return None
-    return True

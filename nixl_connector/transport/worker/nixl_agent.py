@@ -19,6 +19,7 @@ from nixl_connector.handoff.wire import Area
 from nixl_connector.layout.extents import Runs, align
 from nixl_connector.log import log
 from nixl_connector.transport.worker import ucx_config
+from nixl_connector.transport.worker.beacon import beacon_name, is_beacon_lit
 
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
@@ -65,10 +66,8 @@ class NixlAgent:
     def __init__(self, settings: Settings) -> None:
         self._nixl = load_nixl()
         config = self._nixl.nixlAgentConfig()
-        # UCX flushes each write. Others may report one as done while it is still on its way.
-        self.done_is_delivery = set(settings.backends) == {"UCX"}
         config.useProgThread = True
-        config.pthrDelay = PROGRESS_TIMEOUT_US if self.done_is_delivery else PROGRESS_PAUSE_US
+        config.pthrDelay = PROGRESS_TIMEOUT_US if set(settings.backends) == {"UCX"} else PROGRESS_PAUSE_US
         config.useListenThread = False  # It would hand metadata to anyone, on every interface.
         self._agent = self._nixl.nixlAgent(secrets.token_hex(12), config)
         self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
@@ -79,8 +78,15 @@ class NixlAgent:
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
+        self._beacons: dict[str, bytes] = {}  # Only on LIBFABRIC, and of peers on this host.
         # As NIXL's own agent does, it goes on with those that it can start.
-        problems = list(filter(None, (self._create_backend(name, settings) for name in settings.backends)))
+        outcomes = [(name, self._create_backend(name, settings)) for name in settings.backends]
+        problems = [problem for _, problem in outcomes if problem]
+        started = {name for name, problem in outcomes if problem is None}
+        # UCX flushes each write. Others may report one as done while it is still on its way.
+        self.done_is_delivery = started == {"UCX"}
+        # LIBFABRIC greets a peer only once, and may retry a message to a dead one for ever.
+        self._has_libfabric = "LIBFABRIC" in started
         if len(problems) == len(settings.backends):
             raise SetupError(f"No NIXL backend can be started: {' '.join(problems)}")
         for problem in problems:
@@ -108,9 +114,11 @@ class NixlAgent:
             # NIXL drops the connection of a peer whose keys fail to load. That must not count as its death.
             self._unwatchable.update(user for user in self._users if user.encode() in metadata)
             raise
+        if self._has_libfabric and is_beacon_lit(beacon := beacon_name(metadata)):
+            self._beacons[peer] = beacon
         if to_write:
             self._writable[peer] = metadata
-        if peer in self._broken:  # NIXL would keep the dead endpoint.
+        if peer in self._broken and not self._has_libfabric:  # NIXL would keep the dead endpoint.
             self._remove(peer)
             self._call(self._agent.loadRemoteMD, self._writable.get(peer, loaded))
         self._users[peer] += 1
@@ -121,7 +129,8 @@ class NixlAgent:
         """Undo one `connect`. The last one removes the peer from NIXL, unless it was removed once before.
 
         UCX keeps a removed peer's socket for as long as both agents live, and never reuses it. So a peer that
-        has come back stays connected until it is lost, or each return would leak a socket.
+        has come back stays connected until it is lost, or each return would leak a socket. On LIBFABRIC
+        every peer stays: one that was removed would not answer a second greeting.
         """
         self._users[peer] -= 1
         if self._users[peer]:
@@ -129,7 +138,7 @@ class NixlAgent:
         del self._users[peer]
         self._writable.pop(peer, None)
         self._unwatchable.discard(peer)
-        if peer in self._former and peer not in self._broken:
+        if self._has_libfabric or (peer in self._former and peer not in self._broken):
             self._parked.add(peer)
             return
         self._remove(peer)
@@ -169,13 +178,20 @@ class NixlAgent:
         with suppress(TransportError):
             self._call(self._agent.releaseXferReq, transfer)
 
+    @property
+    def sees_deaths(self) -> bool:
+        return not self._has_libfabric
+
     def has_lost(self, peer: str) -> bool:
         """Whether the connection has failed. That can take two calls to show. A freeze is no failure."""
+        if not self.sees_deaths:  # LIBFABRIC cannot tell, and asking could block this thread for ever.
+            return False
         with suppress(TransportError):
             self.notify(peer, b"?")
         return peer in self._broken and peer not in self._unwatchable
 
     def notify(self, peer: str, notification: bytes) -> None:
+        self._refuse_if_dead(peer)
         try:
             self._call(self._agent.genNotif, peer, notification)
         except TransportError:
@@ -236,12 +252,22 @@ class NixlAgent:
         addresses, section, _ = metadata.partition(_MEMORY_SECTION)
         return addresses + section + bytes(ours).rpartition(_MEMORY_SECTION)[2] if section else metadata
 
+    def _refuse_if_dead(self, peer: str) -> None:
+        """LIBFABRIC over TCP would dial it for ever. A peer that is still dying gets past this check."""
+        if peer in self._beacons and is_beacon_lit(self._beacons[peer]) is False:
+            raise TransportError("the peer's worker has died")
+
     def _remove(self, peer: str) -> None:
         self._broken.discard(peer)
         with suppress(TransportError):  # Some versions of NIXL remove a failed peer themselves.
             self._call(self._agent.invalidateRemoteMD, peer)
 
     def _post(self, peer: str, lists: Sequence[Any], notification: bytes) -> int:
+        self._refuse_if_dead(peer)
+        if self._has_libfabric:
+            # The peer never forgets a write that has none. When its 16-bit number comes round again, that
+            # write counts towards the new one, whose notification is then delivered before its bytes.
+            notification = notification or b"?"
         transfer = int(
             self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, notification, [])
         )

@@ -9,7 +9,7 @@ from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskEnded, AskOutcome, QuarantineShrunk
-from nixl_connector.handoff.control.grants import MAX_OPEN_GRANTS
+from nixl_connector.handoff.control.grants import MAX_OPEN_GRANTS, MAX_SPOILED_GRANTS
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.ticket import Ticket
 from tests.unit.handoff.controllers import ADDRESS, RECEIPT, TargetDriver
@@ -50,6 +50,15 @@ def test_a_spoiled_grant_is_made_again_whatever_its_checksums():
     assert (again, endings(target)) == (replace(grant, number=1), [])
     target.complete(again)
     assert endings(target) == [(0, None)]
+
+
+def test_a_load_whose_grants_keep_being_spoiled_ends():
+    target, grant = loading()
+    for number in range(MAX_SPOILED_GRANTS + 1):
+        assert endings(target) == []
+        target.loaded(replace(grant, number=number))
+        target.written(replace(grant, number=number), replace(RECEIPT, spoiled=True))
+    assert endings(target) == [(0, Reason.TIMEOUT)]
 
 
 def test_tokens_that_come_while_the_most_grants_are_open_go_together():
@@ -130,19 +139,17 @@ def test_a_timeout_is_blamed_on_what_the_workers_wait_for(awaited, reason, is_so
     ) == is_source_stalled
 
 
-def test_a_load_that_queues_behind_a_moving_one_does_not_time_out():
-    target = TargetDriver()
+def test_only_the_loads_that_a_worker_names_have_their_timeout_put_off():
+    target, _ = loading()
     target.ask(1)
-    for ask, table in ((1, range(11, 19)), (0, range(1, 9))):  # The later ask is the first to load.
-        target.tick(target.now + 0.5)
-        target.status(ask)
-        target.load(ask, table=table)
+    target.status(1)
+    target.load(1, table=range(11, 19))
     target.tick(20)
     target.await_source(1)
     target.status(0)
     target.status(1)
-    target.tick(40)
-    assert endings(target) == []
+    target.tick(30)
+    assert endings(target) == [(0, Reason.TIMEOUT)]
 
 
 def test_a_load_ends_if_a_source_of_an_earlier_release_answers_but_computes_nothing():

@@ -1,5 +1,8 @@
 """The loader's and the writer's choices, one at a time. Their interplay is the simulator's business."""
 
+import dataclasses
+from collections import deque
+
 import pytest
 from msgspec.structs import replace
 
@@ -10,7 +13,7 @@ from nixl_connector.handoff.data.io import InSlots, Peer, Posted
 from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
 from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots
-from nixl_connector.handoff.data.writer import RECEIPT_S, Writer
+from nixl_connector.handoff.data.writer import RECEIPT_S, SLOW_S, STALLED_S, Writer
 from nixl_connector.layout.planner import Part, pair
 from nixl_connector.testing import shapes
 from nixl_connector.values import MIB
@@ -68,13 +71,52 @@ def loading(cost, blocks=SCATTERED, source=None, own=None, verify=False, **setti
         (1e10, 10e-6, SCATTERED, False),
         (1e10, 10e-6, range(1, 9), True),
         (1e10, 5e-6, SCATTERED, True),  # It would pay for one copy, but not for two.
-        (1e9, 10e-6, SCATTERED, True),  # The wire hides the posting.
+        (2e8, 10e-6, SCATTERED, True),  # The wire hides the posting.
     ],
 )
 def test_auto_stages_pages_only_where_the_link_repays_the_copies(bytes_per_s, descriptor_s, blocks, direct):
     """A page has 32 KiB, and takes 3.3 us to copy."""
     _, io = loading(wire.LinkCost(bytes_per_s, descriptor_s), blocks)
     assert {bool(claim.blocks) for claim in io.claims} == {direct}
+
+
+def add_load(loader, ask, blocks, grant=0):
+    (lane,) = loader.feeds["s"].lanes
+    span = orders.Span(0, lane.whole(0, 16 * len(blocks)), tuple(blocks))
+    loader.add(orders.LoadShare("s", ask, 7 + ask, grant, (span,)), 0)
+    loader.step(0)
+
+
+def land(loader, claim, now=0):
+    loader.land(notifications.Landed("s", claim.number, claim.part.nbytes, False), now)
+    loader.step(now)
+
+
+def test_a_landing_is_progress_for_the_loads_behind_it_and_not_for_one_that_it_has_passed():
+    loader, io = loading(wire.LinkCost(1e9, 0), (1, 2))
+    for ask in range(1, 6):  # Asks 0 to 3 fill the window.
+        add_load(loader, ask, (2 * ask + 1, 2 * ask + 2))
+    loader.step(1)
+    land(loader, io.claims[1], now=1.5)
+    for now in (2, 3):
+        loader.step(now)
+    reports = [report for report in io.reports if isinstance(report, orders.LoadsUnderWay)]
+    assert [report.progressed for report in reports] == [(0, 1, 2, 3), (2, 3, 4, 5), ()]
+
+
+def test_a_later_chunk_goes_ahead_of_younger_loads():
+    loader, io = loading(wire.LinkCost(1e9, 0), range(1, 9))
+    add_load(loader, 1, range(11, 19))
+    add_load(loader, 0, range(21, 29), grant=1)
+    land(loader, io.claims[0])
+    assert [(claim.ask, claim.grant) for claim in io.claims] == [(0, 0), (0, 0), (0, 1)]
+
+
+def test_on_a_gpu_a_short_load_is_not_staged_unless_others_are_under_way():
+    own = replace(info("b").ranks[0], staging=wire.Area(0, MIB, 0))
+    loader, io = loading(wire.LinkCost(1e10, 10e-6), own=own)
+    add_load(loader, 1, [block + 10 for block in SCATTERED])
+    assert {(claim.ask, bool(claim.blocks)) for claim in io.claims} == {(0, True), (1, False)}
 
 
 def test_every_rank_of_the_source_has_parts_to_write_from_the_start():
@@ -131,9 +173,9 @@ CLAIM = notifications.Claim(0, 7, 0, 3, 0, Part(0, 32, 32 * TOKEN_BYTES), slot=1
 SHARE = orders.WriteShare("s", 0, 7, 0, (orders.Span(0, CLAIM.part, (4, 2)),))
 
 
-def writer_of(path=TransferPath.STAGED, slot_bytes=2**16, done_is_delivery=True):
+def writer_of(path=TransferPath.STAGED, slot_bytes=2**16, done_is_delivery=True, slots=4):
     io, rank = Recorder(), info("a").ranks[0]
-    own, pools = replace(rank, slot_bytes=slot_bytes), Pools(SlotPool(range(5, 9)))
+    own, pools = replace(rank, slot_bytes=slot_bytes), Pools(SlotPool(range(5, 5 + slots)))
     writer = Writer(io, own, pools, path, done_is_delivery=done_is_delivery)
     writer.links["s"] = Link("s", pair([rank.geometry], [rank.geometry]), False, {0: Peer("", rank)})
     return writer, io
@@ -185,6 +227,27 @@ def test_a_claim_beyond_its_grant_or_the_targets_memory_is_not_written(change):
     run(writer)
     ((receipt, error),) = [(report.receipt, report.error) for report in io.reports]
     assert error and (receipt, io.writes) == (None, [])
+
+
+@pytest.mark.parametrize(("path", "wait_s"), [(TransferPath.AUTO, SLOW_S), (TransferPath.STAGED, STALLED_S)])
+def test_a_frozen_peer_that_has_every_slot_holds_up_another_only_briefly(path, wait_s):
+    writer, io = writer_of(path, slots=1)
+    io.is_done = lambda handle: False
+    writer.links["s"].set_cost(wire.LinkCost(1e10, 1e-3))
+    writer.links["t"] = dataclasses.replace(
+        writer.links["s"], session="t", shares={}, queue=deque(), pieces=[]
+    )
+    for session in "st":
+        writer.add(replace(SHARE, session=session, relayed=CLAIM), 0)
+    run(writer)
+    run(writer, 0.99 * wait_s)
+    assert len(io.writes) == 1
+    run(writer, wait_s)
+    io.is_done = lambda handle: True
+    run(writer, wait_s)
+    took_the_slot = path is TransferPath.STAGED
+    found = {report.session: (report.receipt.gathered, report.receipt.spoiled) for report in io.reports}
+    assert found == {"s": (True, took_the_slot), "t": (took_the_slot, False)}
 
 
 @pytest.mark.parametrize("is_received", [True, False])
