@@ -78,6 +78,9 @@ class LinkCost(Struct, frozen=True):
     descriptor_s: Amount
     through_host: bool = False  # These are the costs between host memories, which are lower than the GPUs'.
 
+    def wire_s(self, nbytes: int) -> float:
+        return nbytes / self.bytes_per_s if self.bytes_per_s else 0
+
     def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
         """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
 

@@ -90,7 +90,8 @@ class Placement:
         """`gapless` says that the lane carries all of this side's tokens."""
         self._field = bundle.matches[0].fields[side]
         self._page_tokens = bundle.page_tokens[side]
-        self._is_page_a_grain = bundle.grain_tokens == self._page_tokens
+        self.is_block_a_grain = bundle.grain_tokens == self._page_tokens and self._field.pages == 1
+        self.block_stride = self._field.block_stride
         order, strided = bundle.order(), bundle.strided_axes(side)
         listed = max(order.index(_Axis.FIELD), order.index(_Axis.GRAIN)) + 1
         self.box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)
@@ -129,6 +130,12 @@ class Placement:
             grains *= length
         return run_bytes, grains, field.block_stride == run_bytes * grains
 
+    @property
+    def grain_run_bytes(self) -> int:
+        """The length of the one run that a grain has for each row of the table, or 0 if it has several."""
+        axes, run_bytes = self.box
+        return 0 if axes or self.offset.shape[2] > 1 else run_bytes
+
     def run_bytes(self, grains: int, chain_blocks: float) -> float:
         """The mean run length over `grains` grains, if `chain_blocks` block ids in a row are consecutive."""
         return self._run_bytes * min(grains, self._run_grains * (chain_blocks if self._chains else 1))
@@ -136,8 +143,6 @@ class Placement:
     def starts(self, positions: Ints, block_ids: Ints) -> Ints:
         """Locate the grains that start at `positions`, which count this rank's tokens in `block_ids`."""
         field = self._field
-        if len(positions) == len(block_ids) and field.pages == 1 and self._is_page_a_grain:
-            return block_ids * field.block_stride
         pages, tokens = np.divmod(positions, self._page_tokens)
         blocks, pages = np.divmod(pages, field.pages)
         cells = tokens // (self._page_tokens // field.cells)

@@ -45,6 +45,8 @@ class Runs:
 
 def align(a: Runs, b: Runs) -> tuple[Runs, Runs]:
     """Split the runs of one stream's source and target until they pair up with equal lengths."""
+    if a.length is b.length:
+        return a, b
     if a.nbytes != b.nbytes:
         raise ValueError(f"cannot align {a.nbytes} bytes with {b.nbytes}")
     if np.array_equal(a.length, b.length):

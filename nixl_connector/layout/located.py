@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import sub
 
 import numpy as np
 
 from nixl_connector.layout.bundles import Placement
-from nixl_connector.layout.extents import Extents, Ints
+from nixl_connector.layout.extents import Extents, Ints, Runs, align
 from nixl_connector.layout.planner import Lane, Part
 
 
@@ -35,16 +36,13 @@ class Located:
     @cached_property
     def starts(self) -> list[Ints]:
         """For each of the lane's bundles, the offset of each grain."""
-        return self.lane.grain_starts(self.side, self.span, self._ids)
+        return self.lane.grain_starts(self.side, self.span, np.array(self.block_ids, np.int64))
 
     @cached_property
     def chain_blocks(self) -> float:
         """How many block ids in a row are consecutive, on average."""
-        return len(self._ids) / (1 + int(np.count_nonzero(self._ids[1:] - self._ids[:-1] - 1)))
-
-    @cached_property
-    def _ids(self) -> Ints:
-        return np.array(self.block_ids, np.int64)
+        ids = self.block_ids
+        return len(ids) / (len(ids) - list(map(sub, ids[1:], ids)).count(1))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -92,3 +90,26 @@ class Cut:
             nbytes += grains * b.grain_bytes
             runs += grains * b.grain_bytes / b.sides[located.side].run_bytes(grains, located.chain_blocks)
         return min(round(nbytes / runs), self.nbytes)
+
+
+def paired_runs(source: Cut, target: Cut) -> tuple[Runs, Runs]:
+    """One part's runs on its two sides, cut to equal lengths."""
+    (ours, our_grains), *others = source.grains()
+    theirs, their_grains = next(target.grains())
+    run_bytes = ours.grain_run_bytes
+    if others or not run_bytes or run_bytes != theirs.grain_run_bytes or not source.has_whole_grains:
+        return align(source.extents().runs(), target.extents().runs())
+    # In the usual layouts every layer has the same runs, so they are found once, from the blocks alone.
+    starts = source.located.starts[0][our_grains], target.located.starts[0][their_grains]
+    is_cut = np.ones(len(starts[0]) + 1, bool)
+    is_cut[1:-1] = (starts[0][1:] - starts[0][:-1] != run_bytes) | (
+        starts[1][1:] - starts[1][:-1] != run_bytes
+    )
+    (cuts,) = is_cut.nonzero()
+    firsts = cuts[:-1]
+    length = ((cuts[1:] - firsts) * run_bytes)[None].repeat(len(ours.offset), axis=0).ravel()
+    source_runs, target_runs = (
+        Runs(side.region.repeat(len(firsts)), (side.offset + at[firsts]).ravel(), length)
+        for side, at in zip((ours, theirs), starts, strict=True)
+    )
+    return source_runs, target_runs

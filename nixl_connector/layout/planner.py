@@ -128,12 +128,15 @@ class Lane:
         first, end, shard = part.first_token, part.end_token, self._shards[side]
         block_tokens = 1 if self._is_state else self._groups[side].block_tokens
         skipped = (first - first % block_tokens) // shard.ways
-        return [
-            b.sides[side].starts(
-                self._overlap.positions(shard, first, end, b.grain_tokens) - skipped, block_ids
-            )
-            for b in self.bundles
-        ]
+        tokens, found = self.tokens_before(end) - self.tokens_before(first), []
+        for b in self.bundles:
+            placement = b.sides[side]
+            if placement.is_block_a_grain and tokens == len(block_ids) * b.grain_tokens:
+                found.append(block_ids * placement.block_stride)
+            else:
+                positions = self._overlap.positions(shard, first, end, b.grain_tokens)
+                found.append(placement.starts(positions - skipped, block_ids))
+        return found
 
     @cached_property
     def bundles(self) -> list[Bundle]:

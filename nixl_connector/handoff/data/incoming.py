@@ -122,24 +122,18 @@ class Feed:
     # The memory that its parts have.
     direct_bytes: int = 0
     slots: int = 0
-    moved_at: float = 0.0  # When a part last landed, or the first was claimed.
+    due_at: float = 0.0  # When all that has been claimed should have landed, or a part last did.
     # Since the last report: the asks that have got further, and the earliest claim that was answered.
     progressed: set[int] = field(default_factory=set)
     first_landed: int | None = None
     reported_at: float = 0.0
-
-    @property
-    def due_at(self) -> float:
-        """When all that has been claimed should have landed."""
-        bytes_per_s = self.order.cost.bytes_per_s
-        return self.moved_at + (self.missing_bytes / bytes_per_s if bytes_per_s else 0)
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer
 
     def open_share(self, order: orders.LoadShare, now: float) -> Share:
         if not self.shares:
-            self.reported_at = now
+            self.reported_at = self.due_at = now
         self.shares.setdefault(order.ask, []).append(share := Share(order))
         return share
 
@@ -163,8 +157,7 @@ class Feed:
 
     def claim(self, part: ClaimedPart, now: float) -> None:
         """The part is of the first share that waits."""
-        if not self.claims:
-            self.moved_at = now
+        self.due_at = max(self.due_at, now) + self.order.cost.wire_s(part.missing_bytes)
         self.claims[part.number] = part
         self.missing_bytes += part.missing_bytes
         self._count(part, +1)
@@ -175,7 +168,8 @@ class Feed:
 
     def land(self, part: ClaimedPart, landed: notifications.Landed, now: float) -> None:
         self.missing_bytes -= min(landed.nbytes, part.missing_bytes)
-        self.moved_at = now
+        # A landing is often announced late, behind the next write, so it never puts the estimate off.
+        self.due_at = min(max(self.due_at, now), now + self.order.cost.wire_s(self.missing_bytes))
         self.progressed.add(part.share.order.ask)
         self.first_landed = part.number if self.first_landed is None else min(self.first_landed, part.number)
         part.land(landed)

@@ -209,7 +209,7 @@ class Link:
         self.due_at = min(max(self.due_at, now), now + self._wire_s(on_wire))
 
     def _wire_s(self, nbytes: int) -> float:
-        return nbytes / self.cost.bytes_per_s if self.cost is not None and self.cost.bytes_per_s else 0
+        return 0 if self.cost is None else self.cost.wire_s(nbytes)
 
 
 def _narrowed(cut: Cut, start_byte: int, nbytes: int) -> Cut:

@@ -10,7 +10,7 @@ from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.notifications import Landed, Notification
 from nixl_connector.handoff.orders import Report
 from nixl_connector.layout.extents import Runs
-from nixl_connector.layout.located import Cut
+from nixl_connector.layout.located import Cut, paired_runs
 from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent
 from nixl_connector.transport.worker.staging import Staging
 
@@ -35,8 +35,14 @@ class Mover:
             areas = _area(own, source, nbytes), _area(peer.info, target, nbytes)
             handle, descriptors = self._nixl.write_area(peer.name, *areas, wire.encode(landed)), 1
         else:
-            ends = *_runs(own, source, nbytes), *_runs(peer.info, target, nbytes)
-            handle, descriptors = self._nixl.write(peer.name, *ends, wire.encode(landed))
+            if isinstance(source, Cut) and isinstance(target, Cut):
+                ours, theirs = paired_runs(source, target)
+            else:
+                ours, theirs = _runs(source, nbytes), _runs(target, nbytes)
+            local, remote = _memory(own, source, nbytes), _memory(peer.info, target, nbytes)
+            handle, descriptors = self._nixl.write(
+                peer.name, local, ours, remote, theirs, wire.encode(landed)
+            )
         return Posted(handle, descriptors, time.perf_counter() - started_at)
 
     def is_done(self, handle: int) -> bool:
@@ -56,7 +62,9 @@ def _area(rank: wire.RankInfo, place: InSlots, nbytes: int) -> wire.Area:
     )
 
 
-def _runs(rank: wire.RankInfo, place: Cut | InSlots, nbytes: int) -> tuple[Memory, Runs]:
-    if isinstance(place, Cut):
-        return Memory.of(rank.cache), place.extents().runs()
-    return Memory.of([_area(rank, place, nbytes)]), Runs.single(0, 0, nbytes)
+def _memory(rank: wire.RankInfo, place: Cut | InSlots, nbytes: int) -> Memory:
+    return Memory.of(rank.cache if isinstance(place, Cut) else [_area(rank, place, nbytes)])
+
+
+def _runs(place: Cut | InSlots, nbytes: int) -> Runs:
+    return place.extents().runs() if isinstance(place, Cut) else Runs.single(0, 0, nbytes)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from nixl_connector.layout.bundles import SOURCE, TARGET
-from nixl_connector.layout.extents import align
 from nixl_connector.layout.geometry import Incompatible, Kind
+from nixl_connector.layout.located import paired_runs
 from nixl_connector.layout.planner import Part, pair
 from nixl_connector.testing.shapes import LAYOUTS, Attention, Deployment, Recurrent, build
 from tests.support.lanes import cut, in_table, split
@@ -62,10 +62,10 @@ def check_a_load(rng, source, target):
     for lane in pair(source, target):
         for part in streamed_parts(rng, lane, start, end):
             span = lane.whole(*lane.span(start, end))
-            read = in_table(lane, SOURCE, span, source_tables[lane.source_group]).cut(part).extents()
-            write = in_table(lane, TARGET, span, target_tables[lane.target_group]).cut(part).extents()
-            assert read.nbytes == write.nbytes == part.nbytes
-            reads, writes = align(read.runs(), write.runs())
+            read = in_table(lane, SOURCE, span, source_tables[lane.source_group]).cut(part)
+            write = in_table(lane, TARGET, span, target_tables[lane.target_group]).cut(part)
+            reads, writes = paired_runs(read, write)
+            assert reads.nbytes == part.nbytes
             assert reads.length.tolist() == writes.length.tolist()
             data = held[lane.source_rank][flat(source[lane.source_rank].region_bytes, reads)]
             places = flat(target[lane.target_rank].region_bytes, writes)
@@ -197,6 +197,17 @@ def test_equal_caches_keep_runs_as_long_as_the_layout_allows(layout):
     [part] = split(lane, 0, 16)
     longest = {"B": 3 * 8, "LB": 8, "LH": 1}["B" if layout[0] == "B" else layout[:2]] * 16 * 64
     assert set(cut(lane, SOURCE, part, [5]).extents().runs().length) == {longest}
+
+
+def test_blocks_share_a_descriptor_only_where_they_are_neighbours_on_both_sides():
+    [lane] = lanes([Attention(heads=1, head_bytes=1)] * 2, Deployment(), Deployment(num_blocks=32))
+    [part] = split(lane, 0, 80)
+    reads, writes = paired_runs(
+        cut(lane, SOURCE, part, [1, 2, 3, 4, 9]), cut(lane, TARGET, part, [5, 6, 1, 2, 3])
+    )
+    assert reads.length.tolist() == writes.length.tolist() == [32, 32, 16] * 2
+    assert (reads.offset // 16).tolist() == [1, 3, 9, 65, 67, 73]
+    assert (writes.offset // 16).tolist() == [5, 1, 3, 37, 33, 35]
 
 
 def test_the_stream_order_is_fixed_because_peers_must_agree_on_it():
