@@ -30,9 +30,12 @@ def check_requirements(device: str, vllm_is_cpu_build: bool) -> None:
 
 def measure(contender: str, link: str, device: str, output: Path, results: Results) -> None:
     logs = output.resolve() / f"engines-{contender}-{link}"
+    # Every contender gets the link that was shaped for the first.
+    wire_ms = next((figure.value for figure in results.figures if figure.name == "shaped_wire_ms"), 0)
     with tempfile.TemporaryDirectory() as folder:
         module = "nixl_connector.tools.bench.engines.measure"
-        command = [*PRIVATE_NETWORK, sys.executable, "-m", module, contender, link, device, folder, str(logs)]
+        arguments = contender, link, device, folder, str(logs), str(wire_ms)
+        command = [*PRIVATE_NETWORK, sys.executable, "-m", module, *arguments]
         with Server("the measurement", command, url="", log=logs / "measure.log") as server:
             try:
                 if server.process.wait(TIMEOUT_S):

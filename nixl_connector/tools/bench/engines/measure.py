@@ -73,10 +73,13 @@ class Measurements:
             found["token_gap_alone_ms"] = 1e3 * self._p99_gap_s(lambda: time.sleep(window_s))
         return found
 
-    def overlap(self) -> tuple[dict[str, float], Timeline]:
-        """Slows the link, and measures how much of the transfer's time the prefill hides."""
+    def overlap(self, wire_s: float) -> tuple[dict[str, float], Timeline]:
+        """Slows the link, and measures how much of the transfer's time the prefill hides.
+
+        `wire_s` is how long the transfer is to take. If it is 0, that follows from this contender's prefill.
+        """
         prefills_s = [self._prefill_s(self._new_prompt()) for _ in range(PREFILL_RUNS)]
-        wire_s = WIRE_SHARE_OF_PREFILL * statistics.median(prefills_s)
+        wire_s = wire_s or WIRE_SHARE_OF_PREFILL * statistics.median(prefills_s)
         lone_s, split_s = [], []
         with link.shaped(model.KV_BYTES / wire_s):
             for _ in range(PREFILL_RUNS):  # In turn, so that a drift of the machine's speed hits both.
@@ -183,7 +186,7 @@ def _logprobs(answer: Json) -> list[float]:
     return sorted(answer["choices"][0]["logprobs"]["top_logprobs"][0].values())[-5:]
 
 
-def main(contender: str, link_name: str, device: str, folder: str, logs: str) -> None:
+def main(contender: str, link_name: str, device: str, folder: str, logs: str, wire_ms: str) -> None:
     link.bring_up()
     os.environ |= ucx_environment(link_name, device, loopback=True)
     os.environ |= {SECRET_VARIABLE: secrets.token_hex(32), "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
@@ -193,7 +196,7 @@ def main(contender: str, link_name: str, device: str, folder: str, logs: str) ->
         measurements = Measurements(engines, device)
         figures = measurements.decode_leg(link_name) | measurements.token_gap(link_name)
         if link_name == "tcp":
-            shaped_figures, timeline = measurements.overlap()
+            shaped_figures, timeline = measurements.overlap(float(wire_ms) / 1e3)
             figures |= shaped_figures
             results.timelines.append(timeline)
     results.figures = [Figure(name, contender, value) for name, value in figures.items()]
