@@ -90,13 +90,18 @@ def local_listener(
 
 
 @contextmanager
-def sending_host(command: str, peer: Address | None, device: str) -> Iterator[tuple[Remote, Trust]]:
+def sending_host(
+    command: str, peer: Address | None, device: str, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Remote, Trust]]:
     """Connect to the listener of `command` at `peer`, or without one to a listener started on this host."""
     with ExitStack() as stack:
         if peer is not None:
             trust = trust_for(peer)
+            meanwhile()
         else:
             if device == "cpu":  # UCX would open its unguarded ports on every interface.
                 os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            peer, trust = stack.enter_context(local_listener("the sending process", command, device))
+            peer, trust = stack.enter_context(
+                local_listener("the sending process", command, device, while_it_starts=meanwhile)
+            )
         yield connect(stack.enter_context(Channel(trust)), peer, command), trust

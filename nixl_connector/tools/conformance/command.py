@@ -4,8 +4,6 @@ import argparse
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -15,11 +13,11 @@ from nixl_connector import config
 from nixl_connector.errors import CommandError, SetupError
 from nixl_connector.log import log
 from nixl_connector.tools.arguments import address, list_of, one_of
-from nixl_connector.tools.channel import Channel, NoAnswer, trust_for
+from nixl_connector.tools.channel import NoAnswer, trust_for
 from nixl_connector.tools.conformance.cases import SECTIONS
 from nixl_connector.tools.conformance.results import Results, Verdict
 from nixl_connector.tools.host import installed_version
-from nixl_connector.tools.listeners import connect, local_listener
+from nixl_connector.tools.listeners import sending_host
 from nixl_connector.tools.rpc import Remote, RemoteError
 from nixl_connector.trust import Address, Trust
 
@@ -92,7 +90,10 @@ def _listen(listen: Address, device: str) -> None:
 def _check(args: argparse.Namespace) -> int:
     results, started_at = Results(), time.monotonic()
     _save(results, args.output)  # So that a bad path shows now, and no earlier pass outlives a crash.
-    with _sending_host(args.peer, args.device) as (remote, trust):
+    with sending_host("conformance", args.peer, args.device, lambda: _require(args.device)) as (
+        remote,
+        trust,
+    ):
         try:
             results.setting = _setting(args, remote)
             _run_cases(args, remote, trust, results)
@@ -135,22 +136,6 @@ def _run_cases(args: argparse.Namespace, remote: Remote, trust: Trust, results: 
 def _is_hopeless(verdicts: list[Verdict]) -> bool:
     latest = verdicts[-MAX_FAILURES_IN_A_ROW:]
     return len(latest) == MAX_FAILURES_IN_A_ROW and not any(verdict.passed for verdict in latest)
-
-
-@contextmanager
-def _sending_host(peer: Address | None, device: str) -> Iterator[tuple[Remote, Trust]]:
-    with ExitStack() as stack:
-        if peer is not None:
-            trust = trust_for(peer)
-            _require(device)
-        else:
-            if device == "cpu":  # UCX would open its unguarded ports on every interface.
-                os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            host = local_listener(
-                "the sending process", "conformance", device, while_it_starts=lambda: _require(device)
-            )
-            peer, trust = stack.enter_context(host)
-        yield connect(stack.enter_context(Channel(trust)), peer, "conformance"), trust
 
 
 def _require(device: str) -> None:
