@@ -7,7 +7,7 @@ import random
 import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,7 +63,9 @@ class WakeableCore(core.EngineCore):  # type: ignore[misc]
 class Harness:
     """One engine. Any number of them can be stepped from one thread."""
 
-    def __init__(self, options: HarnessOptions) -> None:
+    def __init__(
+        self, options: HarnessOptions, make_executor: Callable[..., HarnessExecutor] = HarnessExecutor
+    ) -> None:
         self.options = options
         self.controls = Controls()
         self.connector_stats: list[dict[str, Any]] = []  # As the API server would get them.
@@ -85,7 +87,7 @@ class Harness:
         ):
 
             def start_executor(config: Any) -> HarnessExecutor:
-                executor = HarnessExecutor(config, options, self.controls)
+                executor = make_executor(config, options, self.controls)
                 # A served engine that fails to start exits. Here its workers' threads would run on.
                 on_failure.callback(executor.shutdown)
                 return executor

@@ -30,6 +30,7 @@ FIRST_CALL_TIMEOUT_S = 60
 # What a fork can become. They are named, not imported, since on CUDA only a fork may import them.
 SIDES = {
     "engine": "nixl_connector.tools.bench.engine_side:EngineSide",
+    "fabric": "nixl_connector.tools.bench.fabric.side:FabricSide",
     "raw": "nixl_connector.tools.bench.raw_side:RawSide",
 }
 

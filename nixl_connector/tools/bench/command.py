@@ -17,6 +17,7 @@ from nixl_connector.errors import CommandError
 from nixl_connector.tools.arguments import address, list_of, one_of, whole_number
 from nixl_connector.tools.bench import agent, cells, report
 from nixl_connector.tools.bench.engines import launch
+from nixl_connector.tools.bench.fabric import plan as fabric
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.bench.runner import LOG_FILE, SECTIONS, Plan, run_plan
 from nixl_connector.tools.host import installed_version, is_cpu_build, visible_gpus
@@ -28,6 +29,7 @@ EXAMPLES = """\
   nixl-connector bench --all                            every section, cell and contender
   nixl-connector bench --all --sections matrix          the whole matrix alone
   nixl-connector bench --geometries mla --tokens 256,8k --contenders ours,pull
+  nixl-connector bench --sections fabric                a model of RDMA, NVLink and TCP between GPUs
   nixl-connector bench --device cuda --listen 10.0.0.1:7600    on the prefill host
   nixl-connector bench --device cuda --peer 10.0.0.1:7600      on the decode host
   nixl-connector bench --show bench-results/results.json --markdown
@@ -69,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="concurrent hand-offs keep as many layers as fit this (default: 512)",
     )
+    fabric.add_arguments(parser)
     where = parser.add_argument_group("where")
     where.add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="of the caches (default: cpu)"
@@ -114,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     except RemoteError as error:
         raise CommandError(f"{error}. The log is {plan.output / LOG_FILE}") from None
     finally:
-        if results.matrix or results.scaling or results.figures or results.failures:
+        if results.matrix or results.scaling or results.figures or results.fabric or results.failures:
             results.save(plan.output / RESULTS_FILE)
     return _publish(results, plan.output, args.markdown, console)
 
@@ -128,11 +131,22 @@ def make_plan(args: argparse.Namespace) -> Plan:
         if args.sections:
             raise CommandError("the engines section shapes a link on one host. Run it without --peer.")
         chosen["sections"].remove("engines")
+    if args.device == "cuda" and "fabric" in chosen["sections"]:
+        if args.sections:
+            raise CommandError("the fabric section models its GPUs. Run it without --device cuda.")
+        chosen["sections"].remove("fabric")
+    if "fabric" not in chosen["sections"]:
+        fabric.refuse_options(args)
+    elif chosen["sections"] == ["fabric"] and not {cells.OURS, *cells.SHIPPED_PEERS} & {
+        *chosen["contenders"]
+    }:
+        raise CommandError("the fabric section has no event-driven contenders. Give ours, pull or push.")
     axes = (chosen[name] for name in ("geometries", "links", "tokens", "concurrency", "blocks"))
     matrix = cells.matrix(args.wave_mib * MIB, *axes)
     largest = max(matrix, key=lambda cell: cell.wave_bytes)
     needed_bytes = largest.wave_bytes * (1 if args.peer else 2)
-    if args.device == "cpu" and needed_bytes > (free_bytes := psutil.virtual_memory().available):
+    has_caches = args.device == "cpu" and chosen["sections"] != ["fabric"]  # The model's take no memory.
+    if has_caches and needed_bytes > (free_bytes := psutil.virtual_memory().available):
         raise CommandError(
             f"the caches for {largest} take {needed_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} GiB "
             "are free. Lower --tokens or --wave-mib."
@@ -145,6 +159,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         args.device,
         args.peer,
         args.output or OUTPUT,
+        fabric.make_plan(args) if "fabric" in chosen["sections"] else None,
     )
 
 

@@ -11,21 +11,25 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 PER_LAYER_HOOKS = ("wait_for_layer_load", "save_kv_layer")
 
 
+def wrap_hooks(connector: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    hooks = {
+        name
+        for interface in (KVConnectorBase_V1, SupportsHMA)
+        for name, member in vars(interface).items()
+        if inspect.isfunction(member) and not name.startswith("_") and name not in PER_LAYER_HOOKS
+    }
+    for name in hooks:
+        setattr(connector, name, wrap(getattr(connector, name)))
+
+
 class HookTimer:
     """Counts wall time, so that waiting for the interpreter lock in a hook counts too."""
 
     def __init__(self, connectors: Iterable[Any]) -> None:
         self._total_s = 0.0
         self._inside = False
-        hooks = [
-            name
-            for interface in (KVConnectorBase_V1, SupportsHMA)
-            for name, member in vars(interface).items()
-            if inspect.isfunction(member) and not name.startswith("_") and name not in PER_LAYER_HOOKS
-        ]
         for connector in connectors:
-            for name in hooks:
-                setattr(connector, name, self._timed(getattr(connector, name)))
+            wrap_hooks(connector, self._timed)
 
     def take_s(self) -> float:
         total_s, self._total_s = self._total_s, 0.0

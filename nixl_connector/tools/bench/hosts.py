@@ -77,6 +77,13 @@ class Hosts:
             yield pair
 
     @contextmanager
+    def process_here(self, kind: str) -> Iterator[Remote]:
+        """Start one process on this host, for a side that needs no link."""
+        with _forks(self.trust, self.decode_agent) as (fork,):
+            fork.call("become", kind, "native", True)
+            yield fork
+
+    @contextmanager
     def engines(self, contender: str, cell: Cell, cache_blocks: int = 0, **changes: Any) -> Iterator[Pair]:
         """A pair for cells like `cell`, with caches that hold its wave unless `cache_blocks` says more."""
         connector, event_driven = CONTENDERS[contender]

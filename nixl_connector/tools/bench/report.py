@@ -4,24 +4,22 @@ import io
 import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import rich.table
 from rich.console import Console
 
 from nixl_connector.tools.bench.cells import CONTENDERS, EVENT_DRIVEN_PEERS, OURS, RAW, SHIPPED_PEERS, Cell
+from nixl_connector.tools.bench.fabric import report as fabric
 from nixl_connector.tools.bench.results import (
-    FABRIC_DESCRIPTOR_S,
     Results,
     Row,
     by_cell,
-    fabric_estimate_s,
     speed_up,
     speed_ups,
 )
+from nixl_connector.tools.bench.table import Table, number, ratio
 from nixl_connector.values import MIB
 
-FABRICS_GBIT_PER_S = (100, 400)
 RAW_SHARE_FROM_BYTES = 32 * MIB
 PEER_SETS = {"vs shipped": SHIPPED_PEERS, "vs event-driven": EVENT_DRIVEN_PEERS}
 
@@ -51,15 +49,6 @@ FIGURE_LABELS = {
     "token_gap_native_ms": "Real engines: p99 token gap on D during hand-offs, same host (ms)",
 }
 CELL_HEADER = ["geometry", "link", "blocks", "at once", "tokens", "layers", "MiB"]
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    note: str
-    header: list[str]
-    rows: list[list[str]]
-    text_columns: int = 1  # The rest are numbers.
 
 
 def as_text(results: Results) -> str:
@@ -93,6 +82,7 @@ def tables(results: Results) -> list[Table]:
         _scaling(by_cell(results.scaling)),
         _figures(results),
         Table("Summary", "Above 1 is in our favour.", ["measure", "cells", "value"], list(_summary(rows))),
+        *fabric.tables(results.fabric),
         Table("Failures", "These have no figures above.", ["failure"], [[text] for text in results.failures]),
     ]
     return [table for table in found if table.rows]
@@ -108,20 +98,15 @@ def _times(title: str, rows: dict[Cell, Row]) -> Table:
     )
     lines = [
         _cell_columns(cell)
-        + [_number(1e3 * row[name].median_s if name in row else None) for name in names]
-        + [_ratio(speed_up(row, peers)) for peers in versus.values()]
+        + [number(1e3 * row[name].median_s if name in row else None) for name in names]
+        + [ratio(speed_up(row, peers)) for peers in versus.values()]
         for cell, row in rows.items()
     ]
     return Table(title, note, [*CELL_HEADER, *names, *versus], lines, 3)
 
 
 def _descriptors(rows: dict[Cell, Row]) -> Table:
-    note = (
-        "Descriptor counts are measured. The times are an ESTIMATE in milliseconds, from a model, not from "
-        f"a fabric: the longer of the bytes at line rate and {FABRIC_DESCRIPTOR_S * 1e6:g} µs a descriptor. "
-        "It leaves out latency and staging copies, and that we choose our path anew on each link. "
-        '"peer" is whichever built-in connector used fewer.'
-    )
+    note = 'Counted by each connector in one hand-off. "peer" is whichever built-in connector used fewer.'
     longest = max((cell.tokens for cell in rows), default=0)
     lines = []
     for cell, row in rows.items():
@@ -129,17 +114,8 @@ def _descriptors(rows: dict[Cell, Row]) -> Table:
         peer = min((count for name, count in counts.items() if name not in (OURS, RAW)), default=None)
         if cell.concurrency == 1 and cell.tokens == longest and (peer or OURS in counts):
             both = (counts.get(OURS), peer)
-            estimates = [
-                count and 1e3 * fabric_estimate_s(cell.wave_bytes, count, rate)
-                for rate in FABRICS_GBIT_PER_S
-                for count in both
-            ]
-            counted = [f"{count:,.0f}" if count else "-" for count in both]
-            lines.append(_cell_columns(cell) + counted + [_number(value) for value in estimates])
-    estimated = [f"est. {rate}G {who}" for rate in FABRICS_GBIT_PER_S for who in (OURS, "peer")]
-    return Table(
-        "Descriptors, and an estimate for fabrics", note, [*CELL_HEADER, OURS, "peer", *estimated], lines, 3
-    )
+            lines.append(_cell_columns(cell) + [f"{count:,.0f}" if count else "-" for count in both])
+    return Table("Descriptors", note, [*CELL_HEADER, OURS, "peer"], lines, 3)
 
 
 def _scaling(rows: dict[Cell, Row]) -> Table:
@@ -149,7 +125,7 @@ def _scaling(rows: dict[Cell, Row]) -> Table:
     )
 
     def entry(cell: Cell, seconds: float) -> str:
-        return f"{_number(1e3 * seconds)} ({_number(1e6 * seconds / cell.tokens / cell.concurrency)})"
+        return f"{number(1e3 * seconds)} ({number(1e6 * seconds / cell.tokens / cell.concurrency)})"
 
     lines = [
         _cell_columns(cell) + [entry(cell, row[name].median_s) if name in row else "-" for name in names]
@@ -162,7 +138,7 @@ def _figures(results: Results) -> Table:
     values = {(figure.name, figure.contender): figure.value for figure in results.figures}
     names = [name for name in CONTENDERS if any(figure.contender == name for figure in results.figures)]
     lines = [
-        [label, *(_number(values.get((key, name))) for name in names)]
+        [label, *(number(values.get((key, name))) for name in names)]
         for key, label in FIGURE_LABELS.items()
         if any((key, name) in values for name in names)
     ]
@@ -183,7 +159,7 @@ def _summary(rows: dict[Cell, Row]) -> Iterator[list[str]]:
     for label, peers in PEER_SETS.items():
         for scope, reduce, chosen in scopes:
             if ratios := speed_ups(chosen, peers):
-                yield [f"Speed {label} peer, {scope}", str(len(ratios)), _ratio(reduce(ratios))]
+                yield [f"Speed {label} peer, {scope}", str(len(ratios)), ratio(reduce(ratios))]
     large = [
         row for cell, row in rows.items() if cell.link == "tcp" and cell.wave_bytes >= RAW_SHARE_FROM_BYTES
     ]
@@ -202,17 +178,7 @@ def _present(rows: Iterable[Row], names: Iterable[str]) -> list[str]:
 
 def _cell_columns(cell: Cell) -> list[str]:
     numbers = (cell.concurrency, cell.tokens, cell.layers, round(cell.wave_bytes / MIB))
-    return [cell.geometry, cell.link, cell.blocks, *(f"{number:,}" for number in numbers)]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"
-
-
-def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
+    return [cell.geometry, cell.link, cell.blocks, *(f"{count:,}" for count in numbers)]
 
 
 def _escaped(text: str) -> str:

@@ -8,12 +8,10 @@ import msgspec
 
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench.cells import OURS, Cell
+from nixl_connector.tools.bench.fabric.records import FabricTiming
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
-
-# Assumed, not measured: what posting one descriptor costs on an RDMA fabric.
-FABRIC_DESCRIPTOR_S = 1e-6
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -50,6 +48,7 @@ class Results(msgspec.Struct):
     figures: list[Figure] = []
     timelines: list[Timeline] = []
     failures: list[str] = []
+    fabric: list[FabricTiming] = []  # From a model.
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
@@ -93,8 +92,3 @@ def speed_up(row: Row, peers: Sequence[str]) -> float | None:
 
 def speed_ups(rows: Iterable[Row], peers: Sequence[str]) -> list[float]:
     return [ratio for row in rows if (ratio := speed_up(row, peers)) is not None]
-
-
-def fabric_estimate_s(wave_bytes: int, descriptors: float, gbit_per_s: float) -> float:
-    """A model: posting and sending overlap, so the slower of the two sets the time."""
-    return max(wave_bytes * 8 / (gbit_per_s * 1e9), descriptors * FABRIC_DESCRIPTOR_S)

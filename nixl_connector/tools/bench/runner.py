@@ -1,22 +1,28 @@
 """Runs the chosen sections, one contender at a time, and shows how far it is."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 
 from nixl_connector.tools.bench import measures
 from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
 from nixl_connector.tools.bench.engines import launch
+from nixl_connector.tools.bench.fabric import measure as fabric
+from nixl_connector.tools.bench.fabric.figures import worst_cells
+from nixl_connector.tools.bench.fabric.plan import FabricPlan
 from nixl_connector.tools.bench.hosts import Hosts, start_hosts
-from nixl_connector.tools.bench.results import Figure, Results, Timing
+from nixl_connector.tools.bench.results import Figure, Results
 from nixl_connector.tools.rpc import RemoteError
 from nixl_connector.trust import Address
 
-SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines")
+T = TypeVar("T")
+SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines", "fabric")
 LOG_FILE = "rigs.log"  # Of the harnesses. Users' scripts may collect it by this name.
 
 
@@ -29,6 +35,7 @@ class Plan:
     device: str
     peer: Address | None
     output: Path
+    fabric: FabricPlan | None = None
 
     @property
     def link(self) -> str:
@@ -53,6 +60,7 @@ def run_plan(plan: Plan, results: Results, console: Console) -> None:
             except RemoteError as error:
                 results.failures.append(f"{title}: {error}")
                 console.print(f"FAILED {title}: {error}", style="red", markup=False)
+    results.figures += [Figure(w.name, w.timing.contender, w.value) for w in worst_cells(results.fabric)]
 
 
 @contextmanager
@@ -67,9 +75,7 @@ def _shown(console: Console, title: str) -> Iterator[None]:
 
 
 def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator[Task]:
-    def timings(
-        into: list[Timing], measure: Callable[..., Iterable[Timing]], *args: object
-    ) -> Callable[[], None]:
+    def timings(into: list[T], measure: Callable[..., Iterable[T]], *args: object) -> Callable[[], None]:
         return lambda: into.extend(measure(hosts, *args, plan.repeats))
 
     def figures(contender: str) -> Callable[[], None]:
@@ -98,6 +104,14 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
         for link in links if section == "matrix" else ():
             on_link = [cell for cell in cells if cell.link == link]
             yield f"{section}: {link}: {RAW}", timings(into, measures.time_raw_writes, on_link)
+    elif section == "fabric":
+        assert plan.fabric is not None
+        shapes = dict.fromkeys(cell.shape for cell in plan.fabric.cells)
+        for modelled, shape, name in itertools.product(plan.fabric.links, shapes, plan.contenders):
+            if not CONTENDERS[name].event_driven:  # The model has no progress thread.
+                of_shape = [cell for cell in plan.fabric.cells if cell.shape == shape]
+                task = timings(results.fabric, fabric.time_cells, name, modelled, of_shape)
+                yield f"{section} model: {modelled}, {shape}: {name}", task
     elif section == "engines":
         for link in links:
             for name in plan.contenders:

@@ -5,7 +5,7 @@ import pytest
 from nixl_connector.cli import main
 from nixl_connector.tools.bench import report
 from nixl_connector.tools.bench.cells import whole_cell
-from nixl_connector.tools.bench.results import Figure, Results, Timeline, Timing, fabric_estimate_s
+from nixl_connector.tools.bench.results import Figure, Results, Timeline, Timing
 
 SMALL_PAGES = whole_cell("shard", "tcp", 8192)
 LARGE_PAGES = whole_cell("llama", "native", 8192, blocks="contiguous")
@@ -54,11 +54,8 @@ def test_the_peer_is_the_faster_one_in_each_cell_and_a_loss_is_shown(results):
     }
 
 
-def test_the_estimate_is_labelled_and_bound_by_the_wire_or_by_posting(results):
-    descriptors = table(results, "Descriptors")
-    assert "ESTIMATE" in descriptors.note
-    assert descriptors.rows[0][7:] == ["16", "16,000", "10.7", "16.0", "2.7", "16.0"]
-    assert fabric_estimate_s(10**9, 1, 100) == pytest.approx(0.08)
+def test_descriptors_are_ours_and_those_of_the_peer_that_used_fewer(results):
+    assert table(results, "Descriptors").rows[0][7:] == ["16", "16,000"]
 
 
 def test_text_keeps_each_row_whole_on_a_narrow_terminal(results, monkeypatch):

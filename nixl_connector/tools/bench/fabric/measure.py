@@ -1,0 +1,32 @@
+"""Times one contender's cells of one shape over one modelled link."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from nixl_connector.tools.bench.cells import CONTENDERS
+from nixl_connector.tools.bench.fabric.cells import FabricCell
+from nixl_connector.tools.bench.fabric.records import FabricTiming, Link, Wave
+from nixl_connector.tools.bench.hosts import SPARE_BLOCKS, Hosts
+from nixl_connector.values import MIB
+
+# Its multiples spread evenly over a step, so that P's steps are in no fixed relation to D's.
+GOLDEN_SHARE = 0.618
+
+
+def time_cells(
+    hosts: Hosts, contender: str, link: Link, cells: Sequence[FabricCell], repeats: int
+) -> Iterator[FabricTiming]:
+    num_blocks = max(cell.wave_blocks for cell in cells) + SPARE_BLOCKS
+    with hosts.process_here("fabric") as side:
+        side.call("start", link.constants, CONTENDERS[contender].connector, cells[0].shape, num_blocks)
+        for cell in cells:
+            count = waves_of(cell, repeats)
+            phases = [(number * GOLDEN_SHARE % 1, (number + 0.5) / count) for number in range(count)]
+            waves = [msgspec.convert(side.call("hand_off", cell, *phase), Wave) for phase in phases]
+            yield FabricTiming(link, cell, contender, waves)
+
+
+def waves_of(cell: FabricCell, at_least: int) -> int:
+    """A short hand-off depends on where in a step it arrives. The count is the same for every contender."""
+    return max(at_least, 8 if cell.link_bytes <= 512 * MIB else 3 if cell.link_bytes <= 4096 * MIB else 1)

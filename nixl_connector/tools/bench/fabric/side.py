@@ -1,0 +1,202 @@
+"""The process that holds both engines and the model, and hands off waves between them."""
+
+import gc
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from vllm import forward_context
+from vllm.distributed import nixl_utils, parallel_state
+from vllm.distributed.kv_transfer import kv_transfer_state
+
+from nixl_connector.testing.harness import worker
+from nixl_connector.testing.harness.engine import Job
+from nixl_connector.testing.harness.options import PREFILL_LEG, VOCAB_SIZE, HarnessOptions
+from nixl_connector.tools.bench.cells import BLOCK_SIZE
+from nixl_connector.tools.bench.engine_side import PLAIN_PROMPT, ROUTER_HOP_S
+from nixl_connector.tools.bench.fabric.cells import SHAPES, FabricCell
+from nixl_connector.tools.bench.fabric.constants import Constants
+from nixl_connector.tools.bench.fabric.engine import Engine
+from nixl_connector.tools.bench.fabric.model import waiting
+from nixl_connector.tools.bench.fabric.model.clock import Process
+from nixl_connector.tools.bench.fabric.model.machines import Machines
+from nixl_connector.tools.bench.fabric.model.memory import Kind
+from nixl_connector.tools.bench.fabric.records import ThreadTime, Wave
+from nixl_connector.tools.rpc import Service
+
+# What tells vLLM's code which rank it runs in, and which step.
+PROCESS_GLOBALS = (
+    *((parallel_state, name) for name in ("_TP", "_PP", "_DCP", "_PCP", "_WORLD")),
+    (kv_transfer_state, "_KV_CONNECTOR_AGENT"),
+    (forward_context, "_forward_context"),
+)
+PORTS = {"P": 5600, "D": 5700}  # Of modelled sockets, so nothing is bound.
+TIMEOUT_S = 30  # Modelled, and beyond what the bytes would take at a tenth of the slower rate.
+FILLER_TOKENS = 512
+WARM_UP_WAVES, WARM_UP_TOKENS = 2, 512
+GIB = 2**30
+
+
+class FabricSide(Service):
+    def start(self, constants: Constants, connector: str, shape_name: str, num_blocks: int) -> None:
+        # Only one thread runs at a time, and passing the turn is quickest within a core.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
+        nixl_utils.NixlWrapper  # noqa: B018  vLLM wants to be the first to import NIXL.
+        gc.disable()  # A collection would go through the heaps of all the modelled processes at once.
+        self._machines = Machines(constants, PROCESS_GLOBALS)
+        self._machines.install()
+        self._keep_caches_unbacked()
+        self._seeds = itertools.count()
+        shape = SHAPES[shape_name]
+        common = HarnessOptions(
+            "kv_both",
+            connector,
+            model=shape.model,
+            block_size=BLOCK_SIZE,
+            num_blocks=num_blocks,
+            wakeable=True,
+        )
+        prefill = replace(common, role="kv_producer", tp=shape.prefill_tp, port=PORTS["P"])
+        decode = replace(common, role="kv_consumer", tp=shape.decode_tp, port=PORTS["D"])
+        self._prefiller = Engine(self._machines, "P", prefill)
+        self._decoder = Engine(self._machines, "D", decode)
+        # Pays for first contact, whose probe also crosses the link, and for the first use of all code.
+        for _ in range(WARM_UP_WAVES):
+            self._run(FabricCell(shape_name, min(WARM_UP_TOKENS, (num_blocks - 2) * BLOCK_SIZE)), 0, 0)
+        gc.freeze()
+
+    def hand_off(self, cell: FabricCell, prefill_phase: float, decode_phase: float) -> Wave:
+        """Hand off a wave as a sequential router would. The phases are the shares of a step then gone."""
+        jobs, arrived_s, answered_s = self._run(cell, prefill_phase, decode_phase)
+        self._check(cell, jobs, answered_s)
+        return self._wave(cell, arrived_s, answered_s)
+
+    def _run(
+        self, cell: FabricCell, prefill_phase: float, decode_phase: float
+    ) -> tuple[list[Job], float, float]:
+        prefiller, decoder, ledger = self._prefiller, self._decoder, self._machines.ledger
+        constants, seed = self._machines.constants, next(self._seeds)
+        slowest_gb_per_s = min(constants.gpu_link_gb_per_s, constants.host_link_gb_per_s)
+        timeout_s = TIMEOUT_S + 10 * cell.link_bytes / (slowest_gb_per_s * 1e9)
+        gc.collect()
+        prompts = np.random.default_rng(seed).integers(VOCAB_SIZE, size=(cell.concurrency, cell.tokens))
+        jobs = _prepare(prefiller, cell, 2 * seed, prompts, [PREFILL_LEG] * cell.concurrency, seed)
+        self._take_times()
+        _finish(prefiller, jobs, timeout_s)
+        jobs = _prepare(decoder, cell, 2 * seed + 1, prompts, [job.ticket for job in jobs], seed)
+        time.sleep(ROUTER_HOP_S)
+        filler = self._start_decoding() if cell.decoding else None
+
+        ledger.reopen()
+        prefiller.set_phase(prefill_phase)
+        decoder.set_phase(decode_phase)
+        arrived_s, answered_s = _finish(decoder, jobs, timeout_s)
+        if filler is not None:
+            decoder.harness.controls.during_forward = None
+            decoder.run(lambda: decoder.harness.abort(filler), lambda: True, timeout_s)
+            time.sleep(constants.step_ms / 1e3)
+        for engine in decoder, prefiller:
+            _settle(engine, timeout_s)
+        return jobs, arrived_s, answered_s
+
+    def _keep_caches_unbacked(self) -> None:
+        machines, allocate = self._machines, vars(worker)["allocate_kv_cache"]
+
+        def unbacked(nbytes: int, dtype: torch.dtype, device: object) -> torch.Tensor:
+            return machines.memory.allocate(nbytes, Kind.CACHE, machines.clock.current.process).view(dtype)
+
+        def allocate_unbacked(*arguments: Any) -> Any:
+            with mock.patch.object(torch, "zeros", unbacked):
+                return allocate(*arguments)
+
+        waiting.replace(worker, allocate_kv_cache=allocate_unbacked)
+
+    def _start_decoding(self) -> Job:
+        harness = self._decoder.harness
+        harness.controls.during_forward = lambda _: self._machines.gpus.run_step()
+        filler = harness.prepare(PLAIN_PROMPT, max_tokens=FILLER_TOKENS)
+        self._decoder.run(lambda: harness.submit(filler), lambda: len(filler.tokens) > 1, TIMEOUT_S)
+        return filler
+
+    def _take_times(self) -> list[tuple[Process, ThreadTime]]:
+        return [*self._prefiller.take_times(), *self._decoder.take_times()]
+
+    def _check(self, cell: FabricCell, jobs: Sequence[Job], answered_s: float) -> None:
+        """No bytes exist to compare, so this holds the counts to what the cell's KV must come to."""
+        ledger = self._machines.ledger
+        for job in jobs:
+            if job.finish_reason != "length" or job.external_tokens < cell.tokens - 1:
+                raise ValueError(
+                    f"a request loaded {job.external_tokens} of {cell.tokens - 1} tokens, "
+                    f"then: {job.finish_reason}"
+                )
+        for engine, what, counted in (
+            (self._prefiller, "left the cache of", ledger.out_of_cache_bytes),
+            (self._prefiller, "were sent by", ledger.sent_bytes),
+            (self._decoder, "were received by", ledger.received_bytes),
+            (self._decoder, "reached the cache of", ledger.into_cache_bytes),
+        ):
+            token_bytes = cell.rank_bytes_per_token(len(engine.ranks))
+            least, most = cell.loaded_tokens * token_bytes, cell.wave_blocks * BLOCK_SIZE * token_bytes
+            for rank in engine.ranks:
+                if not least <= counted[rank] <= most:
+                    raise ValueError(f"{counted[rank]} bytes {what} {rank.name}, and not {least} to {most}")
+        if ledger.landed_s > answered_s:
+            raise ValueError("D answered before the last byte had reached its cache")
+
+    def _wave(self, cell: FabricCell, arrived_s: float, answered_s: float) -> Wave:
+        ledger, times = self._machines.ledger, self._take_times()
+        python_s: dict[bool, dict[Process, float]] = {True: {}, False: {}}
+        for process, spent in times:
+            totals_s = python_s[spent.in_worker]
+            totals_s[process] = totals_s.get(process, 0) + spent.python_s
+        moved_bytes: Counter[Process] = ledger.sent_bytes + ledger.received_bytes
+        shown = self._prefiller.ranks[0], self._decoder.ranks[0]
+        return Wave(
+            hand_off_s=answered_s - arrived_s,
+            first_move_s=ledger.first_move_s - arrived_s,
+            landed_s=ledger.landed_s - arrived_s,
+            worker_python_s_per_gib=max(s * GIB / moved_bytes[rank] for rank, s in python_s[True].items()),
+            scheduler_python_s=max(python_s[False].values()),
+            messages=ledger.messages,
+            transfers=ledger.transfers,
+            descriptors=ledger.descriptors,
+            kernels=ledger.kernels,
+            threads=[spent for process, spent in times if process in shown or not spent.in_worker],
+        )
+
+
+def _prepare(
+    engine: Engine, cell: FabricCell, order_seed: int, prompts: Any, params: Sequence[Any], wave: int
+) -> list[Job]:
+    harness = engine.harness
+    harness.scheduler.reset_prefix_cache()
+    harness.order_free_blocks(order_seed if cell.blocks == "scattered" else None)
+    harness.connector_stats.clear()
+    for rank in harness.workers:
+        rank.unchecked.clear()
+    return [
+        harness.prepare(prompt, leg, name=f"wave{wave}.{index}")
+        for index, (prompt, leg) in enumerate(zip(prompts.tolist(), params, strict=True))
+    ]
+
+
+def _finish(engine: Engine, jobs: Sequence[Job], timeout_s: float) -> list[float]:
+    return engine.run(
+        lambda: [engine.harness.submit(job) for job in jobs],
+        lambda: all(job.finished for job in jobs),
+        timeout_s,
+    )
+
+
+def _settle(engine: Engine, timeout_s: float) -> None:
+    harness = engine.harness
+    engine.run(lambda: None, lambda: not harness.has_work and not harness.used_blocks, timeout_s)
