@@ -9,6 +9,7 @@ from nixl_connector.cli import main
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench import command
 from nixl_connector.tools.bench.hosts import start_hosts
+from nixl_connector.tools.bench.results import load
 from nixl_connector.tools.channel import Channel
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.listeners import connect, wait_ready
@@ -99,6 +100,26 @@ def test_a_tiny_cell_is_measured_for_every_kind_of_contender(tmp_path, capsys):
     assert set(timings) == {"ours", "pull", "push-event", "raw"}
     assert all(len(timing["seconds"]) == 7 and timing["descriptors"] >= 1 for timing in timings.values())
     assert "Speed vs shipped peer" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_every_connector_runs_over_the_modelled_link(tmp_path, capsys):
+    cell = ["--shapes", "tp4-8", "--tokens", "256", "--concurrency", "1", "--blocks", "scattered"]
+    # With real code taking no time, no figure depends on this machine.
+    link = ["--presets", "400g", "--constants", "python_time_factor=0"]
+    status = main(["bench", "--sections", "fabric", *cell, *link, "--output", str(tmp_path)])
+    results = load(tmp_path / "results.json")
+    assert (status, results.failures) == (0, [])
+    idle, decoding = ({t.contender: t for t in results.fabric if t.cell.decoding == d} for d in (False, True))
+    assert set(idle) == set(decoding) == {"ours", "pull", "push"}
+    for timing in results.fabric:
+        assert all(0 < timing.wire_s < wave.transfer_s < wave.hand_off_s for wave in timing.waves)
+        assert (timing.mean("messages") > 0) == (timing.contender == "ours")
+    assert idle["pull"].mean("descriptors") == pytest.approx(8 * 80 * 16, rel=0.1)  # Ranks, layers, blocks.
+    step_s = idle["ours"].link.constants.step_ms / 1e3
+    assert decoding["ours"].mean("landed_s") < step_s < decoding["ours"].mean("hand_off_s")
+    assert "fabric_worst_fixed_cost_ms" in {figure.name for figure in results.figures}
+    assert "A MODEL of a fabric: hand-off time" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -159,7 +159,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         args.device,
         args.peer,
         args.output or OUTPUT,
-        fabric.make_plan(args) if "fabric" in chosen["sections"] else None,
+        fabric.make_plan(args) if "fabric" in chosen["sections"] else {},
     )
 
 

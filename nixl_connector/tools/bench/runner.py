@@ -14,6 +14,7 @@ from nixl_connector.tools.bench import measures
 from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.fabric import measure as fabric
+from nixl_connector.tools.bench.fabric.cells import SHAPES
 from nixl_connector.tools.bench.fabric.figures import worst_cells
 from nixl_connector.tools.bench.fabric.plan import FabricPlan
 from nixl_connector.tools.bench.hosts import Hosts, start_hosts
@@ -35,7 +36,7 @@ class Plan:
     device: str
     peer: Address | None
     output: Path
-    fabric: FabricPlan | None = None
+    fabric: FabricPlan
 
     @property
     def link(self) -> str:
@@ -105,11 +106,9 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
             on_link = [cell for cell in cells if cell.link == link]
             yield f"{section}: {link}: {RAW}", timings(into, measures.time_raw_writes, on_link)
     elif section == "fabric":
-        assert plan.fabric is not None
-        shapes = dict.fromkeys(cell.shape for cell in plan.fabric.cells)
-        for modelled, shape, name in itertools.product(plan.fabric.links, shapes, plan.contenders):
-            if not CONTENDERS[name].event_driven:  # The model has no progress thread.
-                of_shape = [cell for cell in plan.fabric.cells if cell.shape == shape]
+        for (modelled, on_it), shape, name in itertools.product(plan.fabric.items(), SHAPES, plan.contenders):
+            of_shape = [cell for cell in on_it if cell.shape == shape]
+            if of_shape and not CONTENDERS[name].event_driven:  # The model has no progress thread.
                 task = timings(results.fabric, fabric.time_cells, name, modelled, of_shape)
                 yield f"{section} model: {modelled}, {shape}: {name}", task
     elif section == "engines":

@@ -86,7 +86,7 @@ MEASURES = {
         higher_is_better=True,
     ),
     "fabric_worst_tp8_speed_ratio": Measure(
-        "The same for TP 8 and TP 4 to 8",
+        "Speed against the faster built-in, TP 8 and TP 4 to 8",
         lambda timing: _is_long(timing) and _is_ours(timing) and SHAPES[timing.cell.shape].decode_tp > 1,
         lambda _, row: speed_up(row),
         higher_is_better=True,

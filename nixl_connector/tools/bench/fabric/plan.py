@@ -3,30 +3,35 @@
 import argparse
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.arguments import argument, list_of, one_of
 from nixl_connector.tools.bench.cells import CONCURRENCY, PLACEMENTS
 from nixl_connector.tools.bench.fabric.cells import MAX_WAVE_TOKENS, SHAPES, TOKENS, FabricCell
-from nixl_connector.tools.bench.fabric.constants import FACTORS, PRESETS, VARIABLE, changed, read_assignment
+from nixl_connector.tools.bench.fabric.constants import (
+    FACTORS,
+    MAIN_PRESET,
+    PRESETS,
+    VARIABLE,
+    changed,
+    read_assignment,
+)
 from nixl_connector.tools.bench.fabric.records import Link
 
 EVERY_CONSTANT = "all"
+# Large waves take most of a run's time, so a plain run has them only on the main preset.
+PLAIN_WAVE_TOKENS = 8192
 
 
-@dataclass(frozen=True)
-class FabricPlan:
-    links: list[Link]
-    cells: list[FabricCell]
+FabricPlan = dict[Link, list[FabricCell]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "the fabric section, which is a model",
         "It also follows --contenders, --tokens, --blocks and --concurrency. Its defaults are 256, 8k and "
-        "32k tokens, and 1 and 16 at once.",
+        "32k tokens, and 1 and 16 at once; without --all, more than 8k tokens at once only on 400g.",
     )
     for name, read, described in (
         ("presets", one_of(PRESETS), f"{', '.join(PRESETS)} (default: all)"),
@@ -76,4 +81,7 @@ def make_plan(args: argparse.Namespace) -> FabricPlan:
         for name, factor in itertools.product(VARIABLE if EVERY_CONSTANT in varied else varied, FACTORS):
             scaled = changed(constants, {name: getattr(constants, name) * factor})
             links.append(Link(preset, scaled, name, factor))
-    return FabricPlan(links, cells)
+    if args.all or args.tokens or args.concurrency:
+        return dict.fromkeys(links, cells)
+    small = [cell for cell in cells if cell.tokens * cell.concurrency <= PLAIN_WAVE_TOKENS]
+    return {link: cells if link.preset == MAIN_PRESET and not varied else small for link in links}

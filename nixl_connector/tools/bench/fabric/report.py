@@ -24,7 +24,8 @@ def _constants(timings: Sequence[FabricTiming]) -> Table:
     note = (
         "The connectors' real code ran over a modelled link, GPU and GIL, each thread on a clock of its own. "
         "No figure in these tables was measured on a fabric. Sources are those of the presets' values, which "
-        "--constants replaces."
+        "--constants replaces. All connectors have their defaults, so on tcp the built-in ones send from GPU "
+        "memory; their host-buffer mode is not modelled."
     )
     lines = [
         [name, fact.meaning, fact.source, *(f"{getattr(link.constants, name):g}" for link in links)]

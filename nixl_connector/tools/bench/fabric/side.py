@@ -26,8 +26,8 @@ from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.engine import Engine
 from nixl_connector.tools.bench.fabric.model import waiting
 from nixl_connector.tools.bench.fabric.model.clock import Process
+from nixl_connector.tools.bench.fabric.model.ledger import Kind
 from nixl_connector.tools.bench.fabric.model.machines import Machines
-from nixl_connector.tools.bench.fabric.model.memory import Kind
 from nixl_connector.tools.bench.fabric.records import ThreadTime, Wave
 from nixl_connector.tools.rpc import Service
 
@@ -130,27 +130,13 @@ class FabricSide(Service):
         return [*self._prefiller.take_times(), *self._decoder.take_times()]
 
     def _check(self, cell: FabricCell, jobs: Sequence[Job], answered_s: float) -> None:
-        """No bytes exist to compare, so this holds the counts to what the cell's KV must come to."""
-        ledger = self._machines.ledger
         for job in jobs:
             if job.finish_reason != "length" or job.external_tokens < cell.tokens - 1:
                 raise ValueError(
                     f"a request loaded {job.external_tokens} of {cell.tokens - 1} tokens, "
                     f"then: {job.finish_reason}"
                 )
-        for engine, what, counted in (
-            (self._prefiller, "left the cache of", ledger.out_of_cache_bytes),
-            (self._prefiller, "were sent by", ledger.sent_bytes),
-            (self._decoder, "were received by", ledger.received_bytes),
-            (self._decoder, "reached the cache of", ledger.into_cache_bytes),
-        ):
-            token_bytes = cell.rank_bytes_per_token(len(engine.ranks))
-            least, most = cell.loaded_tokens * token_bytes, cell.wave_blocks * BLOCK_SIZE * token_bytes
-            for rank in engine.ranks:
-                if not least <= counted[rank] <= most:
-                    raise ValueError(f"{counted[rank]} bytes {what} {rank.name}, and not {least} to {most}")
-        if ledger.landed_s > answered_s:
-            raise ValueError("D answered before the last byte had reached its cache")
+        self._machines.ledger.check(cell, self._prefiller.ranks, self._decoder.ranks, answered_s)
 
     def _wave(self, cell: FabricCell, arrived_s: float, answered_s: float) -> Wave:
         ledger, times = self._machines.ledger, self._take_times()

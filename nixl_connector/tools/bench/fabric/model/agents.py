@@ -14,8 +14,9 @@ import numpy as np
 
 from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.model.clock import US, Clock
+from nixl_connector.tools.bench.fabric.model.ledger import Area
 from nixl_connector.tools.bench.fabric.model.link import Wire
-from nixl_connector.tools.bench.fabric.model.memory import Area, Memory
+from nixl_connector.tools.bench.fabric.model.memory import Memory
 from nixl_connector.tools.bench.fabric.model.waiting import replace
 
 Table = np.ndarray[Any, np.dtype[np.int64]]  # A row for each descriptor: address, length and device.
@@ -56,6 +57,17 @@ class Fabric:
         )
 
 
+class _Prepared:
+    """What is needed of a prepared list. It can have millions of rows, so little is kept."""
+
+    def __init__(self, peer: str, table: Table, area: Area) -> None:
+        self.peer, self.area = peer, area
+        addresses, lengths = table[:, 0], table[:, 1]
+        self.touches_next = np.diff(addresses) == lengths[:-1]
+        is_uniform = (lengths == lengths[0]).all()
+        self.lengths = np.broadcast_to(int(lengths[0]), len(table)) if is_uniform else lengths.copy()
+
+
 @dataclass
 class _Transfer:
     peer: str
@@ -79,7 +91,7 @@ class Agent:
         self._registered: list[list[int]] = []  # Address and length.
         self._keys: dict[str, list[list[int]]] = {}  # What each loaded peer has registered.
         self._handles = itertools.count(1)
-        self._lists: dict[int, tuple[str, Table]] = {}
+        self._lists: dict[int, _Prepared] = {}
         self._transfers: dict[int, _Transfer] = {}
         self._writes_until_s: defaultdict[str, float] = defaultdict(float)  # By peer.
         self._notifications: list[tuple[str, bytes]] = []
@@ -125,7 +137,11 @@ class Agent:
         self._loaded(peer)
 
     def prepXferDlist(self, peer: str | bytes, descriptors: Any, backends: object = ()) -> int:
-        self._lists[handle := next(self._handles)] = _text(peer), descriptors.table
+        peer, table = _text(peer), descriptors.table
+        registered = (
+            self._registered if peer == self._nixl.NIXL_INIT_AGENT else self._keys[self._loaded(peer)]
+        )
+        self._lists[handle := next(self._handles)] = _Prepared(peer, table, self._area_of(table, registered))
         return handle
 
     def releasedDlistH(self, handle: int) -> None:
@@ -142,14 +158,17 @@ class Agent:
         backends: object = (),
         skip_merge: bool = False,
     ) -> int:
-        peer, remote_table = self._lists[remote_list]
-        local, remote = self._lists[local_list][1].take(local_rows, 0), remote_table.take(remote_rows, 0)
+        local, remote = self._lists[local_list], self._lists[remote_list]
+        local_rows, remote_rows = np.asarray(local_rows), np.asarray(remote_rows)
+        nbytes = self._paired_bytes(local.lengths[local_rows], remote.lengths[remote_rows])
         # NIXL joins descriptors that follow each other on both sides, in the list and in memory.
-        joined = np.ones(len(local) - 1, bool)
-        for rows, table in (local_rows, local), (remote_rows, remote):
-            joined &= (np.diff(rows) == 1) & (np.diff(table[:, 0]) == table[:-1, 1])
-        descriptors = len(local) - (0 if skip_merge else int(joined.sum()))
-        return self._request(operation, local, remote, peer, notification, descriptors)
+        in_order = np.flatnonzero((np.diff(local_rows) == 1) & (np.diff(remote_rows) == 1))
+        joined = local.touches_next[local_rows[in_order]] & remote.touches_next[remote_rows[in_order]]
+        descriptors = len(local_rows) - (0 if skip_merge else int(np.count_nonzero(joined)))
+        is_write = operation == self._nixl.NIXL_WRITE
+        return self._request(
+            _Transfer(remote.peer, is_write, local.area, remote.area, nbytes, descriptors, notification)
+        )
 
     def createXferReq(
         self,
@@ -160,7 +179,10 @@ class Agent:
         notification: bytes = b"",
         backends: object = (),
     ) -> int:
-        return self._request(operation, local.table, remote.table, peer, notification, len(local.table))
+        peer, nbytes = self._loaded(peer), self._paired_bytes(local.table[:, 1], remote.table[:, 1])
+        areas = self._area_of(local.table, self._registered), self._area_of(remote.table, self._keys[peer])
+        is_write = operation == self._nixl.NIXL_WRITE
+        return self._request(_Transfer(peer, is_write, *areas, nbytes, len(local.table), notification))
 
     def postXferReq(self, handle: int, notification: bytes = b"") -> Any:
         transfer, constants = self._transfers[handle], self._constants
@@ -235,26 +257,18 @@ class Agent:
         arrives_s = leaves_s + self._constants.notification_us * US
         self._clock.at(arrives_s, lambda _: inbox.append((self._name, message)))
 
-    def _request(
-        self, operation: object, local: Table, remote: Table, peer: Any, notification: bytes, descriptors: int
-    ) -> int:
-        if not len(local) or not np.array_equal(local[:, 1], remote[:, 1]):
+    def _paired_bytes(self, local_lengths: Table, remote_lengths: Table) -> int:
+        if not len(local_lengths) or not np.array_equal(local_lengths, remote_lengths):
             raise self._nixl.nixlInvalidParamError("the lists are empty, or their lengths differ")
-        peer = self._loaded(peer)
-        self._transfers[handle := next(self._handles)] = _Transfer(
-            peer,
-            operation == self._nixl.NIXL_WRITE,
-            self._area_of(local, self._registered),
-            self._area_of(remote, self._keys[peer]),
-            int(local[:, 1].sum()),
-            descriptors,
-            notification,
-        )
-        self._clock.release(self._call_s + descriptors * self._constants.descriptor_list_us * US)
+        return int(local_lengths.sum())
+
+    def _request(self, transfer: _Transfer) -> int:
+        self._transfers[handle := next(self._handles)] = transfer
+        self._clock.release(self._call_s + transfer.descriptors * self._constants.descriptor_list_us * US)
         return handle
 
     def _area_of(self, table: Table, registered: list[list[int]]) -> Area:
-        first, end = int(table[:, 0].min()), int((table[:, 0] + table[:, 1]).max())
+        first, end = int(table[:, 0].min()), int(table[table[:, 0].argmax(), :2].sum())
         area = self._fabric.memory.area_at(first)
         if area is None or end > area.end:
             raise NotImplementedError("the modelled link carries a transfer only within one modelled area")

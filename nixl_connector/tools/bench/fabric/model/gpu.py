@@ -8,7 +8,8 @@ import torch
 
 from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.model.clock import US, Clock, Process
-from nixl_connector.tools.bench.fabric.model.memory import Area, Kind, Ledger, Memory
+from nixl_connector.tools.bench.fabric.model.ledger import Area, Kind, Ledger
+from nixl_connector.tools.bench.fabric.model.memory import Memory
 from nixl_connector.tools.bench.fabric.model.waiting import replace
 from nixl_connector.transport.worker.device import Device
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.model.clock import US
-from nixl_connector.tools.bench.fabric.model.memory import Area, Kind, Ledger
+from nixl_connector.tools.bench.fabric.model.ledger import Area, Kind, Ledger
 
 
 class Wire:

@@ -8,8 +8,9 @@ from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.model.agents import Fabric
 from nixl_connector.tools.bench.fabric.model.clock import Clock
 from nixl_connector.tools.bench.fabric.model.gpu import Gpus
+from nixl_connector.tools.bench.fabric.model.ledger import Ledger
 from nixl_connector.tools.bench.fabric.model.link import Wire
-from nixl_connector.tools.bench.fabric.model.memory import Ledger, Memory
+from nixl_connector.tools.bench.fabric.model.memory import Memory
 from nixl_connector.tools.bench.fabric.model.sockets import Network
 from nixl_connector.tools.bench.fabric.model.waiting import Waiting, replace
 from nixl_connector.transport.control.side_channel import SideChannel

@@ -1,31 +1,14 @@
-"""Memory that has addresses and no pages, and the record of what the model moved through it."""
+"""Memory that has addresses and no pages."""
 
 import bisect
-import enum
-import math
 import mmap
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
 from nixl_connector.tools.bench.fabric.model.clock import Process
+from nixl_connector.tools.bench.fabric.model.ledger import Area, Kind
 
 _MAP_NORESERVE = 0x4000  # Python names it from 3.13 on.
-
-
-class Kind(enum.Enum):
-    CACHE = enum.auto()  # On the GPU, like the next.
-    GPU = enum.auto()
-    PINNED = enum.auto()
-
-
-class Area(NamedTuple):
-    start: int
-    end: int
-    kind: Kind
-    owner: Process
 
 
 class Memory:
@@ -46,30 +29,3 @@ class Memory:
         """None for memory that is not the model's."""
         index = bisect.bisect(self._starts, address) - 1
         return self._areas[index] if index >= 0 and address < self._areas[index].end else None
-
-
-@dataclass
-class Ledger:
-    """What has moved since the ledger was opened. Bytes are counted by the process that owns the memory."""
-
-    first_move_s: float = math.inf
-    landed_s: float = -math.inf  # When the last byte reached a cache.
-    out_of_cache_bytes: Counter[Process] = field(default_factory=Counter)
-    sent_bytes: Counter[Process] = field(default_factory=Counter)
-    received_bytes: Counter[Process] = field(default_factory=Counter)
-    into_cache_bytes: Counter[Process] = field(default_factory=Counter)
-    transfers: int = 0
-    descriptors: int = 0
-    kernels: int = 0
-    messages: int = 0
-
-    def reopen(self) -> None:
-        vars(self).update(vars(Ledger()))
-
-    def move(self, source: Area | None, target: Area | None, nbytes: int, from_s: float, to_s: float) -> None:
-        if source is not None and source.kind is Kind.CACHE:
-            self.out_of_cache_bytes[source.owner] += nbytes
-            self.first_move_s = min(self.first_move_s, from_s)
-        if target is not None and target.kind is Kind.CACHE:
-            self.into_cache_bytes[target.owner] += nbytes
-            self.landed_s = max(self.landed_s, to_s)
