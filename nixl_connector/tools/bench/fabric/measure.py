@@ -21,12 +21,14 @@ def time_cells(
     with hosts.process_here("fabric") as side:
         side.call("start", link.constants, CONTENDERS[contender].connector, cells[0].shape, num_blocks)
         for cell in cells:
-            count = waves_of(cell, repeats)
+            count = waves_of(cell, link, repeats)
             phases = [(number * GOLDEN_SHARE % 1, (number + 0.5) / count) for number in range(count)]
             waves = [msgspec.convert(side.call("hand_off", cell, *phase), Wave) for phase in phases]
             yield FabricTiming(link, cell, contender, waves)
 
 
-def waves_of(cell: FabricCell, at_least: int) -> int:
+def waves_of(cell: FabricCell, link: Link, at_least: int) -> int:
     """A short hand-off depends on where in a step it arrives. The count is the same for every contender."""
-    return max(at_least, 8 if cell.link_bytes <= 512 * MIB else 3 if cell.link_bytes <= 4096 * MIB else 1)
+    slowness = link.constants.link_bytes_per_s / (1e9 * link.constants.gpu_link_gb_per_s)
+    size_mib = cell.link_bytes * slowness / MIB
+    return max(at_least, 8 if size_mib <= 512 else 3 if size_mib <= 4096 else 1)
