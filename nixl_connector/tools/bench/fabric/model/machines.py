@@ -13,6 +13,7 @@ from nixl_connector.tools.bench.fabric.model.link import Wire
 from nixl_connector.tools.bench.fabric.model.memory import Memory
 from nixl_connector.tools.bench.fabric.model.sockets import Network
 from nixl_connector.tools.bench.fabric.model.waiting import Waiting, replace
+from nixl_connector.transport import reactor
 from nixl_connector.transport.control.side_channel import SideChannel
 
 
@@ -32,6 +33,8 @@ class Machines:
         Network(self.waiting, self.constants).install()
         self.gpus.install()
         self.waiting.install()
+        if hasattr(reactor, "_ppoll"):
+            replace(reactor, _ppoll=self.waiting.ppoll)
         replace(
             SideChannel,
             to_target=self._counted(SideChannel.to_target),

@@ -4,6 +4,7 @@ A thread that waited in any other way would stop all of them, since only one run
 """
 
 import _thread
+import ctypes
 import math
 import os
 import queue
@@ -11,15 +12,16 @@ import select
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from nixl_connector.tools.bench.fabric.model.clock import US, Clock, Process, Strand
+from nixl_connector.tools.bench.fabric.model.clock import Clock, Process, Strand
 
 T = TypeVar("T")
-TIMER_SLACK_S = 50 * US  # Linux ends a timed wait this much late, unless a thread asks otherwise.
+_PR_GET_TIMERSLACK = 30
+_libc = ctypes.PyDLL(None)
 _EPOLL_RESOLUTION_S = 0.001
-_real_epoll, _real_select, _real_eventfd_write = select.epoll, select.select, os.eventfd_write
+_real_epoll, _real_eventfd_write = select.epoll, os.eventfd_write
 _real_start = threading.Thread.start
 
 
@@ -34,6 +36,7 @@ class Waiting:
         self.clock = clock
         self._sleepers: defaultdict[object, list[Strand]] = defaultdict(list)  # By what they wait for.
         self._ended: set[threading.Thread] = set()
+        self._epolls: dict[int, _Epoll] = {}
         self._starting = False
         self.until = clock.modelled(self._until)
         self.signal = clock.modelled(self._signal)
@@ -44,7 +47,7 @@ class Waiting:
         replace(time, monotonic=now_s, perf_counter=now_s, sleep=modelled(self._sleep))
         replace(threading, _time=now_s, _allocate_lock=self._new_lock, Lock=self._new_lock, _CRLock=None)
         replace(queue, time=now_s, SimpleQueue=vars(queue)["_PySimpleQueue"])
-        replace(select, epoll=lambda: _Epoll(self), select=self._select)
+        replace(select, epoll=self._new_epoll)
         replace(os, eventfd_write=self._eventfd_write)
         replace(
             threading.Thread,
@@ -75,7 +78,7 @@ class Waiting:
         while not (found := look()) and strand.now_s < ends_s:
             for subject in subjects:
                 self._sleepers[subject].append(strand)
-            self.clock.sleep(None if timeout_s is None else ends_s - strand.now_s + TIMER_SLACK_S)
+            self.clock.sleep(None if timeout_s is None else ends_s - strand.now_s + _timer_slack_s())
             for subject in subjects:
                 self._sleepers[subject].remove(strand)
                 if not self._sleepers[subject]:
@@ -83,22 +86,26 @@ class Waiting:
         return found
 
     def _sleep(self, seconds: float) -> None:
-        self.clock.sleep(seconds + TIMER_SLACK_S)
+        self.clock.sleep(seconds + _timer_slack_s())
 
     def _eventfd_write(self, eventfd: int, value: int) -> None:
         _real_eventfd_write(eventfd, value)
         self.signal(eventfd)
 
-    def _select(
-        self, readers: list[Any], writers: list[Any], others: list[Any], timeout_s: Any = None
-    ) -> Any:
-        def look() -> Any:
-            ready = _real_select(readers, writers, others, 0)
-            return any(ready) and ready
+    def ppoll(self, pollfd: Any, count: int, timespec: Any, signals: None) -> int:
+        """The C library's call, for waiting on one epoll object."""
+        epoll, at_once = self._epolls[pollfd[0]], (ctypes.c_long * 2)()
+
+        def look() -> int:
+            return int(_libc.ppoll(pollfd, count, at_once, signals))
 
         look()  # For its processor time.
-        subjects = [descriptor for reader in readers for descriptor in _descriptors(reader)]
-        return self.until(look, subjects, timeout_s) or ([], [], [])
+        return self.until(look, tuple(epoll.descriptors), timespec[0] + timespec[1] / 1e9)
+
+    def _new_epoll(self) -> "_Epoll":
+        epoll = _Epoll(self)
+        self._epolls[epoll.fileno()] = epoll
+        return epoll
 
     def _new_lock(self) -> Any:
         return _thread.allocate_lock() if self._starting else _Lock(self)
@@ -157,7 +164,7 @@ class _Epoll:
 
     def register(self, file: Any, events: int) -> None:
         self._real.register(file, events)
-        self.descriptors += _descriptors(file)
+        self.descriptors.append(file if isinstance(file, int) else file.fileno())
 
     def unregister(self, descriptor: int) -> None:
         self._real.unregister(descriptor)
@@ -170,7 +177,6 @@ class _Epoll:
         return self._waiting.until(lambda: self._real.poll(0), tuple(self.descriptors), timeout_s)
 
 
-def _descriptors(file: Any) -> Iterable[int]:
-    if isinstance(file, _Epoll):
-        return file.descriptors
-    return [file if isinstance(file, int) else file.fileno()]
+def _timer_slack_s() -> float:
+    """How late Linux ends the calling thread's timed waits. A thread may have changed that."""
+    return float(_libc.prctl(_PR_GET_TIMERSLACK, 0, 0, 0, 0)) / 1e9
