@@ -33,8 +33,7 @@ class Machines:
         Network(self.waiting, self.constants).install()
         self.gpus.install()
         self.waiting.install()
-        if hasattr(reactor, "_ppoll"):
-            replace(reactor, _ppoll=self.waiting.ppoll)
+        replace(reactor, _ppoll=self.waiting.ppoll)
         replace(
             SideChannel,
             to_target=self._counted(SideChannel.to_target),
