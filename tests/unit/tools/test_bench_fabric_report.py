@@ -34,11 +34,11 @@ def timing(contender, wire_times, cell=LONG, link=RDMA):
     return FabricTiming(link, cell, contender, [wave])
 
 
-def test_a_plain_run_has_every_cell_on_400g_and_all_has_them_everywhere():
+def test_a_plain_run_leaves_out_the_largest_waves_and_all_does_not():
     def counts(*words):
         return {str(link): sum(not c.decoding for c in cells) for link, cells in plan_of(*words).items()}
 
-    assert counts("--sections", "fabric") == {"400g": 48, "nvlink": 24, "tcp": 24}
+    assert counts("--sections", "fabric") == {"400g": 40, "nvlink": 24, "tcp": 24}
     assert counts("--all", "--sections", "fabric") == {"400g": 48, "nvlink": 48, "tcp": 48}
 
 

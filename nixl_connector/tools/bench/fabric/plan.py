@@ -20,8 +20,8 @@ from nixl_connector.tools.bench.fabric.constants import (
 from nixl_connector.tools.bench.fabric.records import Link
 
 EVERY_CONSTANT = "all"
-# Large waves take most of a run's time, so a plain run has them only on the main preset.
-PLAIN_WAVE_TOKENS = 8192
+# Large waves take most of a run's time, so a plain run has only these: on the main preset, and elsewhere.
+PLAIN_MAIN_WAVE_TOKENS, PLAIN_WAVE_TOKENS = 131_072, 8192
 
 
 FabricPlan = dict[Link, list[FabricCell]]
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "the fabric section, which is a model",
         "It also follows --contenders, --tokens, --blocks and --concurrency. Its defaults are 256, 8k and "
-        "32k tokens, and 1 and 16 at once; without --all, more than 8k tokens at once only on 400g.",
+        "32k tokens, and 1 and 16 at once; without --all, the largest waves are left out.",
     )
     for name, read, described in (
         ("presets", one_of(PRESETS), f"{', '.join(PRESETS)} (default: all)"),
@@ -83,5 +83,9 @@ def make_plan(args: argparse.Namespace) -> FabricPlan:
             links.append(Link(preset, scaled, name, factor))
     if args.all or args.tokens or args.concurrency:
         return dict.fromkeys(links, cells)
-    small = [cell for cell in cells if cell.tokens * cell.concurrency <= PLAIN_WAVE_TOKENS]
-    return {link: cells if link.preset == MAIN_PRESET and not varied else small for link in links}
+
+    def plain_cells(link: Link) -> list[FabricCell]:
+        limit = PLAIN_MAIN_WAVE_TOKENS if link.preset == MAIN_PRESET and not varied else PLAIN_WAVE_TOKENS
+        return [cell for cell in cells if cell.tokens * cell.concurrency <= limit]
+
+    return {link: plain_cells(link) for link in links}
