@@ -291,12 +291,16 @@ def test_verify_catches_a_byte_that_changes_on_the_way(start, policy, path, monk
     d = start("kv_consumer", {"transfer_path": path, "verify": True}, load_failure_policy=policy)
     assert outcome(hand_off(p, d, range(100))) == ("length", 99)
     agent = p.workers[0].connector.worker._agent._nixl
-    write = agent.write
+    write, write_area = agent.write, agent.write_area
 
-    def write_askew(peer, local, source, remote, target):
-        return write(peer, local._replace(addresses=local.addresses + 2), source, remote, target)
+    def write_askew(peer, local, *rest):
+        return write(peer, local._replace(addresses=local.addresses + 2), *rest)
+
+    def write_area_askew(peer, source, *rest):
+        return write_area(peer, type(source)(source.address + 2, source.nbytes, source.gpu), *rest)
 
     monkeypatch.setattr(agent, "write", write_askew)
+    monkeypatch.setattr(agent, "write_area", write_area_askew)
     assert outcome(hand_off(p, d, range(200, 300))) == MISSED[policy]
     assert fallbacks(d) == {"checksum": 1}
 

@@ -124,7 +124,7 @@ def test_chunks_land_while_the_prefill_runs(start):
 
     def landed_tokens():
         loads = [ask.load for ask in list(asks.values()) if ask.load is not None]
-        return sum(load.cut_tokens for load in loads if not load.is_moving)
+        return sum(load.granted_tokens for load in loads if not load.is_moving)
 
     for chunk in range(1, 10):
         p.step()

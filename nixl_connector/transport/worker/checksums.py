@@ -39,8 +39,11 @@ class Checksums:
         self._weights = copying.upload(weights | 1, device)
         self._is_gpu = device.type != "cpu"
 
-    @copying.on_this_thread()
     def of(self, data: torch.Tensor) -> Checksum:
+        with copying.OneThread():
+            return self._of(data)
+
+    def _of(self, data: torch.Tensor) -> Checksum:
         nbytes = len(data)
         if nbytes % 4 or data.storage_offset() % 4:
             data = torch.cat((data, data.new_zeros(-nbytes % 4)))

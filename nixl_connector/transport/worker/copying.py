@@ -6,7 +6,6 @@ waits for it. On CPU it runs on the calling thread alone, without the GIL.
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from math import gcd
 from typing import NamedTuple
@@ -26,15 +25,17 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: to
 _set_openmp_threads = getattr(ctypes.PyDLL(None), "omp_set_num_threads", lambda count: None)
 
 
-@contextmanager
-def on_this_thread() -> Iterator[None]:
-    """Run torch's CPU kernels on the calling thread. A second OpenMP team would spin on the model's cores."""
-    threads = torch.get_num_threads()
-    _set_openmp_threads(1)
-    try:
-        yield
-    finally:
-        _set_openmp_threads(threads)
+class OneThread:
+    """Runs torch's CPU kernels on the calling thread. A second OpenMP team would spin on the model's cores."""
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        if self._threads > 1:
+            _set_openmp_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads > 1:
+            _set_openmp_threads(self._threads)
 
 
 class _Stretch(NamedTuple):
@@ -43,6 +44,8 @@ class _Stretch(NamedTuple):
     boxes: torch.Tensor
     table: torch.Tensor  # The index of each box of a grain that starts at 0.
     grain_bytes: int
+    dtype: torch.dtype
+    packed_shape: tuple[int, ...]
 
 
 class Copier:
@@ -60,7 +63,7 @@ class Copier:
         if not cut.has_whole_grains:
             gather(self._regions, cut.extents(), out)
             return
-        with on_this_thread():
+        with OneThread():
             for boxes, index, packed in self._pieces(cut, out):
                 torch.index_select(boxes, 0, index, out=packed)
 
@@ -68,24 +71,23 @@ class Copier:
         if not cut.has_whole_grains or torch.are_deterministic_algorithms_enabled():
             scatter(self._regions, cut.extents(), data)
             return
-        with on_this_thread():
+        with OneThread():
             for boxes, index, packed in self._pieces(cut, data):
                 boxes.index_copy_(0, index, packed)
 
     def _pieces(
         self, cut: Cut, buffer: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """As `_pieces`, for a buffer that is aligned to the widest word."""
+        """As `_pieces`, for a buffer of the part's size that is aligned to the widest word."""
         if (plan := self._plans.get(cut.located)) is None:
             plan = self._plans[cut.located] = list(self._plan(cut.located))
         start = 0
         for (_, grains), (starts, stretches) in zip(cut.grains(), plan, strict=True):
-            count = grains.stop - grains.start
-            chosen = starts if count == len(starts) else starts[grains]
-            for boxes, table, grain_bytes in stretches if count else ():
+            count, chosen = grains.stop - grains.start, starts[grains]
+            for boxes, table, grain_bytes, dtype, shape in stretches if count else ():
                 end = start + count * grain_bytes
-                packed = buffer[start:end].view(boxes.dtype).view(-1, *boxes.shape[1:])
-                yield boxes, torch.add(table, chosen).view(-1), packed
+                packed = buffer if end - start == cut.nbytes else buffer[start:end]
+                yield boxes, torch.add(table, chosen).view(-1), packed.view(dtype).view(shape)
                 start = end
 
     def _plan(self, located: Located) -> Iterator[tuple[torch.Tensor, list[_Stretch]]]:
@@ -95,7 +97,7 @@ class Copier:
             known = self._stretches.setdefault(placement, {})
             if widest not in known:
                 known[widest] = self._views(placement, widest)
-            word = known[widest][0].boxes.itemsize
+            word = known[widest][0].dtype.itemsize
             yield upload(starts[:, None] // word, self._regions[0].device), known[widest]
             alignment = gcd(alignment, bundle.grain_bytes)
 
@@ -106,9 +108,10 @@ class Copier:
         word = _word(tile, visited, alignment)
         table = upload(placement.offset // word, visited[0].device)
         row_bytes = placement.offset.shape[2] * tile.box_bytes
+        views = [_view(region, *placement.box, word, word) for region in visited]
         return [
-            _Stretch(_view(region, *placement.box, word, word), table[first:end], (end - first) * row_bytes)
-            for region, (first, end) in zip(visited, pairwise(cuts), strict=True)
+            _Stretch(boxes, table[first:end], (end - first) * row_bytes, boxes.dtype, (-1, *boxes.shape[1:]))
+            for boxes, (first, end) in zip(views, pairwise(cuts), strict=True)
         ]
 
 
@@ -118,27 +121,27 @@ def warm_up(device: torch.device) -> None:
     torch.add(table, table[:, 0, :1])
 
 
-@on_this_thread()
 def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor, *, times: int = 1) -> None:
     """Copy a stream out of the cache, to the start of `out`. Doing it several `times` is for measuring."""
-    for boxes, index, packed in list(_pieces(regions, extents, out)) * times:
-        torch.index_select(boxes, 0, index, out=packed)
+    with OneThread():
+        for boxes, index, packed in list(_pieces(regions, extents, out)) * times:
+            torch.index_select(boxes, 0, index, out=packed)
 
 
-@on_this_thread()
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
-    # Deterministic index_copy_ on CUDA makes a dense copy of its target, which is huge if the boxes overlap.
-    in_rows = torch.are_deterministic_algorithms_enabled()
-    for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
-        boxes.index_copy_(0, index, packed)
+    with OneThread():
+        # Deterministic index_copy_ on CUDA makes a dense copy of its target, which is huge if the boxes overlap.
+        in_rows = torch.are_deterministic_algorithms_enabled()
+        for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
+            boxes.index_copy_(0, index, packed)
 
 
-@on_this_thread()
 def zero(regions: Sequence[torch.Tensor], extents: Extents) -> None:
-    for tile in extents.tiles:
-        for boxes, index in _boxes(regions, tile, max(_WORDS)):
-            boxes.index_fill_(0, index, 0)
+    with OneThread():
+        for tile in extents.tiles:
+            for boxes, index in _boxes(regions, tile, max(_WORDS)):
+                boxes.index_fill_(0, index, 0)
 
 
 def _pieces(
