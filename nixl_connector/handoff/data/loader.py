@@ -14,7 +14,7 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.incoming import ClaimedPart, Feed, Share, Span
 from nixl_connector.handoff.data.io import IsPassed, TransportError, WorkerIO
-from nixl_connector.handoff.data.polling import poll_s
+from nixl_connector.handoff.data.polling import MAX_POLL_S, poll_s
 from nixl_connector.handoff.data.slots import Pools, Slots
 from nixl_connector.handoff.data.windows import slots_for_a_part, window_for
 from nixl_connector.layout.bundles import TARGET
@@ -121,13 +121,12 @@ class Loader:
         """How soon `step` is due again. None if it can wait for an order."""
         if not self._busy:
             return max(self._gauge_at - now, 0) if self._gauge else None
+        if self._copies:  # Its slots are wanted for the next claim, or its load is about to end.
+            oldest = self._copies[0]
+            copy_s = oldest.part.cut.nbytes / self._own.copy_bytes_per_s
+            return max(min(oldest.started_at + copy_s - now, MAX_POLL_S), poll_s(oldest.started_at - now))
         # Relayed answers come as orders, which wake the worker.
         due_at = [feed.due_at for feed in self._busy if not feed.order.is_relayed]
-        due_at += (
-            [self._copies[0].started_at]
-            if self._copies and any(feed.order.is_relayed for feed in self._busy)
-            else []
-        )
         return min((poll_s(at - now) for at in due_at), default=min(GAUGE_S, self._report_s))
 
     # Claiming.

@@ -26,7 +26,7 @@ _set_openmp_threads = getattr(ctypes.PyDLL(None), "omp_set_num_threads", lambda 
 
 
 class OneThread:
-    """Runs torch's CPU kernels on the calling thread. A second OpenMP team would spin on the model's cores."""
+    """Keeps torch's CPU kernels on this thread. A second OpenMP team would spin on the model's cores."""
 
     def __enter__(self) -> None:
         self._threads = torch.get_num_threads()
@@ -131,7 +131,7 @@ def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor,
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
     with OneThread():
-        # Deterministic index_copy_ on CUDA makes a dense copy of its target, which is huge if the boxes overlap.
+        # Deterministic index_copy_ on CUDA makes a dense copy of its target: huge, if the boxes overlap.
         in_rows = torch.are_deterministic_algorithms_enabled()
         for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
             boxes.index_copy_(0, index, packed)
