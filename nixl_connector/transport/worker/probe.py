@@ -65,29 +65,31 @@ class Probe:
         return (yield from self._time(1, 8))
 
     def measure(self) -> Generator[None, None, LinkCost]:
-        latency_s = yield from self._best(1, 8)
-        nbytes = FIRST_BYTES
+        latency_s, nbytes = (yield from self._best(1, 8)), FIRST_BYTES
         while True:
             run_bytes = min(nbytes, self._slot_bytes)
-            bulk_s = yield from self._best(nbytes // run_bytes, run_bytes)
             enough_s = LONG_ENOUGH_S if nbytes >= MIN_BULK_BYTES else SLOW_S
-            if bulk_s - latency_s >= enough_s or nbytes >= MAX_BYTES:
+            least_s = latency_s + enough_s if nbytes < MAX_BYTES else 0
+            if (bulk_s := (yield from self._best(nbytes // run_bytes, run_bytes, least_s))) >= least_s:
                 break
             nbytes *= 4
         bytes_per_s = nbytes / max(bulk_s - latency_s, bulk_s / 2)
 
         run_bytes, count = min(DESCRIPTOR_BYTES, nbytes // FIRST_DESCRIPTORS), FIRST_DESCRIPTORS
-        while (pieces_s := (yield from self._best(count, run_bytes))) - latency_s < LONG_ENOUGH_S:
-            if count >= MAX_DESCRIPTORS:
+        while True:
+            least_s = latency_s + LONG_ENOUGH_S if count < MAX_DESCRIPTORS else 0
+            if (pieces_s := (yield from self._best(count, run_bytes, least_s))) >= least_s:
                 break
             count *= 4
         descriptor_s = max(0, (pieces_s - latency_s) / count - run_bytes / bytes_per_s)
         return LinkCost(bytes_per_s, descriptor_s, self._through_host)
 
-    def _best(self, count: int, run_bytes: int) -> Generator[None, None, float]:
+    def _best(self, count: int, run_bytes: int, least_s: float = 0) -> Generator[None, None, float]:
+        """The quickest of a few tries. One under `least_s` is too short to use, and is the last."""
         best_s = yield from self._time(count, run_bytes)
         for _ in range(TRIES - 1 if best_s <= SLOW_S else 0):
-            best_s = min(best_s, (yield from self._time(count, run_bytes)))
+            if best_s >= least_s:
+                best_s = min(best_s, (yield from self._time(count, run_bytes)))
         return best_s
 
     def _time(self, count: int, run_bytes: int) -> Generator[None, None, float]:
