@@ -225,7 +225,7 @@ NEEDED_FAULTS = {
     silence_proves_death: ["write late"],
     blocks_are_not_quarantined: ["write late", "abort"],
     a_write_is_over_when_it_has_left: ["write late", "abort"],
-    a_load_needs_no_vouch: ["abort", "reset", "preempt"],
+    a_load_needs_no_vouch: ["write late"],
     recalled_slots_are_vouched_for: ["write late"],
     kv_of_mixed_weights_passes_for_new: ["update"],
     loads_survive_a_weight_update: ["update"],
