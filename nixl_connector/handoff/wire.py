@@ -61,6 +61,9 @@ class RankInfo(Struct, frozen=True):
     pinned: Area | None = None
     pinned_slots: Count = 0
 
+    def slot_area(self, prefers_pinned: bool) -> Area:
+        return self.pinned if prefers_pinned and self.pinned is not None else self.staging
+
 
 class EngineInfo(Struct, frozen=True, rename=_WIRE_NAMES):
     engine: Token  # New at every start: configured ids and addresses outlive a process.

@@ -5,8 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from nixl_connector.handoff.data.polling import MAX_POLL_S
-from nixl_connector.handoff.wire import Area
+from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.transport.worker import probe
+
+
+def rank(staging, pinned=None):
+    return RankInfo(None, b"", (), staging, 2**23, 0, 0, pinned=pinned)
 
 
 class Link:
@@ -26,7 +30,7 @@ class Link:
 def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
     link = Link(bytes_per_s, descriptor_s)
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
-    side = SimpleNamespace(slot_bytes=2**23, staging=Area(0, 2**23, None))
+    side = rank(Area(0, 2**23, None))
     costs = []
 
     def task():
@@ -67,10 +71,7 @@ def test_pinned_slots_are_taken_only_where_they_are_clearly_faster(monkeypatch, 
     link = TwoWays(*rates)
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
     own, theirs = (
-        SimpleNamespace(
-            slot_bytes=2**23, staging=Area(0, 2**23, 0), pinned=Area(0, 2**23, None) if has else None
-        )
-        for has in (True, has_pinned)
+        rank(Area(0, 2**23, 0), Area(0, 2**23, None) if has else None) for has in (True, has_pinned)
     )
     task = probe.measure_link(link, own, "peer", theirs)
     with pytest.raises(StopIteration) as end:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import SupportsInt
 
 from nixl_connector.handoff import wire
-from nixl_connector.handoff.data.io import InSlots, Peer, Posted
+from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.notifications import Landed, Notification
 from nixl_connector.handoff.orders import Report
@@ -26,7 +26,7 @@ class Mover:
     def scatter(self, cut: Cut, slots: Slots) -> None:
         self._staging.scatter(cut, slots)
 
-    def fence(self) -> Callable[[], bool]:
+    def fence(self) -> IsPassed:
         return self._staging.device.fence()
 
     def write(self, peer: Peer, source: Cut | InSlots, target: Cut | InSlots, landed: Landed) -> Posted:
@@ -56,7 +56,7 @@ class Mover:
 
 
 def _area(rank: wire.RankInfo, place: InSlots, nbytes: int) -> wire.Area:
-    slots = rank.pinned if place.slots.is_pinned and rank.pinned is not None else rank.staging
+    slots = rank.slot_area(place.slots.is_pinned)
     return wire.Area(
         slots.address + place.slots.first * rank.slot_bytes + place.start_byte, nbytes, slots.gpu
     )

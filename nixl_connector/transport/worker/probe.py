@@ -10,7 +10,7 @@ from collections.abc import Generator
 import numpy as np
 
 from nixl_connector.handoff.data.io import TransportError
-from nixl_connector.handoff.wire import Area, LinkCost, RankInfo
+from nixl_connector.handoff.wire import LinkCost, RankInfo
 from nixl_connector.layout.extents import Runs
 from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent
 from nixl_connector.values import MIB
@@ -38,7 +38,9 @@ def measure_link(
     """
     usual = Probe(nixl, own, peer, info)
     cost = yield from usual.measure()
-    if (own.pinned or info.pinned) and all(_slots_of(rank, True).gpu is None for rank in (own, info)):
+    if (own.pinned or info.pinned) and all(
+        rank.slot_area(prefers_pinned=True).gpu is None for rank in (own, info)
+    ):
         pinned = Probe(nixl, own, peer, info, through_host=True)
         yield from pinned.connect()
         pinned_cost = yield from pinned.measure()
@@ -49,16 +51,12 @@ def measure_link(
     return cost
 
 
-def _slots_of(rank: RankInfo, through_host: bool) -> Area:
-    return rank.pinned if through_host and rank.pinned is not None else rank.staging
-
-
 class Probe:
     def __init__(
         self, nixl: NixlAgent, own: RankInfo, peer: str, info: RankInfo, *, through_host: bool = False
     ) -> None:
         self._nixl, self._peer, self._through_host = nixl, peer, through_host
-        self._memories = [Memory.of([_slots_of(rank, through_host)]) for rank in (own, info)]
+        self._memories = [Memory.of([rank.slot_area(through_host)]) for rank in (own, info)]
         self._slot_bytes = min(own.slot_bytes, info.slot_bytes)
 
     def connect(self) -> Generator[None, None, float]:
