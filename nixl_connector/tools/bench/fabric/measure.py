@@ -12,12 +12,14 @@ from nixl_connector.values import MIB
 
 # Its multiples spread evenly over a step, so that P's steps are in no fixed relation to D's.
 GOLDEN_SHARE = 0.618
+# 128k tokens. A peer may write only a share of a cache at once, so one that fits just its wave would mislead.
+MIN_CACHE_BLOCKS = 8192
 
 
 def time_cells(
     hosts: Hosts, contender: str, link: Link, cells: Sequence[FabricCell], repeats: int
 ) -> Iterator[FabricTiming]:
-    num_blocks = max(cell.wave_blocks for cell in cells) + SPARE_BLOCKS
+    num_blocks = max(MIN_CACHE_BLOCKS, *(cell.wave_blocks for cell in cells)) + SPARE_BLOCKS
     with hosts.process_here("fabric") as side:
         side.call("start", link.constants, CONTENDERS[contender].connector, cells[0].shape, num_blocks)
         for cell in cells:

@@ -108,7 +108,7 @@ class Socket:
         self._network.clock.catch_up()
         with suppress(BlockingIOError):  # As with ZeroMQ, the descriptor tells only of what came since.
             os.eventfd_read(self._eventfd)
-        return zmq.POLLOUT | (zmq.POLLIN if self._inbox else 0)
+        return int(zmq.POLLOUT | (zmq.POLLIN if self._inbox else 0))
 
     def _send(self, frame: bytes, flags: int = 0) -> None:
         clock = self._network.clock
