@@ -56,6 +56,7 @@ class Metric(Enum):
     PEERS = Series("peers", _GAUGE, "Engines that this one is paired with.", "role")
 
 
+_TYPES = {metric.name: metric.value.type for metric in Metric}
 Samples = dict[str, dict[str, list[float]]]  # By metric, then label. Plain types, as vLLM serialises it.
 
 
@@ -65,18 +66,19 @@ class Stats:
 
     def add(self, metric: Metric, value: float = 1, label: str = "") -> None:
         """Record a value. Counters sum their values, gauges keep the last, and histograms keep each."""
-        found = self.samples.setdefault(metric.name, {}).setdefault(label, [])
-        if metric.value.type is MetricType.HISTOGRAM:
-            if len(found) < MAX_SAMPLES:
-                found.append(value)
-        else:
-            found[:] = [value + sum(found) if metric.value.type is MetricType.COUNTER else value]
+        self._extend(metric._name_, label, [value])
 
     def merge(self, samples: Samples) -> None:
         for name, by_label in samples.items():
-            for label, found in by_label.items():
-                for value in found:
-                    self.add(Metric[name], value, label)
+            for label, values in by_label.items():
+                self._extend(name, label, values)
+
+    def _extend(self, name: str, label: str, values: list[float]) -> None:
+        found, kind = self.samples.setdefault(name, {}).setdefault(label, []), _TYPES[name]
+        if kind is _HISTOGRAM:
+            found += values[: MAX_SAMPLES - len(found)]
+        elif values:
+            found[:] = [sum(found) + sum(values) if kind is _COUNTER else values[-1]]
 
     def take(self) -> Samples:
         samples, self.samples = self.samples, {}

@@ -6,10 +6,12 @@ import ipaddress
 import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?\.?")
 _WITH_PORTS = re.compile(r"(?P<network>.+/\d+|\[.+\]|[^:]+):(?P<first>\d+)(-(?P<last>\d+))?")
+MAX_KNOWN_HOSTS = 512
 MAX_PORT = 65_535
 LOOPBACK = "127.0.0.1"
 WILDCARDS = ("0.0.0.0", "::")
@@ -52,6 +54,7 @@ def is_host_name(text: str) -> bool:
     return bool(_HOST_NAME.fullmatch(text) and re.search(r"[A-Za-z][^.]*\.?$", text))
 
 
+@lru_cache(MAX_KNOWN_HOSTS)  # Each request's ticket has one, which the scheduler's thread reads.
 def parse_host_to_dial(text: str) -> str:
     """As `parse_host`. A wildcard means this host, as it does to the kernel."""
     host = parse_host(text)

@@ -26,7 +26,7 @@ MAX_GRANTS = 4096  # Unanswered at once between two engines.
 MAX_CLAIMS = 4096  # The same, between all their workers.
 MAX_SAMPLE = 64  # Asks without blocks that one heartbeat names.
 # Of a link's time, what may go into posting descriptors. That thread also waits for the GIL, and plans.
-POSTING_SHARE = 1 / 8
+POSTING_SHARE = 1 / 3
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -84,13 +84,16 @@ class LinkCost(Struct, frozen=True):
     def wire_s(self, nbytes: int) -> float:
         return nbytes / self.bytes_per_s if self.bytes_per_s else 0
 
-    def copy_pays(self, run_bytes: float, copy_bytes_per_s: float) -> bool:
+    def copy_pays(self, run_bytes: float, copy_bytes_per_s: float, launch_s: float = 0) -> bool:
         """Whether copying a run through a slot is quicker than giving it a descriptor of its own.
 
         The link sends one run while the next is posted. So if posting takes a small share of the time, it
-        costs nothing, and a copy would only take the device from the model.
+        costs nothing, and a copy would only take the device from the model. `launch_s` is the run's share
+        of what it takes to start the copies and to wait for them.
         """
-        return run_bytes < self.descriptor_s * min(copy_bytes_per_s, self.bytes_per_s / POSTING_SHARE)
+        return run_bytes < (self.descriptor_s - launch_s) * min(
+            copy_bytes_per_s, self.bytes_per_s / POSTING_SHARE
+        )
 
 
 class Message(Struct, frozen=True, tag_field="type", rename=_WIRE_NAMES):

@@ -92,6 +92,11 @@ class Placement:
         self._page_tokens = bundle.page_tokens[side]
         self.is_block_a_grain = bundle.grain_tokens == self._page_tokens and self._field.pages == 1
         self.block_stride = self._field.block_stride
+        self.start_alignment = gcd(  # It divides all that `starts` can return.
+            self.block_stride,
+            self._field.page_stride * (self._field.pages > 1),
+            self._field.cell_stride * (bundle.grain_tokens < self._page_tokens),
+        )
         order, strided = bundle.order(), bundle.strided_axes(side)
         listed = max(order.index(_Axis.FIELD), order.index(_Axis.GRAIN)) + 1
         self.box = simplified((strided[axis] for axis in order[listed:]), self._field.row_bytes)

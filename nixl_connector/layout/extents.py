@@ -33,6 +33,10 @@ class Runs:
     def nbytes(self) -> int:
         return int(self.length.sum())
 
+    def packed(self) -> "Runs":
+        """The same runs, end to end in a buffer."""
+        return Runs(np.zeros(len(self), np.int64), self.length.cumsum() - self.length, self.length)
+
     def slice(self, start_byte: int, end_byte: int) -> "Runs":
         _check_slice(start_byte, end_byte, self.nbytes)
         ends = self.length.cumsum()

@@ -1,11 +1,11 @@
 """A span of a lane in one side's cache. Its addresses are worked out once, and each part takes its own."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from operator import sub
+from functools import cached_property, reduce
+from operator import or_, sub
 
 import numpy as np
+from msgspec import Struct
 
 from nixl_connector.layout.bundles import Placement
 from nixl_connector.layout.extents import Extents, Ints, Runs, align
@@ -28,6 +28,7 @@ class Located:
         return Cut(
             self,
             part,
+            part.nbytes == lane.count_bytes(part.first_token, part.end_token),
             slice(positions.start - self._first_position, positions.stop - self._first_position),
             lane.tokens_before(part.first_token) - self._tokens_before,
             lane.tokens_before(part.end_token) - self._tokens_before,
@@ -45,12 +46,12 @@ class Located:
         return len(ids) / (len(ids) - list(map(sub, ids[1:], ids)).count(1))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Cut:
+class Cut(Struct, frozen=True, eq=False):
     """One part of a located span."""
 
     located: Located
     part: Part
+    has_whole_grains: bool
     _blocks: slice
     # Counted among the span's tokens that the lane carries.
     _first: int
@@ -63,10 +64,6 @@ class Cut:
     @property
     def block_ids(self) -> Sequence[int]:
         return self.located.block_ids[self._blocks]
-
-    @property
-    def has_whole_grains(self) -> bool:
-        return self.nbytes == self.located.lane.whole(self.part.first_token, self.part.end_token).nbytes
 
     def grains(self) -> Iterator[tuple[Placement, slice]]:
         """For each bundle, where it lies and which of the span's grains hold the part's tokens."""
@@ -82,8 +79,11 @@ class Cut:
         start = self.part.start_byte
         return whole if self.nbytes == whole.nbytes else whole.slice(start, start + self.nbytes)
 
+    def runs(self) -> Runs:
+        return _alike_runs(self)[0] if _grain_run_bytes(self) else self.extents().runs()
+
     def run_bytes(self) -> int:
-        """A cheap estimate of the mean length of `extents().runs()`."""
+        """A cheap estimate of the mean length of `runs()`."""
         located, nbytes, runs = self.located, 0, 0.0
         for b in located.lane.bundles:
             grains = (self._end - self._first) // b.grain_tokens
@@ -92,24 +92,30 @@ class Cut:
         return min(round(nbytes / runs), self.nbytes)
 
 
-def paired_runs(source: Cut, target: Cut) -> tuple[Runs, Runs]:
+def paired_runs(source: Cut, target: Cut) -> Sequence[Runs]:
     """One part's runs on its two sides, cut to equal lengths."""
-    (ours, our_grains), *others = source.grains()
-    theirs, their_grains = next(target.grains())
-    run_bytes = ours.grain_run_bytes
-    if others or not run_bytes or run_bytes != theirs.grain_run_bytes or not source.has_whole_grains:
-        return align(source.extents().runs(), target.extents().runs())
-    # In the usual layouts every layer has the same runs, so they are found once, from the blocks alone.
-    starts = source.located.starts[0][our_grains], target.located.starts[0][their_grains]
+    if 0 < _grain_run_bytes(source) == _grain_run_bytes(target):
+        return _alike_runs(source, target)
+    return align(source.runs(), target.runs())
+
+
+def _grain_run_bytes(cut: Cut) -> int:
+    """In the usual layouts, the length of the one run that a grain has in each layer. In others, 0."""
+    bundle, *others = cut.located.lane.bundles
+    return bundle.sides[cut.located.side].grain_run_bytes if cut.has_whole_grains and not others else 0
+
+
+def _alike_runs(*sides: Cut) -> list[Runs]:
+    """Every layer has the same runs, so they are found once, from the blocks alone."""
+    placements, grains = zip(*(next(cut.grains()) for cut in sides), strict=True)
+    starts = [cut.located.starts[0][chosen] for cut, chosen in zip(sides, grains, strict=True)]
+    run_bytes = placements[0].grain_run_bytes
     is_cut = np.ones(len(starts[0]) + 1, bool)
-    is_cut[1:-1] = (starts[0][1:] - starts[0][:-1] != run_bytes) | (
-        starts[1][1:] - starts[1][:-1] != run_bytes
-    )
+    is_cut[1:-1] = reduce(or_, (at[1:] - at[:-1] != run_bytes for at in starts))
     (cuts,) = is_cut.nonzero()
     firsts = cuts[:-1]
-    length = ((cuts[1:] - firsts) * run_bytes)[None].repeat(len(ours.offset), axis=0).ravel()
-    source_runs, target_runs = (
+    length = ((cuts[1:] - firsts) * run_bytes)[None].repeat(len(placements[0].offset), axis=0).ravel()
+    return [
         Runs(side.region.repeat(len(firsts)), (side.offset + at[firsts]).ravel(), length)
-        for side, at in zip((ours, theirs), starts, strict=True)
-    )
-    return source_runs, target_runs
+        for side, at in zip(placements, starts, strict=True)
+    ]

@@ -8,9 +8,10 @@ engines compute the same lanes, so each can work out a part's addresses from its
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, lcm
+
+from msgspec import Struct
 
 from nixl_connector.layout.bundles import SOURCE, TARGET, Bundle, Match, bundle
 from nixl_connector.layout.extents import Ints
@@ -18,8 +19,7 @@ from nixl_connector.layout.geometry import MAX_TOKENS, Incompatible, Kind, RankG
 from nixl_connector.layout.routes import Route, match_fields
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(Struct, frozen=True):
     """Bytes [start_byte, start_byte + nbytes) of a lane's stream for tokens [first_token, end_token)."""
 
     first_token: int
@@ -77,8 +77,13 @@ class Lane:
 
         It has no bytes if decode context parallelism gives this lane none of those tokens.
         """
-        self._check_tokens(first, end)
-        return Part(first, end, self._bytes_before(end) - self._bytes_before(first))
+        return Part(first, end, self.count_bytes(first, end))
+
+    def count_bytes(self, first: int, end: int) -> int:
+        step, most = self._step_tokens, first + 1 if self._is_state else MAX_TOKENS
+        if not 0 <= first < end <= most or first % step or end % step:
+            raise ValueError(f"{self} cannot carry tokens {first} to {end}")
+        return (end - first) // step * self._step_bytes or self._count_bytes(end) - self._count_bytes(first)
 
     def next_part(self, span: Part, last: Part | None, limit_bytes: int) -> Part:
         """The part of at most `limit_bytes` that follows `last`. The span must have bytes left."""
@@ -104,7 +109,7 @@ class Lane:
 
     def positions(self, side: int, part: Part) -> range:
         """The entries of that side's block table that a part reads or writes."""
-        total = self.whole(part.first_token, part.end_token).nbytes
+        total = self.count_bytes(part.first_token, part.end_token)
         if not 0 <= part.start_byte < part.start_byte + part.nbytes <= total:
             raise ValueError(f"{part} is not within the {total} bytes that {self} has for those tokens")
         if self._is_state:
@@ -164,15 +169,6 @@ class Lane:
     def _count_bytes(self, boundary: int) -> int:
         tokens = self._overlap.count(boundary)
         return sum(tokens // b.grain_tokens * b.grain_bytes for b in self.bundles)
-
-    def _check_tokens(self, first: int, end: int) -> None:
-        step = self._step_tokens
-        if (
-            not 0 <= first < end <= (first + 1 if self._is_state else MAX_TOKENS)
-            or first % step
-            or end % step
-        ):
-            raise ValueError(f"{self} cannot carry tokens {first} to {end}")
 
 
 def pair(source: Sequence[RankGeometry], target: Sequence[RankGeometry]) -> tuple[Lane, ...]:

@@ -9,7 +9,8 @@ import zmq
 
 Socket = zmq.Socket[bytes]
 BATCH_MESSAGES = 32  # From one socket, before the others get their turn.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+# As plain numbers, since arithmetic on an enumeration is slow.
+_EVENTS, _POLLIN, _DONTWAIT, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 _EPOLL_RESOLUTION_S = 0.001
 _ppoll = ctypes.CDLL(None).ppoll  # Unlike the waits that Python has, it takes less than a millisecond.
 
@@ -44,8 +45,8 @@ class Reactor:
         self._unchecked[socket] = None
         try:
             for frame in frames[:-1]:
-                socket.send(frame, zmq.SNDMORE | zmq.DONTWAIT)
-            socket.send(frames[-1], zmq.DONTWAIT)
+                socket.send(frame, _SNDMORE | _DONTWAIT)
+            socket.send(frames[-1], _DONTWAIT)
         except zmq.ZMQError:
             return False
         return True
@@ -83,5 +84,5 @@ class Reactor:
                     self._unchecked.pop(socket, None)
                     break
                 messages += 1
-                self._readers[socket](socket.recv_multipart(zmq.DONTWAIT))
+                self._readers[socket](socket.recv_multipart(_DONTWAIT))
         return messages > 0

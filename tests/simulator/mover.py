@@ -49,7 +49,10 @@ class Mover:
         self._stream.put(kernel)
         return checksum if checks else None
 
-    def scatter(self, cut, slots):
+    def plan_scatter(self, cut, slots):
+        return lambda: self._scatter(cut, slots)
+
+    def _scatter(self, cut, slots):
         ask = self._claims[self._slot_owners[slots.first]].ask
         self._stream.put(lambda: self._fill(ask, cut, self.read(InSlots(slots), len(_cells(cut)[1]))))
 

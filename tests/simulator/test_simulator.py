@@ -27,7 +27,7 @@ from tests.simulator.world import SICKNESSES, World
 pytestmark = pytest.mark.slow
 
 SCHEDULES = 1500
-RARE_SEEDS = (4682,)  # The source preempts a prefill during a long step of the target.
+RARE_SEEDS = (1641,)  # A hold expires before its ticket comes back.
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def recalled_slots_are_vouched_for(_):
 
 
 def a_write_is_over_when_it_has_left(real):
-    return lambda piece, handle, now, awaits_receipt: real(piece, handle, now, awaits_receipt=False)
+    return lambda *arguments, awaits_receipt: real(*arguments, awaits_receipt=False)
 
 
 def slots_are_sent_before_they_are_gathered(real):

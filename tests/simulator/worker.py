@@ -27,11 +27,12 @@ class Worker:
         self.reports = engine.queue(
             f"control from {rank}", lambda report: engine.control_thread.from_worker(rank, report)
         )
-        self.mover, first = Mover(self), self.info.slots + 1
-        self.to_receive, self.to_send = (
-            Pools(SlotPool(range(1, first))),
-            Pools(SlotPool(range(first, first + send_slots))),
-        )
+        self.mover, end = Mover(self), self.info.slots + 1
+        last_own = world.loop.pick((end - 1, end // 2))  # The loader shares the slots after this one.
+        receiving, sending = SlotPool(range(1, end)), SlotPool(range(end + send_slots - 1, last_own, -1))
+        receiving.share_with(sending)
+        sending.share_with(receiving)
+        self.to_receive, self.to_send = Pools(receiving), Pools(sending)
         self.loader = Loader(self.mover, self.info, self.to_receive, engine.settings)
         self.writer = Writer(
             self.mover,

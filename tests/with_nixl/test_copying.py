@@ -95,11 +95,12 @@ def test_a_part_is_copied_from_and_to_its_own_extents(seed, device):
         cut = in_table(lane, side, lane.whole(*tokens), table).cut(part)
         region, offset = addresses(cut.extents().runs())
         stream = torch.tensor(np.cumsum([0, *geometry.region_bytes])[region] + offset, device=device)
-        expected, out = torch.cat(regions), noise(1, part.nbytes, device)
-        copier.gather(cut, out)
-        assert torch.equal(out, expected[stream])
-        expected[stream] = data = noise(2, part.nbytes, device)
-        copier.scatter(cut, data)
+        expected, slots = torch.cat(regions), noise(1, 48 + part.nbytes // 16 * 16, device)
+        copier.gather(cut, slots, 32)
+        assert torch.equal(slots[32 : 32 + part.nbytes], expected[stream])
+        put = copier.plan_scatter(cut, slots, 32)
+        expected[stream] = slots[32 : 32 + part.nbytes] = noise(2, part.nbytes, device)
+        put()
         assert torch.equal(torch.cat(regions), expected)
 
 

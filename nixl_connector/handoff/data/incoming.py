@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import notifications, orders
-from nixl_connector.handoff.data.io import Peer
+from nixl_connector.handoff.data.io import Peer, Scatter
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.data.windows import Window
 from nixl_connector.layout.located import Cut, Located
@@ -77,6 +77,7 @@ class ClaimedPart:
     slots: Slots | None
     missing_bytes: int
     gathered: bool = False
+    scatter: Scatter | None = None
 
     @property
     def source_rank(self) -> int:
@@ -102,6 +103,9 @@ class ClaimedPart:
             through_host,
         )
 
+    def plan(self, scatter: Scatter) -> None:
+        self.scatter = scatter
+
     def land(self, landed: notifications.Landed) -> None:
         self.missing_bytes = max(self.missing_bytes - landed.nbytes, 0)
         self.gathered |= landed.gathered
@@ -114,6 +118,7 @@ class Feed:
     order: orders.ConnectSource
     lanes: tuple[Lane, ...]
     window: Window
+    fan_out: int  # How many of this engine's workers share the link of one of the source's.
     peers: dict[int, Peer] = field(default_factory=dict)  # By source rank, those that could be connected to.
     shares: dict[int, list[Share]] = field(default_factory=dict)  # By ask.
     waiting: deque[Share] = field(default_factory=deque)  # With parts that wait for room, oldest ask first.
@@ -157,7 +162,7 @@ class Feed:
 
     def claim(self, part: ClaimedPart, now: float) -> None:
         """The part is of the first share that waits."""
-        self.due_at = max(self.due_at, now) + self.order.cost.wire_s(part.missing_bytes)
+        self.due_at = max(self.due_at, now) + self.order.cost.wire_s(part.missing_bytes * self.fan_out)
         self.claims[part.number] = part
         self.missing_bytes += part.missing_bytes
         self._count(part, +1)
@@ -169,7 +174,9 @@ class Feed:
     def land(self, part: ClaimedPart, landed: notifications.Landed, now: float) -> None:
         self.missing_bytes -= min(landed.nbytes, part.missing_bytes)
         # A landing is often announced late, behind the next write, so it never puts the estimate off.
-        self.due_at = min(max(self.due_at, now), now + self.order.cost.wire_s(self.missing_bytes))
+        self.due_at = min(
+            max(self.due_at, now), now + self.order.cost.wire_s(self.missing_bytes * self.fan_out)
+        )
         self.progressed.add(part.share.order.ask)
         self.first_landed = part.number if self.first_landed is None else min(self.first_landed, part.number)
         part.land(landed)

@@ -10,6 +10,7 @@ from nixl_connector.handoff.wire import RankInfo
 from nixl_connector.layout.located import Cut
 
 IsPassed = Callable[[], bool]
+Scatter = Callable[[], None]
 
 
 class TransportError(Exception):
@@ -40,7 +41,8 @@ class WorkerIO(Protocol):
     def gather(self, cut: Cut, slots: Slots, *, checks: bool) -> SupportsInt | None:
         """With `checks`, returns the checksum, which may be read once a later fence has passed."""
 
-    def scatter(self, cut: Cut, slots: Slots) -> None: ...
+    def plan_scatter(self, cut: Cut, slots: Slots) -> Scatter:
+        """Does all that can be done before the bytes have landed."""
 
     def fence(self) -> IsPassed: ...
 

@@ -6,8 +6,9 @@ used is not its business: the control thread waits for the source to vouch for t
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
 from typing import SupportsInt
+
+from msgspec import Struct
 
 from nixl_connector.config import Settings, TransferPath
 from nixl_connector.fallbacks import Reason
@@ -19,18 +20,17 @@ from nixl_connector.handoff.data.slots import Pools, Slots
 from nixl_connector.handoff.data.windows import slots_for_a_part, window_for
 from nixl_connector.layout.bundles import TARGET
 from nixl_connector.layout.located import Located
-from nixl_connector.layout.planner import Lane
+from nixl_connector.layout.planner import Lane, Part
 from nixl_connector.log import log
 
 MAX_QUARANTINED_SHARE = 1 / 4  # Of the blocks. Beyond it every part is staged, so no more can follow.
 MAX_REPORT_S = 1.0  # Between reports on loads that take long; or an eighth of the timeout, if that is less.
 GAUGE_S = 0.1
-# What launching a gather and a scatter, and waiting for each, adds to a load that has the link to itself.
-KERNELS_S = 0.0005
+# What a part's gather and scatter take of a GPU worker's time, and what they add to a lone load's.
+LAUNCH_S, LONE_LAUNCH_S = 0.0002, 0.0005
 
 
-@dataclass(frozen=True, slots=True)
-class _Copy:
+class _Copy(Struct, frozen=True):
     """A part that has landed, and that the device is scattering or checking."""
 
     feed: Feed
@@ -42,8 +42,11 @@ class _Copy:
 
 
 class Loader:
-    def __init__(self, io: WorkerIO, own: wire.RankInfo, pools: Pools, settings: Settings) -> None:
+    def __init__(
+        self, io: WorkerIO, own: wire.RankInfo, pools: Pools, settings: Settings, *, is_on_gpu: bool = False
+    ) -> None:
         self._io, self._own, self._pools, self._path = io, own, pools, settings.transfer_path
+        self._is_on_gpu = is_on_gpu
         self._report_s = min(MAX_REPORT_S, settings.kv_load_timeout / 8)
         self.feeds: dict[str, Feed] = {}
         self._busy: dict[Feed, None] = {}  # Those with shares.
@@ -59,7 +62,8 @@ class Loader:
         """`writers` are the source's ranks that write to this worker, which is one of `ranks`."""
         infos = [order.info.ranks[rank] for rank in writers]
         window = window_for(self._own, ranks, infos, order.cost, verify=order.verify)
-        feed = self.feeds[order.session] = Feed(order, lanes, window)
+        fan_out = len({lane.target_rank for lane in lanes if lane.source_rank in writers[:1]}) or 1
+        feed = self.feeds[order.session] = Feed(order, lanes, window, fan_out)
         return feed
 
     def add(self, order: orders.LoadShare, now: float) -> None:
@@ -113,6 +117,7 @@ class Loader:
         for feed in self._busy:
             if now >= feed.reported_at + self._report_s:
                 self._io.report(feed.report(self._awaited(feed, now), now))
+                self._may_claim = True  # The writer may have given back slots that both can use.
         if now >= self._gauge_at and (in_use := self._pools.in_use) != self._gauge:
             self._gauge, self._gauge_at = in_use, now + GAUGE_S
             self._io.report(orders.SlotsInUse(in_use * self._own.slot_bytes))
@@ -121,13 +126,24 @@ class Loader:
         """How soon `step` is due again. None if it can wait for an order."""
         if not self._busy:
             return max(self._gauge_at - now, 0) if self._gauge else None
-        if self._copies:  # Its slots are wanted for the next claim, or its load is about to end.
+        if self._copies and any(map(self._is_awaited, self._copies)):
             oldest = self._copies[0]
             copy_s = oldest.part.cut.nbytes / self._own.copy_bytes_per_s
             return max(min(oldest.started_at + copy_s - now, MAX_POLL_S), poll_s(oldest.started_at - now))
         # Relayed answers come as orders, which wake the worker.
         due_at = [feed.due_at for feed in self._busy if not feed.order.is_relayed]
+        if any(feed.waiting and feed.slots and not feed.order.is_relayed for feed in self._busy):
+            due_at.append(now + MAX_POLL_S)  # The source may run dry while a landing waits to be seen.
         return min((poll_s(at - now) for at in due_at), default=min(GAUGE_S, self._report_s))
+
+    def close(self) -> None:
+        """Forget every part. A planned scatter would keep the cache and the slots allocated."""
+        for table in (self.feeds, self._busy, self._copies):
+            table.clear()
+
+    def _is_awaited(self, copy: _Copy) -> bool:
+        """Whether a claim needs its slots, or its load is about to end."""
+        return len(copy.part.share.parts) <= len(self._copies) or any(feed.waiting for feed in self._busy)
 
     # Claiming.
 
@@ -138,17 +154,20 @@ class Loader:
     def _is_direct(self, feed: Feed, located: Located) -> bool:
         if not self._own.cache or self._path is not TransferPath.AUTO:
             return bool(self._own.cache) and self._path is TransferPath.DIRECT
-        cost = feed.order.cost
+        cost, window = feed.order.cost, feed.window
         if cost.through_host and self._pools.pinned is not None:
             return False
-        part = located.lane.next_part(located.span, None, feed.window.direct_part_bytes)
-        run_bytes, is_on_gpu = located.cut(part).run_bytes(), self._own.staging.gpu is not None
-        if is_on_gpu and not (feed.claims or feed.waiting):
-            posting_s = cost.descriptor_s * located.span.nbytes / run_bytes
-            if posting_s <= KERNELS_S:
-                return True
+        part = located.lane.next_part(located.span, None, window.direct_part_bytes(window.direct_bytes))
+        run_bytes, launch_s = located.cut(part).run_bytes(), 0.0
+        if self._is_on_gpu:
+            launch_s = LAUNCH_S * -(-part.nbytes // window.staged_part_bytes)
+            if not (feed.claims or feed.waiting) and located.span.nbytes <= window.staged_part_bytes:
+                launch_s = LONE_LAUNCH_S
         # A scatter counts twice: it competes with decoding, and the source may have to gather as well.
-        return not cost.copy_pays(run_bytes, self._own.copy_bytes_per_s / 2)
+        copy_bytes_per_s = self._own.copy_bytes_per_s / 2
+        return not cost.copy_pays(
+            run_bytes, copy_bytes_per_s, launch_s * run_bytes / part.nbytes / feed.fan_out
+        )
 
     def _claim(self, feed: Feed, now: float) -> None:
         by_writer: dict[int, list[ClaimedPart]] = {}
@@ -163,6 +182,12 @@ class Loader:
                 self._io.report(orders.Claimed(feed.order.session, claims))
             else:
                 self._notify(feed, parts[0], notifications.Claims(feed.order.session, claims))
+        for part in itertools.chain(*by_writer.values()):  # While the bytes are on their way.
+            try:
+                if part.slots is not None and not part.direct:
+                    part.plan(self._io.plan_scatter(part.cut, part.slots))
+            except Exception as error:
+                self._fail(part.share, Reason.INTERNAL, error)
 
     def _make_room(self, feed: Feed, share: Share) -> ClaimedPart | None:
         """Cut the share's next part and set memory aside for it, if there is any."""
@@ -175,8 +200,8 @@ class Loader:
             direct = bool(self._own.cache)
         # If other peers hold many of the slots, smaller parts keep several under way all the same.
         staged_bytes = min(window.staged_part_bytes, slots_for_a_part(pool.free + feed.slots) * slot_bytes)
-        part, slots = span.next_part(window.direct_part_bytes if direct else staged_bytes), None
-        if direct and feed.direct_bytes and feed.direct_bytes + part.nbytes > window.direct_bytes:
+        part, slots = self._next_direct_part(feed, span) if direct else span.next_part(staged_bytes), None
+        if part is None:
             return None
         if feed.order.verify or not direct:
             wanted = -(-part.nbytes // slot_bytes)
@@ -190,6 +215,12 @@ class Loader:
         return ClaimedPart(
             share, next(self._numbers), span.lane, span.located.cut(part), direct, slots, part.nbytes
         )
+
+    def _next_direct_part(self, feed: Feed, span: Span) -> Part | None:
+        others_bytes = sum(other.direct_bytes for other in self._busy) - feed.direct_bytes
+        window_bytes = feed.window.direct_bytes_beside(others_bytes)
+        part = span.next_part(feed.window.direct_part_bytes(window_bytes))
+        return None if feed.direct_bytes and feed.direct_bytes + part.nbytes > window_bytes else part
 
     def _notify(self, feed: Feed, part: ClaimedPart, notification: notifications.Notification) -> None:
         """Tell the worker that writes this part. A claim stands even if sending it seems to fail."""
@@ -208,8 +239,8 @@ class Loader:
         found, is_done = None, lambda: True
         try:
             try:
-                if not part.direct:
-                    self._io.scatter(part.cut, slots)
+                if part.scatter is not None:
+                    part.scatter()
                 if feed.order.verify:  # Read back from the cache, so that the check covers the scatter too.
                     found = self._io.gather(part.cut, slots, checks=True)
             finally:  # Some of the kernels may be queued even after a failure.

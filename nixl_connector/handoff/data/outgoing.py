@@ -1,15 +1,17 @@
 """What a source's worker keeps of its writes: shares, the claims on them, and the pieces of those."""
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import SupportsInt
 
 from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted, TransportError
+from nixl_connector.handoff.data.polling import MIN_POLL_S, poll_s
 from nixl_connector.handoff.data.slots import Slots
+from nixl_connector.handoff.data.windows import AHEAD_S, MAX_PIECES, PART_S, PIECES_AT_ONCE
 from nixl_connector.layout.bundles import SOURCE
 from nixl_connector.layout.located import Cut, Located
-from nixl_connector.layout.planner import Lane
+from nixl_connector.layout.planner import Lane, Part
 
 
 @dataclass(slots=True, eq=False)
@@ -81,28 +83,29 @@ class Job:
     target: Cut | Slots
     gathered: bool
     started_bytes: int = 0
+    last: Part | None = None  # Of its pieces.
 
     @property
     def unstarted_bytes(self) -> int:
         return self.source.nbytes - self.started_bytes
 
-    def cut_piece(self, number: int, nbytes: int, slots: Slots | None) -> "Piece":
-        start_byte, target = self.started_bytes, self.target
-        self.started_bytes += nbytes
-        self.share.begin_piece(nbytes)
-        where = (
-            InSlots(target, start_byte)
-            if isinstance(target, Slots)
-            else _narrowed(target, start_byte, nbytes)
-        )
-        return Piece(
-            self,
-            number,
-            _narrowed(self.source, start_byte, nbytes),
-            where,
-            slots,
-            self.gathered and slots is not None,
-        )
+    def cut_piece(self, number: int, most_bytes: int, slots: Slots | None) -> "Piece":
+        source, target, part = self.source, self.target, self.source.part
+        if most_bytes < part.nbytes:
+            if isinstance(target, Cut) and source.has_whole_grains:  # Whole tokens are quicker to address.
+                part = source.located.lane.next_part(part, self.last, most_bytes)
+            else:
+                start_byte, nbytes = (
+                    part.start_byte + self.started_bytes,
+                    min(most_bytes, self.unstarted_bytes),
+                )
+                part = Part(part.first_token, part.end_token, nbytes, start_byte)
+            source = source.located.cut(part)
+            target = target.located.cut(part) if isinstance(target, Cut) else target
+        where = InSlots(target, self.started_bytes) if isinstance(target, Slots) else target
+        self.started_bytes, self.last = self.started_bytes + part.nbytes, part
+        self.share.begin_piece(part.nbytes)
+        return Piece(self, number, source, where, slots, self.gathered and slots is not None)
 
 
 @dataclass(slots=True, eq=False)
@@ -118,14 +121,15 @@ class Piece:
     is_ready: IsPassed | None = None
     checksum: SupportsInt | None = None
     posted_at: float | None = None
+    due_at: float = 0.0
     handle: int | None = None  # While NIXL has it.
     awaits_receipt: bool = False
 
     def await_gather(self, checksum: SupportsInt | None, is_ready: IsPassed) -> None:
         self.checksum, self.is_ready = checksum, is_ready
 
-    def post(self, handle: int, now: float, *, awaits_receipt: bool) -> None:
-        self.handle, self.posted_at, self.awaits_receipt = handle, now, awaits_receipt
+    def post(self, handle: int, now: float, due_at: float, *, awaits_receipt: bool) -> None:
+        self.handle, self.posted_at, self.due_at, self.awaits_receipt = handle, now, due_at, awaits_receipt
 
     def end_write(self) -> None:
         self.handle = None
@@ -153,8 +157,23 @@ class Link:
     early_claims: int = 0
     queue: deque[Job] = field(default_factory=deque)
     pieces: list[Piece] = field(default_factory=list)
+    piece_bytes: int = 0  # Of those.
     due_at: float = 0.0  # When the pieces on the wire should all have arrived, or something last happened.
     recalls: int = 0  # How many of its shares in a row were spoiled.
+
+    @property
+    def may_begin_piece(self) -> bool:
+        count = len(self.pieces)
+        if not self.queue or (count and self.pieces[0].posted_at is None):  # The idle link comes first.
+            return False
+        # More would only delay the landings, which queue behind them.
+        return count < PIECES_AT_ONCE or (count < MAX_PIECES and 0 < self._wire_s(self.piece_bytes) < AHEAD_S)
+
+    def poll_s(self, now: float) -> float:
+        """A piece's landing is announced only when it is seen to have ended, and claims wait for that."""
+        if len(self.pieces) > 1 and 0 < (first_s := self.pieces[0].due_at - now) < 2 * PART_S:
+            return first_s + MIN_POLL_S
+        return poll_s(self.due_at - now)
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer
@@ -190,29 +209,26 @@ class Link:
     def drop_jobs(self, share: Share) -> None:
         self.queue = deque(job for job in self.queue if job.share is not share)
 
-    def begin_piece(self, number: int, nbytes: int, slots: Slots | None, now: float) -> Piece:
+    def begin_piece(self, number: int, most_bytes: int, slots: Slots | None, now: float) -> Piece:
         """Cut it from the first job in the queue."""
-        piece = self.queue[0].cut_piece(number, nbytes, slots)
+        piece = self.queue[0].cut_piece(number, most_bytes, slots)
         if not piece.job.unstarted_bytes:
             self.queue.popleft()
         self.pieces.append(piece)
+        self.piece_bytes += piece.source.nbytes
         self.due_at = max(self.due_at, now)
         return piece
 
-    def expect(self, nbytes: int, now: float) -> None:
+    def expect(self, nbytes: int, now: float) -> float:
+        """Returns when these further bytes should have arrived."""
         self.due_at = max(self.due_at, now) + self._wire_s(nbytes)
+        return self.due_at
 
     def end_piece(self, piece: Piece, now: float) -> None:
         self.pieces.remove(piece)
+        self.piece_bytes -= piece.source.nbytes
         piece.job.share.end_piece()
-        on_wire = sum(other.source.nbytes for other in self.pieces if other.handle is not None)
-        self.due_at = min(max(self.due_at, now), now + self._wire_s(on_wire))
+        self.due_at = min(max(self.due_at, now), now + self._wire_s(self.piece_bytes))
 
     def _wire_s(self, nbytes: int) -> float:
         return 0 if self.cost is None else self.cost.wire_s(nbytes)
-
-
-def _narrowed(cut: Cut, start_byte: int, nbytes: int) -> Cut:
-    if nbytes == cut.nbytes:
-        return cut
-    return cut.located.cut(replace(cut.part, start_byte=cut.part.start_byte + start_byte, nbytes=nbytes))

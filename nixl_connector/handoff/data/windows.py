@@ -13,10 +13,15 @@ from nixl_connector.values import MIB
 PART_S = 0.00125
 MAX_PART_S = 0.25  # On a slow link, finished parts must still come often enough to show progress.
 MIN_PART_BYTES = 64 * 1024
-# Two parts are with the source, one is being scattered, and one's claim is on its way.
-PARTS_AT_ONCE = 4
-MIN_SLOTS, MAX_SLOTS = 8, 32
-MIN_DIRECT_BYTES, MAX_DIRECT_BYTES = 128 * MIB, 256 * MIB
+# What a source keeps posted. It outlasts the milliseconds for which a scheduler can hold the GIL.
+AHEAD_S = 0.003
+PIECES_AT_ONCE, MAX_PIECES = 4, 16  # A source has more only while they come to less than that.
+# A landing is announced behind the pieces that were posted since, so a target has twice as many under way.
+PARTS_AT_ONCE = 6
+MIN_SLOTS, MAX_SLOTS = 8, 48
+DIRECT_S = 0.04  # Direct parts take no memory of ours, so the link is given work for this long.
+DIRECT_PARTS_AT_ONCE = 8
+MIN_DIRECT_BYTES, MAX_DIRECT_BYTES = 128 * MIB, 2048 * MIB
 MAX_CACHE_SHARE = 1 / 8  # Of a small cache, one peer may be writing no more than this.
 
 
@@ -26,7 +31,17 @@ class Window:
     slots: int
     staged_part_bytes: int
     direct_bytes: int
-    direct_part_bytes: int
+    most_part_bytes: int
+    writers: int
+
+    def direct_bytes_beside(self, others_bytes: int) -> int:
+        """Peers share the link, and so the window. Each keeps a little of it, in case the others freeze."""
+        return max(self.direct_bytes - others_bytes, min(self.direct_bytes, MIN_DIRECT_BYTES))
+
+    def direct_part_bytes(self, window_bytes: int) -> int:
+        """At least two fit for each writer, so that the wire does not wait for the next claim."""
+        shared_bytes = max(window_bytes // DIRECT_PARTS_AT_ONCE, min(window_bytes, MIN_DIRECT_BYTES) // 2)
+        return min(max(shared_bytes // self.writers, MIN_PART_BYTES), self.most_part_bytes)
 
     def has_slots_for(self, wanted: int, *, held: int, free: int) -> bool:
         """A peer leaves half as many as it holds, so each further peer that freezes ties up fewer."""
@@ -35,6 +50,11 @@ class Window:
 
 def slots_for_a_part(available: int) -> int:
     return max(min(MAX_SLOTS, available * 2 // 3) // PARTS_AT_ONCE, 1)
+
+
+def slots_for_a_piece(available: int) -> int:
+    """A peer leaves a slot free for each piece that it has."""
+    return max(available // PIECES_AT_ONCE - 1, 1)
 
 
 def window_for(
@@ -47,21 +67,19 @@ def window_for(
         *(rank.part_slots for rank in (own, *writers)),
     )
     part_slots = 1 if verify or cost.through_host else max(part_slots, 1)
-    in_flight_bytes = int(cost.bytes_per_s * PART_S * PARTS_AT_ONCE)
     direct_bytes = min(
-        max(in_flight_bytes, MIN_DIRECT_BYTES),
+        max(int(cost.bytes_per_s * DIRECT_S), MIN_DIRECT_BYTES),
         MAX_DIRECT_BYTES,
         int(sum(own.geometry.region_bytes) * MAX_CACHE_SHARE),
     )
     most_bytes = max(int(cost.bytes_per_s * MAX_PART_S), MIN_PART_BYTES)
     if verify:  # Each side checks a part in one slot.
         most_bytes = min(most_bytes, *(rank.slot_bytes for rank in (own, *writers)))
-    # Two at a time for each writer, so that the wire does not wait for the next claim.
-    direct_part_bytes = max(direct_bytes // (2 * max(len(writers), 1)), MIN_PART_BYTES)
     return Window(
         claims=wire.MAX_CLAIMS // ranks,
         slots=max(MIN_SLOTS, PARTS_AT_ONCE * part_slots),
         staged_part_bytes=min(most_bytes, part_slots * own.slot_bytes),
         direct_bytes=direct_bytes,
-        direct_part_bytes=min(most_bytes, direct_part_bytes),
+        most_part_bytes=most_bytes,
+        writers=max(len(writers), 1),
     )

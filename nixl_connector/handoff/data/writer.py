@@ -10,14 +10,11 @@ from nixl_connector.config import TransferPath
 from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import InSlots, TransportError, WorkerIO
 from nixl_connector.handoff.data.outgoing import Job, Link, Piece, Share
-from nixl_connector.handoff.data.polling import poll_s
 from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots
 from nixl_connector.layout.bundles import TARGET
 from nixl_connector.layout.located import Cut, Located
 from nixl_connector.layout.planner import Lane
 
-# Enough to gather one while others are on the wire. More would only delay the first one's landing.
-MAX_PIECES_PER_PEER = 3
 # A piece that has been on the wire this long gives up its slots to a peer that lacks them.
 STALLED_S = 2.0
 SLOW_S = 0.05  # After this long, a peer that can do without slots stops waiting for them.
@@ -64,20 +61,19 @@ class Writer:
                 piece.stop_awaiting_receipt()
 
     def step(self, now: float) -> None:
-        """Move every piece on, and start one more for each peer at most, so that peers take turns."""
+        """Move the pieces on, and start one more for each peer at most, so that peers take turns."""
         self._may_start_more = False
         for link in list(self._busy):
-            for piece in list(link.pieces):
-                self._advance(link, piece, now)
+            self._advance_all(link, now)
         for link in list(self._busy):
-            if link.queue and self._has_room(link, link.queue[0]) and self._start_piece(link, now):
-                self._may_start_more |= bool(link.queue) and self._has_room(link, link.queue[0])
+            if link.may_begin_piece and self._start_piece(link, now):
+                self._may_start_more |= link.may_begin_piece
 
     def poll_s(self, now: float) -> float | None:
         """How soon `step` is due again. None if it can wait for an order."""
         if self._may_start_more:
             return 0
-        return min((poll_s(link.due_at - now) for link in self._busy), default=None)
+        return min([link.poll_s(now) for link in self._busy], default=None)
 
     # Claims.
 
@@ -113,42 +109,52 @@ class Writer:
 
     # Pieces.
 
-    def _wanted_slots(self, link: Link, job: Job) -> tuple[SlotPool, int]:
-        pool = self._pools.choose(job.claim.through_host)
-        if not (job.gathered or link.verify):
-            return pool, 0
-        count = -(-job.unstarted_bytes // self._own.slot_bytes)
-        return pool, min(count, 1 if pool.is_pinned else self._own.part_slots)
-
-    def _has_room(self, link: Link, job: Job) -> bool:
-        """A peer leaves slots for others, in case it freezes. Its first piece makes do with what there is."""
-        pool, wanted = self._wanted_slots(link, job)
-        if not (link.pieces and wanted):
-            return len(link.pieces) < MAX_PIECES_PER_PEER
-        if len(link.pieces) >= min(MAX_PIECES_PER_PEER, pool.free - wanted + 1):
-            return False
-        return (found := pool.find(wanted)) is not None and found.count == wanted
-
     def _start_piece(self, link: Link, now: float) -> bool:
-        """Returns False if there is no slot for it."""
+        """Returns False if there are no slots for it."""
         job, slots = link.queue[0], None
-        (pool, wanted), nbytes = self._wanted_slots(link, job), job.unstarted_bytes
-        if wanted and not pool.free and not self._goes_without_slots(link, job, pool, now):
-            self._recall_a_stalled_piece(pool, now)
-            if not pool.free:
+        nbytes = job.unstarted_bytes
+        if job.gathered or link.verify:
+            pool = self._pools.choose(job.claim.through_host)
+            wanted = min(-(-nbytes // self._own.slot_bytes), 1 if pool.is_pinned else self._own.part_slots)
+            if (slots := self._find_slots(link, pool, wanted, now)) is not None:
+                pool.take(slots)
+                nbytes = min(nbytes, slots.count * self._own.slot_bytes)
+            elif link.pieces or not self._goes_without_slots(link, job, pool, now):
                 return False
-        if wanted and (slots := pool.find(wanted)) is not None:
-            pool.take(slots)
-            nbytes = min(nbytes, slots.count * self._own.slot_bytes)
         piece = link.begin_piece(next(self._piece_numbers), nbytes, slots, now)
         self._busy[link] = self._busy.pop(link)
         try:
             if slots is not None:
-                piece.await_gather(self._io.gather(piece.source, slots, checks=link.verify), self._io.fence())
+                self._gather(piece, slots, checks=link.verify)
         except Exception as error:
             self._abandon(link, job.share, error)
         self._advance(link, piece, now)
         return True
+
+    def _find_slots(self, link: Link, pool: SlotPool, wanted: int, now: float) -> Slots | None:
+        """A peer leaves slots for others, in case it freezes. Its first piece makes do with what there is."""
+        if link.pieces:
+            found = pool.find(wanted) if pool.free >= wanted + len(link.pieces) else None
+            return found if found is not None and found.count == wanted else None
+        if not pool.free and not self._goes_without_slots(link, link.queue[0], pool, now):
+            self._recall_a_stalled_piece(pool, now)
+        return pool.find(wanted)
+
+    def _gather(self, piece: Piece, slots: Slots, *, checks: bool) -> None:
+        checksum = None
+        try:
+            checksum = self._io.gather(piece.source, slots, checks=checks)
+        finally:  # Kernels may be queued even after a failure, and a load may be next in the slots.
+            piece.await_gather(checksum, self._io.fence())
+
+    def _advance_all(self, link: Link, now: float) -> None:
+        """A peer's writes end in about their order, so none is asked after while one ahead is under way."""
+        behind = set()
+        for piece in list(link.pieces):
+            if piece.handle is None or piece.job.peer.name not in behind:
+                self._advance(link, piece, now)
+            if piece.handle is not None:
+                behind.add(piece.job.peer.name)
 
     def _advance(self, link: Link, piece: Piece, now: float) -> None:
         share = piece.job.share
@@ -181,8 +187,7 @@ class Writer:
             link.session, job.claim.number, nbytes, piece.gathered, checksum, number
         )
         posted = self._io.write(job.peer, source, piece.target, landed)
-        piece.post(posted.handle, now, awaits_receipt=awaits_receipt)
-        link.expect(nbytes, now)
+        piece.post(posted.handle, now, link.expect(nbytes, now), awaits_receipt=awaits_receipt)
         job.share.count_write(posted, landed)
 
     def _give_back_slots(self, piece: Piece) -> None:

@@ -91,7 +91,8 @@ class WorkerAgent:
             self._liveness = LivenessMonitor(self._nixl, settings, receives=receives)
             started.callback(self._liveness.close)
             mover, own = Mover(self._nixl, self._staging, self._report), self._staging.info
-            self._loader = Loader(mover, own, self._staging.to_receive, settings)
+            self._loader = Loader(mover, own, self._staging.to_receive, settings, is_on_gpu=device.is_gpu)
+            started.callback(self._loader.close)
             self._writer = Writer(
                 mover,
                 own,
@@ -178,7 +179,7 @@ class WorkerAgent:
     def _pause_s(self, now: float) -> float:
         for_tasks = poll_s(self._tasks_moved_at - now) if self._tasks else IDLE_S
         pauses = for_tasks, self._loader.poll_s(now), self._writer.poll_s(now)
-        return min(pause for pause in pauses if pause is not None)
+        return min([pause for pause in pauses if pause is not None])
 
     def _report(self, report: orders.Report) -> None:
         self._reactor.send(self._socket, wire.encode(report))

@@ -5,9 +5,10 @@ waits for it. On CPU it runs on the calling thread alone, without the GIL.
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ import torch
 from nixl_connector.layout.bundles import Placement
 from nixl_connector.layout.extents import Axes, Extents, Ints, Tile
 from nixl_connector.layout.located import Cut, Located
+from nixl_connector.layout.planner import Lane
 
 # Indexing kernels move an element at a time, so bytes travel as the widest type that their alignment allows.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -43,76 +45,90 @@ class _Stretch(NamedTuple):
 
     boxes: torch.Tensor
     table: torch.Tensor  # The index of each box of a grain that starts at 0.
-    grain_bytes: int
-    dtype: torch.dtype
-    packed_shape: tuple[int, ...]
+    grain_boxes: int
+    box_shape: tuple[int, ...]
+    packed_strides: tuple[int, ...]  # Of boxes that lie end to end.
+
+
+class _Bundle(NamedTuple):
+    word: int
+    stretches: list[_Stretch]
 
 
 class Copier:
-    """Copies parts. A lane's views and a span's offsets are kept on the device, so a part takes two kernels
-    for each region: one adds up its index, and one copies."""
+    """Copies parts, to or from `memory` at `start_byte`, which is aligned to the widest word.
+    The memory is a whole allocation and no view of one, and is kept for as long as the copier is.
+
+    A call into torch costs more than all else that a part does in Python. So a lane's views and a span's
+    offsets are kept on the device, and a part takes two kernels for each region: one adds up its index, and
+    one copies.
+    """
 
     def __init__(self, regions: Sequence[torch.Tensor]) -> None:
-        self._regions = regions
-        self._stretches: WeakKeyDictionary[Placement, dict[int, list[_Stretch]]] = WeakKeyDictionary()
-        self._plans: WeakKeyDictionary[Located, list[tuple[torch.Tensor, list[_Stretch]]]] = (
-            WeakKeyDictionary()
+        self._regions, self._device = regions, regions[0].device
+        self._bundles: tuple[WeakKeyDictionary[Lane, list[_Bundle]], ...] = (
+            WeakKeyDictionary(),
+            WeakKeyDictionary(),
         )
+        self._starts: WeakKeyDictionary[Located, list[torch.Tensor]] = WeakKeyDictionary()
+        self._words: dict[tuple[torch.Tensor, int], torch.Tensor] = {}  # Each memory, as words of each size.
 
-    def gather(self, cut: Cut, out: torch.Tensor) -> None:
+    def gather(self, cut: Cut, memory: torch.Tensor, start_byte: int) -> None:
         if not cut.has_whole_grains:
-            gather(self._regions, cut.extents(), out)
+            gather(self._regions, cut.extents(), memory[start_byte:])
             return
         with OneThread():
-            for boxes, index, packed in self._pieces(cut, out):
+            for boxes, index, packed in self._pieces(cut, memory, start_byte):
                 torch.index_select(boxes, 0, index, out=packed)
 
-    def scatter(self, cut: Cut, data: torch.Tensor) -> None:
+    def plan_scatter(self, cut: Cut, memory: torch.Tensor, start_byte: int) -> Callable[[], None]:
         if not cut.has_whole_grains or torch.are_deterministic_algorithms_enabled():
-            scatter(self._regions, cut.extents(), data)
-            return
+            return partial(scatter, self._regions, cut.extents(), memory[start_byte:])
         with OneThread():
-            for boxes, index, packed in self._pieces(cut, data):
-                boxes.index_copy_(0, index, packed)
+            return partial(_put, list(self._pieces(cut, memory, start_byte)))
 
     def _pieces(
-        self, cut: Cut, buffer: torch.Tensor
+        self, cut: Cut, memory: torch.Tensor, start_byte: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """As `_pieces`, for a buffer of the part's size that is aligned to the widest word."""
-        if (plan := self._plans.get(cut.located)) is None:
-            plan = self._plans[cut.located] = list(self._plan(cut.located))
-        start = 0
-        for (_, grains), (starts, stretches) in zip(cut.grains(), plan, strict=True):
-            count, chosen = grains.stop - grains.start, starts[grains]
-            for boxes, table, grain_bytes, dtype, shape in stretches if count else ():
-                end = start + count * grain_bytes
-                packed = buffer if end - start == cut.nbytes else buffer[start:end]
-                yield boxes, torch.add(table, chosen).view(-1), packed.view(dtype).view(shape)
-                start = end
+        located = cut.located
+        if (bundles := self._bundles[located.side].get(located.lane)) is None:
+            bundles = self._bundles[located.side][located.lane] = list(self._plan(located.lane, located.side))
+        if (span_starts := self._starts.get(located)) is None:
+            span_starts = self._starts[located] = [
+                upload(starts[:, None] // bundle.word, self._device)
+                for bundle, starts in zip(bundles, located.starts, strict=True)
+            ]
+        for (_, grains), (word, stretches), starts in zip(cut.grains(), bundles, span_starts, strict=True):
+            if (words := self._words.get((memory, word))) is None:
+                words = self._words[memory, word] = memory.view(_WORDS[word])
+            count = grains.stop - grains.start
+            chosen = starts if cut.nbytes == located.span.nbytes else starts[grains]
+            for boxes, table, grain_boxes, box_shape, strides in stretches if count else ():
+                packed = words.as_strided((count * grain_boxes, *box_shape), strides, start_byte // word)
+                yield boxes, torch.add(table, chosen).view(-1), packed
+                start_byte += count * grain_boxes * strides[0] * word
 
-    def _plan(self, located: Located) -> Iterator[tuple[torch.Tensor, list[_Stretch]]]:
-        alignment = max(_WORDS)  # Of where a bundle can start in the buffer.
-        for bundle, starts in zip(located.lane.bundles, located.starts, strict=True):
-            placement, widest = bundle.sides[located.side], gcd(alignment, int(np.bitwise_or.reduce(starts)))
-            known = self._stretches.setdefault(placement, {})
-            if widest not in known:
-                known[widest] = self._views(placement, widest)
-            word = known[widest][0].dtype.itemsize
-            yield upload(starts[:, None] // word, self._regions[0].device), known[widest]
+    def _plan(self, lane: Lane, side: int) -> Iterator[_Bundle]:
+        alignment = max(_WORDS)  # Of where a bundle can start in the memory.
+        for bundle in lane.bundles:
+            yield self._views(bundle.sides[side], gcd(alignment, bundle.sides[side].start_alignment))
             alignment = gcd(alignment, bundle.grain_bytes)
 
-    def _views(self, placement: Placement, alignment: int) -> list[_Stretch]:
+    def _views(self, placement: Placement, alignment: int) -> _Bundle:
         # A bundle's regions change only along the first axis of its table.
         cuts, visited = _by_region(self._regions, placement.region[:, 0, 0])
-        tile = Tile(placement.region.ravel(), placement.offset.ravel(), *placement.box)
-        word = _word(tile, visited, alignment)
-        table = upload(placement.offset // word, visited[0].device)
-        row_bytes = placement.offset.shape[2] * tile.box_bytes
-        views = [_view(region, *placement.box, word, word) for region in visited]
-        return [
-            _Stretch(boxes, table[first:end], (end - first) * row_bytes, boxes.dtype, (-1, *boxes.shape[1:]))
-            for boxes, (first, end) in zip(views, pairwise(cuts), strict=True)
-        ]
+        word = _word(
+            Tile(placement.region.ravel(), placement.offset.ravel(), *placement.box), visited, alignment
+        )
+        table, stretches = upload(placement.offset // word, self._device), []
+        for region, (first, end) in zip(visited, pairwise(cuts), strict=True):
+            boxes = _view(region, *placement.box, word, word)
+            shape = tuple(boxes.shape[1:])
+            strides = tuple(prod(shape[axis:]) for axis in range(len(shape) + 1))
+            stretches.append(
+                _Stretch(boxes, table[first:end], (end - first) * table.shape[2], shape, strides)
+            )
+        return _Bundle(word, stretches)
 
 
 def warm_up(device: torch.device) -> None:
@@ -130,10 +146,13 @@ def gather(regions: Sequence[torch.Tensor], extents: Extents, out: torch.Tensor,
 
 def scatter(regions: Sequence[torch.Tensor], extents: Extents, data: torch.Tensor) -> None:
     """Copy a stream from the start of `data` into the cache."""
+    # Deterministic index_copy_ on CUDA makes a dense copy of its target: huge, if the boxes overlap.
+    _put(_pieces(regions, extents, data, in_rows=torch.are_deterministic_algorithms_enabled()))
+
+
+def _put(pieces: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> None:
     with OneThread():
-        # Deterministic index_copy_ on CUDA makes a dense copy of its target: huge, if the boxes overlap.
-        in_rows = torch.are_deterministic_algorithms_enabled()
-        for boxes, index, packed in _pieces(regions, extents, data, in_rows=in_rows):
+        for boxes, index, packed in pieces:
             boxes.index_copy_(0, index, packed)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import SupportsInt
 
 from nixl_connector.handoff import wire
-from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted
+from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted, Scatter
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.notifications import Landed, Notification
 from nixl_connector.handoff.orders import Report
-from nixl_connector.layout.extents import Runs
 from nixl_connector.layout.located import Cut, paired_runs
 from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent
 from nixl_connector.transport.worker.staging import Staging
@@ -20,11 +19,11 @@ class Mover:
         self._nixl, self._staging, self._report = nixl, staging, report
 
     def gather(self, cut: Cut, slots: Slots, *, checks: bool) -> SupportsInt | None:
-        packed = self._staging.gather(cut, slots)
-        return self._staging.checksum(packed) if checks else None
+        self._staging.gather(cut, slots)
+        return self._staging.checksum(slots, cut.nbytes) if checks else None
 
-    def scatter(self, cut: Cut, slots: Slots) -> None:
-        self._staging.scatter(cut, slots)
+    def plan_scatter(self, cut: Cut, slots: Slots) -> Scatter:
+        return self._staging.plan_scatter(cut, slots)
 
     def fence(self) -> IsPassed:
         return self._staging.device.fence()
@@ -37,8 +36,11 @@ class Mover:
         else:
             if isinstance(source, Cut) and isinstance(target, Cut):
                 ours, theirs = paired_runs(source, target)
+            elif isinstance(source, Cut):
+                theirs = (ours := source.runs()).packed()
             else:
-                ours, theirs = _runs(source, nbytes), _runs(target, nbytes)
+                assert isinstance(target, Cut)
+                ours = (theirs := target.runs()).packed()
             local, remote = _memory(own, source, nbytes), _memory(peer.info, target, nbytes)
             handle, descriptors = self._nixl.write(
                 peer.name, local, ours, remote, theirs, wire.encode(landed)
@@ -64,7 +66,3 @@ def _area(rank: wire.RankInfo, place: InSlots, nbytes: int) -> wire.Area:
 
 def _memory(rank: wire.RankInfo, place: Cut | InSlots, nbytes: int) -> Memory:
     return Memory.of(rank.cache if isinstance(place, Cut) else [_area(rank, place, nbytes)])
-
-
-def _runs(place: Cut | InSlots, nbytes: int) -> Runs:
-    return place.extents().runs() if isinstance(place, Cut) else Runs.single(0, 0, nbytes)

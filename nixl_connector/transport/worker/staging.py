@@ -10,8 +10,9 @@ import torch
 from nixl_connector.config import Settings, TransferPath
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.commands import NULL_BLOCK
-from nixl_connector.handoff.data.io import TransportError
-from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots
+from nixl_connector.handoff.data.io import Scatter, TransportError
+from nixl_connector.handoff.data.slots import Pools, Slots, divide
+from nixl_connector.handoff.data.windows import slots_for_a_piece
 from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.layout.extents import Extents, Tile, page_extents
 from nixl_connector.layout.geometry import RankGeometry
@@ -25,10 +26,10 @@ from nixl_connector.values import MIB
 
 MAX_SLOT_BYTES = 8 * MIB
 MIN_SLOTS = 16
-MAX_SEND_SLOTS = 16
+MAX_SEND_SLOTS = 28
 MAX_PART_SLOTS = 8
 PINNED_SLOTS = 16  # With the one for probes. Torch rounds pinned memory up to a power of two.
-_SEND_ONLY_BYTES = (1 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
+_SEND_ONLY_BYTES = (2 + MAX_SEND_SLOTS) * MAX_SLOT_BYTES
 _PAGE_BYTES = 4096
 _GPU_COPIES = 8  # Timed together, since preparing one takes longer than the GPU does.
 
@@ -42,7 +43,7 @@ class Staging:
     """Registers the cache and the slots with NIXL, and copies between the two.
 
     Slot 0 is for probes. The loader has sources write to the next ones, and the writer sends from the
-    rest. `reserved_bytes` of the device's free memory were kept out of the KV cache for the slots.
+    last. `reserved_bytes` of the device's free memory were kept out of the KV cache for the slots.
     """
 
     def __init__(
@@ -64,10 +65,12 @@ class Staging:
         through_host = device.is_gpu and not cache
         # Whether a GPU's own memory is quick to write shows only on each link, so `auto` prepares for both.
         has_both = device.is_gpu and bool(cache) and settings.transfer_path is TransferPath.AUTO
-        receive, send = _divide(budget_bytes // self.slot_bytes - (through_host or has_both), receives)
-        self._slots = self._allocate(send.stop * self.slot_bytes, pinned=through_host)
+        count = budget_bytes // self.slot_bytes - (through_host or has_both)
+        count = count if receives else min(count, 1 + MAX_SEND_SLOTS)
+        receive, send = divide(count, MAX_SEND_SLOTS, receives=receives)
+        self._slots = self._allocate(count * self.slot_bytes, pinned=through_host)
         # With host slots, kernels still copy on the device. One buffer is enough, as they share one stream.
-        self._bounce = self._allocate(self.slot_bytes) if through_host or has_both else None
+        self._bounce = self._allocate(self.slot_bytes) if through_host or has_both else self._slots[:0]
         self._is_on_host = through_host
         self._copier: copying.Copier | None = copying.Copier(regions)
         self._checksums: Checksums | None = None
@@ -80,11 +83,9 @@ class Staging:
             ) from None
         self._pinned: torch.Tensor | None
         self._pinned, pinned = self._add_pinned(nixl) if has_both else (None, None)
-        pinned_receive, pinned_send = _divide(PINNED_SLOTS, receives)
-        self.to_receive, self.to_send = (
-            Pools(SlotPool(usual), None if pinned is None else SlotPool(numbers, is_pinned=True))
-            for usual, numbers in ((receive, pinned_receive), (send, pinned_send))
-        )
+        pinned_receive, pinned_send = divide(PINNED_SLOTS, MAX_SEND_SLOTS, receives=receives, is_pinned=True)
+        self.to_receive = Pools(receive, None if pinned is None else pinned_receive)
+        self.to_send = Pools(send, None if pinned is None else pinned_send)
         # Warm up on another thread, so that torch allocates for the side stream and not in vLLM's pools.
         with ThreadPoolExecutor(1) as beside:
             copy_bytes_per_s = beside.submit(self._warm_up, geometry, settings.verify).result()
@@ -94,46 +95,53 @@ class Staging:
             cache,
             staging,
             self.slot_bytes,
-            len(receive),
+            receive.free,
             copy_bytes_per_s,
-            # Two parts must fit with a slot to spare, so that one is gathered while the other is sent.
-            part_slots=1 if through_host else min(max((len(send) - 1) // 2, 1), MAX_PART_SLOTS),
+            part_slots=1 if through_host else min(slots_for_a_piece(send.free), MAX_PART_SLOTS),
             pinned=pinned,
-            pinned_slots=0 if pinned is None else len(pinned_receive),
+            pinned_slots=0 if pinned is None else pinned_receive.free,
         )
 
-    def gather(self, cut: Cut, slots: Slots) -> torch.Tensor:
-        """Copy from the cache into slots. Returns those bytes on the device, valid until the next copy."""
+    def gather(self, cut: Cut, slots: Slots) -> None:
         assert self._copier is not None
-        packed, on_device = self._buffers(slots, cut.nbytes)
-        self._copier.gather(cut, on_device)
-        if on_device is not packed:
-            packed.copy_(on_device, non_blocking=True)
-        return on_device
+        self._copier.gather(cut, *self._on_device(slots))
+        if slots.is_pinned or self._is_on_host:
+            self._on_host(slots, cut.nbytes).copy_(self._bounce[: cut.nbytes], non_blocking=True)
 
-    def scatter(self, cut: Cut, slots: Slots) -> None:
+    def plan_scatter(self, cut: Cut, slots: Slots) -> Scatter:
         assert self._copier is not None
-        packed, on_device = self._buffers(slots, cut.nbytes)
-        if on_device is not packed:
-            on_device.copy_(packed, non_blocking=True)
-        self._copier.scatter(cut, on_device)
+        scatter = self._copier.plan_scatter(cut, *self._on_device(slots))
+        if not (slots.is_pinned or self._is_on_host):
+            return scatter
+        on_host, on_device = self._on_host(slots, cut.nbytes), self._bounce[: cut.nbytes]
 
-    def checksum(self, data: torch.Tensor) -> Checksum:
+        def by_way_of_the_device() -> None:
+            on_device.copy_(on_host, non_blocking=True)
+            scatter()
+
+        return by_way_of_the_device
+
+    def checksum(self, slots: Slots, nbytes: int) -> Checksum:
+        """Of the bytes that have just been gathered into these slots."""
         if self._checksums is None:  # A peer can ask for checksums, so any worker may need them.
             self._checksums = Checksums(self.device.torch)
-        return self._checksums.of(data)
+        memory, start_byte = self._on_device(slots)
+        return self._checksums.of(memory[start_byte : start_byte + nbytes])
 
     def close(self) -> None:
         """Drop every tensor. vLLM calls `gc.freeze`, so the collector would never free them from a cycle."""
         del self._slots, self._pinned, self._bounce
         self.regions, self._copier, self._checksums = (), None, None
 
-    def _buffers(self, slots: Slots, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The slots' bytes, and where the device's kernels have them."""
+    def _on_device(self, slots: Slots) -> tuple[torch.Tensor, int]:
+        """The memory in which the device's kernels have these slots' bytes, and where those start."""
+        if slots.is_pinned or self._is_on_host:
+            return self._bounce, 0
+        return self._slots, slots.first * self.slot_bytes
+
+    def _on_host(self, slots: Slots, nbytes: int) -> torch.Tensor:
         memory = self._pinned if slots.is_pinned and self._pinned is not None else self._slots
-        packed = memory[slots.first * self.slot_bytes : slots.first * self.slot_bytes + nbytes]
-        is_on_host = slots.is_pinned or self._is_on_host
-        return packed, self._bounce[:nbytes] if is_on_host and self._bounce is not None else packed
+        return memory[slots.first * self.slot_bytes : slots.first * self.slot_bytes + nbytes]
 
     def _add_pinned(self, nixl: NixlAgent) -> tuple[torch.Tensor, Area] | tuple[None, None]:
         try:
@@ -187,7 +195,8 @@ class Staging:
         """Run each kind of copy once, since CUDA loads a kernel at its first use. Returns the copy rate."""
         self.device.adopt_thread()
         self.device.synchronize()
-        slot, buffer = self._buffers(Slots(0, 1, self._pinned is not None), self.slot_bytes)
+        slot = Slots(0, 1, self._pinned is not None)
+        buffer = self._on_device(slot)[0][: self.slot_bytes]
         for group in range(len(geometry.groups)) if self.device.is_gpu else ():
             page = page_extents(geometry, group, NULL_BLOCK)
             page = page.slice(0, min(page.nbytes, self.slot_bytes))
@@ -196,9 +205,9 @@ class Staging:
             copying.scatter(self.regions, page, buffer)  # This restores the page.
         if self.device.is_gpu:
             copying.warm_up(self.device.torch)
-            slot.copy_(buffer, non_blocking=True)
+            self._on_host(slot, self.slot_bytes).copy_(buffer, non_blocking=True)
             if verify:
-                self.checksum(buffer)
+                self.checksum(slot, self.slot_bytes)
         # A GPU shows its rate only on a copy that lasts longer than its launch.
         is_roomy = self.device.is_gpu and not self._is_on_host
         return self._copy_rate(self._slots[: MAX_PART_SLOTS * self.slot_bytes] if is_roomy else buffer)
@@ -221,10 +230,3 @@ class Staging:
             self.device.synchronize()
             best_s = min(best_s, time.perf_counter() - started_at)
         return nbytes * times / best_s
-
-
-def _divide(count: int, receives: bool) -> tuple[range, range]:
-    """The numbers of the slots to receive into and to send from, out of `count` with the one for probes."""
-    sending = min(MAX_SEND_SLOTS, (count - 1) // 4 if receives else count - 1)
-    first_sending = count - sending if receives else 1
-    return range(1, first_sending), range(first_sending, first_sending + sending)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import deque
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from nixl_connector.handoff.data import polling
 from nixl_connector.handoff.data.io import InSlots, Peer, Posted
 from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
-from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots
+from nixl_connector.handoff.data.slots import Pools, SlotPool, Slots, divide
 from nixl_connector.handoff.data.writer import RECEIPT_S, SLOW_S, STALLED_S, Writer
 from nixl_connector.layout.planner import Part, pair
 from nixl_connector.testing import shapes
@@ -31,8 +32,8 @@ class Recorder:
     def gather(self, cut, slots, *, checks):
         return 5 if checks else None
 
-    def scatter(self, cut, slots):
-        pass
+    def plan_scatter(self, cut, slots):
+        return lambda: None
 
     def fence(self):
         return lambda: True
@@ -51,10 +52,11 @@ class Recorder:
         self.reports += [] if isinstance(report, orders.SlotsInUse) else [report]
 
 
-def loading(cost, blocks=SCATTERED, source=None, own=None, verify=False, **settings):
+def loading(cost, blocks=SCATTERED, source=None, own=None, verify=False, is_on_gpu=False, **settings):
     io, source, own = Recorder(), source or info("a"), own or info("b").ranks[0]
     pinned = SlotPool(range(1, 1 + own.pinned_slots), is_pinned=True) if own.pinned else None
-    loader = Loader(io, own, Pools(SlotPool(range(1, 1 + own.slots)), pinned), Settings(**settings))
+    pools = Pools(SlotPool(range(1, 1 + own.slots)), pinned)
+    loader = Loader(io, own, pools, Settings(**settings), is_on_gpu=is_on_gpu)
     lanes, writers = pair([rank.geometry for rank in source.ranks], [own.geometry]), range(len(source.ranks))
     feed = loader.connect(orders.ConnectSource("s", source, cost, verify), lanes, list(writers), 1)
     for rank in writers:
@@ -112,11 +114,43 @@ def test_a_later_chunk_goes_ahead_of_younger_loads():
     assert [(claim.ask, claim.grant) for claim in io.claims] == [(0, 0), (0, 0), (0, 1)]
 
 
+def large_rank(num_blocks=1024):
+    """Its pages have 32 KiB, in 16 layers. It has a GPU's slots and copies."""
+    (geometry,) = shapes.build(
+        [shapes.Attention(head_bytes=512)] * 16, shapes.Deployment(num_blocks=num_blocks)
+    )
+    own = info("b").ranks[0]
+    return replace(own, geometry=geometry, slot_bytes=8 * MIB, slots=55, part_slots=7, copy_bytes_per_s=1e12)
+
+
 def test_on_a_gpu_a_short_load_is_not_staged_unless_others_are_under_way():
-    own = replace(info("b").ranks[0], staging=wire.Area(0, MIB, 0))
-    loader, io = loading(wire.LinkCost(1e10, 10e-6), own=own)
+    source, cost = replace(info("a"), ranks=(large_rank(),)), wire.LinkCost(48e9, 3e-6)
+    loader, io = loading(cost, SCATTERED, source, large_rank(), is_on_gpu=True)
     add_load(loader, 1, [block + 10 for block in SCATTERED])
     assert {(claim.ask, bool(claim.blocks)) for claim in io.claims} == {(0, True), (1, False)}
+
+
+@pytest.mark.parametrize(
+    ("bytes_per_s", "num_blocks", "window_mib", "parts"),
+    [(370e9, 32_768, 2048, 8), (370e9, 4096, 512, 8), (1e9, 32_768, 128, 2)],
+)
+def test_a_fast_link_is_given_more_of_a_large_cache_to_write(bytes_per_s, num_blocks, window_mib, parts):
+    own = large_rank(num_blocks)
+    _, io = loading(wire.LinkCost(bytes_per_s, 0), range(1, 4096), replace(info("a"), ranks=(own,)), own)
+    assert [claim.part.nbytes for claim in io.claims] == [window_mib * MIB // parts] * parts
+
+
+def test_peers_that_freeze_together_tie_up_little_more_of_the_cache_than_one():
+    own = large_rank(32_768)
+    loader, _ = loading(wire.LinkCost(370e9, 0), range(1, 4096), replace(info("a"), ranks=(own,)), own)
+    first = loader.feeds["s"]
+    for ask in 1, 2:
+        feed = loader.connect(replace(first.order, session=f"s{ask}"), first.lanes, [0], 1)
+        feed.connect(0, first.peers[0])
+        span = orders.Span(0, first.lanes[0].whole(0, 65_536), tuple(range(4096 * ask, 4096 * (ask + 1))))
+        loader.add(orders.LoadShare(f"s{ask}", ask, 7, 0, (span,)), 0)
+    loader.step(0)
+    assert [feed.direct_bytes // MIB for feed in loader.feeds.values()] == [2048, 128, 128]
 
 
 def test_every_rank_of_the_source_has_parts_to_write_from_the_start():
@@ -126,13 +160,12 @@ def test_every_rank_of_the_source_has_parts_to_write_from_the_start():
 
 @pytest.mark.parametrize(
     ("bytes_per_s", "source_part_slots", "part_mib", "parts"),
-    [(48e9, 7, 56, 4), (3e9, 7, 8, 8), (48e9, 1, 8, 8)],
+    [(48e9, 7, 48, 6), (3e9, 7, 8, 8), (48e9, 1, 8, 8)],
 )
 def test_parts_grow_with_the_link_as_far_as_the_source_can_gather(
     bytes_per_s, source_part_slots, part_mib, parts
 ):
-    (geometry,) = shapes.build([shapes.Attention(head_bytes=512)] * 16, shapes.Deployment(num_blocks=1024))
-    own = replace(info("b").ranks[0], geometry=geometry, slot_bytes=8 * MIB, slots=47, part_slots=7)
+    own = large_rank()
     source = replace(info("a"), ranks=(replace(own, part_slots=source_part_slots),))
     cost = wire.LinkCost(bytes_per_s, 1e-6)
     _, io = loading(cost, range(1, 513), source, own, transfer_path=TransferPath.STAGED)
@@ -207,6 +240,28 @@ def test_a_part_that_is_larger_than_the_sources_slots_goes_in_pieces():
     assert [(target, landed.nbytes) for _, target, landed in io.writes] == expected
 
 
+def test_pieces_for_the_targets_blocks_are_of_whole_tokens():
+    writer, io = writer_of(slot_bytes=40_960)
+    writer.add(replace(SHARE, relayed=replace(CLAIM, blocks=(9, 3))), 0)
+    run(writer)
+    assert [(target.part, target.block_ids) for _, target, _ in io.writes] == [
+        (Part(0, 16, 16 * TOKEN_BYTES), (9,)),
+        (Part(16, 32, 16 * TOKEN_BYTES), (3,)),
+    ]
+
+
+def test_slots_stay_taken_after_a_failed_gather_until_the_device_has_caught_up():
+    writer, io = writer_of()
+    io.gather, passed = Mock(side_effect=RuntimeError("out of memory")), []
+    io.fence = lambda: lambda: bool(passed)
+    writer.add(replace(SHARE, relayed=CLAIM), 0)
+    run(writer)
+    assert (io.reports, writer._pools.in_use) == ([], 1)
+    passed.append(True)
+    run(writer)
+    assert ([report.error for report in io.reports], writer._pools.in_use) == (["out of memory"], 0)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -272,6 +327,17 @@ def test_the_most_free_neighbours_are_found():
     pool.take(Slots(7, 2))
     assert [pool.find(most) for most in (1, 2, 3, 8)] == [Slots(1, 1), Slots(1, 2), Slots(4, 3), Slots(4, 3)]
     assert (pool.free, SlotPool(range(1, 1)).find(1)) == (5, None)
+
+
+@pytest.mark.parametrize("count", [15, 16, 63, 8192])
+@pytest.mark.parametrize("first", [0, 1])
+def test_neither_direction_can_take_all_of_the_others_slots(count, first):
+    pools, taken = divide(count, 28, receives=True), [[], []]
+    for side in first, 1 - first:
+        while slots := pools[side].find(1):
+            pools[side].take(slots)
+            taken[side].append(slots.first)
+    assert min(map(len, taken)) >= 2 and sorted(taken[0] + taken[1]) == list(range(1, count))
 
 
 def test_a_busy_link_is_polled_seldom_but_never_left_to_run_dry():

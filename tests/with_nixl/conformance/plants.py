@@ -84,7 +84,7 @@ def never_released():
 
 
 def skipped_scatter():
-    return patch.object(Staging, "scatter", lambda *_: None)
+    return patch.object(Staging, "plan_scatter", lambda *_: lambda: None)
 
 
 def more_than_the_window():
