@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import notifications, orders
 from nixl_connector.handoff.data.io import Peer, Scatter
+from nixl_connector.handoff.data.polling import MAX_POLL_S, poll_s
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.data.windows import Window
 from nixl_connector.layout.located import Cut, Located
@@ -132,6 +133,13 @@ class Feed:
     progressed: set[int] = field(default_factory=set)
     first_landed: int | None = None
     reported_at: float = 0.0
+
+    def poll_s(self, now: float) -> float:
+        # If claims wait for a landing, it must be seen well before the source has run dry.
+        due_in_s = self.due_at - now
+        return poll_s(
+            due_in_s / 2 if self.waiting and due_in_s > 0 else due_in_s, MAX_POLL_S * min(self.fan_out, 2)
+        )
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer

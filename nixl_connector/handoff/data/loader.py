@@ -131,10 +131,8 @@ class Loader:
             copy_s = oldest.part.cut.nbytes / self._own.copy_bytes_per_s
             return max(min(oldest.started_at + copy_s - now, MAX_POLL_S), poll_s(oldest.started_at - now))
         # Relayed answers come as orders, which wake the worker.
-        due_at = [feed.due_at for feed in self._busy if not feed.order.is_relayed]
-        if any(feed.waiting and feed.slots and not feed.order.is_relayed for feed in self._busy):
-            due_at.append(now + MAX_POLL_S)  # The source may run dry while a landing waits to be seen.
-        return min((poll_s(at - now) for at in due_at), default=min(GAUGE_S, self._report_s))
+        pauses_s = [feed.poll_s(now) for feed in self._busy if not feed.order.is_relayed]
+        return min(pauses_s, default=min(GAUGE_S, self._report_s))
 
     def close(self) -> None:
         """Forget every part. A planned scatter would keep the cache and the slots allocated."""

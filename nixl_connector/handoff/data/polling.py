@@ -7,11 +7,11 @@ STALLED_S = 5.0
 STALLED_POLL_S = 0.02
 
 
-def poll_s(due_in_s: float) -> float:
+def poll_s(due_in_s: float, most_s: float = MAX_POLL_S) -> float:
     """The pause before the next look, for work that should last `due_in_s` longer. It may be overdue.
 
     Halving the time that is left costs few looks while the link is busy, and ends before it runs dry.
     """
     if due_in_s < -STALLED_S:
         return STALLED_POLL_S
-    return min(max(due_in_s / 2, -due_in_s * LATE_SHARE, MIN_POLL_S), MAX_POLL_S)
+    return min(max(due_in_s / 2, -due_in_s * LATE_SHARE, MIN_POLL_S), most_s)
