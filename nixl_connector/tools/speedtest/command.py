@@ -93,6 +93,7 @@ def _measure(args: argparse.Namespace, results: Results) -> None:
     device = _choose_device(args.device)
     from nixl_connector.handoff.data.io import TransportError
     from nixl_connector.tools.speedtest.runner import Runner
+    from nixl_connector.transport.worker import batching
 
     cells = matrix(
         args.geometries or [*GEOMETRIES], args.tokens or DEFAULT_TOKENS[device], args.paths or ["auto"]
@@ -121,6 +122,9 @@ def _measure(args: argparse.Namespace, results: Results) -> None:
         except TransportError as error:
             raise CommandError(f"{stage}: NIXL failed ({error}). See `nixl-connector doctor`.") from None
     _say(report.CPU_HEADING, *map(report.cpu_line, results.rows))
+    if device == "cuda" and batching.VARIABLE not in results.setting["source"]:  # Or the setting has said it.
+        batched = sum(row.batched_copies for row in results.rows)
+        _say(f"NIXL's batched copies were on for our hand-offs in {batched} of {len(results.rows)} cells.")
 
 
 def _choose_device(chosen: str | None) -> str:

@@ -24,6 +24,7 @@ class Row(msgspec.Struct, frozen=True):
     per_block_descriptors: int  # In the last run.
     source_cpu: CpuTime
     target_cpu: CpuTime
+    batched_copies: bool = False  # Whether the connector switched them on for this link.
 
 
 class Results(msgspec.Struct, kw_only=True):

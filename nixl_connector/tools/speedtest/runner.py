@@ -89,6 +89,7 @@ class Runner:
             if time.monotonic() > deadline:
                 break
         after = engine.state().metric(Metric.RECEIVED)
+        batches = self._remote.call("batches")
         self._remote.call("stop_engine")  # First, since no write may outlive its target's slots.
         self._target.stop_engine()
         cpu_s = [fmean(thread) for thread in zip(*(run.cpu_s for run in ours), strict=True)]
@@ -102,6 +103,7 @@ class Runner:
             per_block_descriptors=per_block[-1].descriptors,
             source_cpu=CpuTime(*cpu_s[:2]),
             target_cpu=CpuTime(*cpu_s[2:]),
+            batched_copies=batches,
         )
 
     def _hand_off(self, engine: ModelLessEngine, cell: Cell) -> _HandOff:

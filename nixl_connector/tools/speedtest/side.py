@@ -120,6 +120,10 @@ class Side(Service):
         assert self.engine is not None
         return self.engine.state().used_blocks
 
+    def batches(self) -> bool:
+        assert self.engine is not None
+        return self.engine.agents[0].batches
+
     def cpu_s(self) -> tuple[float, float]:
         """The CPU time so far of the engine's worker agent, and of its control thread."""
         return _thread_cpu_s(AGENT_THREAD), _thread_cpu_s(CONTROL_THREAD)

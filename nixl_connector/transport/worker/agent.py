@@ -28,6 +28,7 @@ from nixl_connector.log import log
 from nixl_connector.transport import endpoints
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker.batching import BatchingAgent, may_batch
 from nixl_connector.transport.worker.beacon import light_beacon, new_beacon
 from nixl_connector.transport.worker.device import Device, Task, until
 from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched
@@ -82,7 +83,8 @@ class WorkerAgent:
         with ExitStack() as started:
             started.callback(device.free_all)
             beacon = started.enter_context(new_beacon())
-            self._nixl = NixlAgent(settings)
+            batches = device.is_gpu and settings.backends == ("UCX",) and may_batch()
+            self._nixl = BatchingAgent(settings) if batches else NixlAgent(settings)
             started.callback(self._nixl.close)
             started.callback(device.synchronize)
             self._staging = Staging(self._nixl, device, geometry, regions, settings, receives, reserved_bytes)
@@ -118,6 +120,11 @@ class WorkerAgent:
         is_passed = self._staging.device.fence()
         self._new_tasks.append(report_when_passed())
         self._reactor.wake()
+
+    @property
+    def batches(self) -> bool:
+        """Whether any link has NIXL's batched copies."""
+        return isinstance(self._nixl, BatchingAgent) and bool(self._nixl.batched)
 
     def zero(self, group: int, block: int) -> None:
         copying.zero(self._staging.regions, page_extents(self.endpoint.info.geometry, group, block))
@@ -219,6 +226,8 @@ class WorkerAgent:
                     return
                 link.connect(rank, peer := Peer(self._nixl.connect(info.ranks[rank].agent), info.ranks[rank]))
                 yield from Probe(self._nixl, own, *peer).connect()
+                if isinstance(self._nixl, BatchingAgent):
+                    yield from self._nixl.try_batches(own, peer)
                 if link.cost is None:
                     link.set_cost((yield from measure_link(self._nixl, own, *peer)))
         except Exception as error:

@@ -3,8 +3,9 @@
 import logging
 import os
 import secrets
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ _ENVIRONMENT = {
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
     "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock while the worker agent sends.
 }
+_starting = threading.Lock()  # A backend reads the environment as it starts.
 
 
 class Memory(NamedTuple):
@@ -63,7 +65,8 @@ def load_nixl() -> Any:
 
 
 class NixlAgent:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, variables: Mapping[str, str] = {}) -> None:
+        """`variables` are in the environment only while this agent starts. They must be unset otherwise."""
         self._nixl = load_nixl()
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
@@ -80,7 +83,13 @@ class NixlAgent:
         self._transfers: dict[int, str] = {}
         self._beacons: dict[str, bytes] = {}  # Only on LIBFABRIC, and of peers on this host.
         # As NIXL's own agent does, it goes on with those that it can start.
-        outcomes = [(name, self._create_backend(name, settings)) for name in settings.backends]
+        with _starting:
+            os.environ.update(variables)
+            try:
+                outcomes = [(name, self._create_backend(name, settings)) for name in settings.backends]
+            finally:
+                for variable in variables:
+                    del os.environ[variable]
         problems = [problem for _, problem in outcomes if problem]
         started = {name for name, problem in outcomes if problem is None}
         # UCX flushes each write. Others may report one as done while it is still on its way.

@@ -27,11 +27,13 @@ struct {
     long opened_handles; // Of other processes' memory, so far.
     long peer_copies;    // Into another process's memory, which only cuda_ipc does.
     long peer_copy_bytes;
+    long batches;      // Calls that queue a list of copies. Those copies are counted too.
     long local_copies; // All others, which cuda_copy makes for transports that cannot reach the device.
     long stream_syncs;
     long misuses; // Calls without a context, and copies that leave their allocation.
 } stand_in_counts;
 long stand_in_capacity_bytes = 80L << 30;
+bool stand_in_refuses_batches;
 
 #define COUNT(field, amount) __atomic_add_fetch(&stand_in_counts.field, (amount), __ATOMIC_SEQ_CST)
 
@@ -515,6 +517,15 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     COUNT(peer_copies, 1);
     COUNT(peer_copy_bytes, bytes);
     return enqueue((Job){.to = to, .from = from, .bytes = bytes});
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *bytes, size_t count,
+                            CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count, CUstream stream) {
+    CUresult result = CUDA_SUCCESS;
+    if (stand_in_refuses_batches) return CUDA_ERROR_NOT_SUPPORTED;
+    COUNT(batches, 1);
+    for (size_t i = 0; i < count && !result; i++) result = cuMemcpyDtoDAsync(to[i], from[i], bytes[i], stream);
+    return result;
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {

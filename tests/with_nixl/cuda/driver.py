@@ -17,7 +17,7 @@ class Counts(ctypes.Structure):
         (name, ctypes.c_long)
         for name in (
             *("own_bytes", "peer_bytes", "opened_handles", "peer_copies", "peer_copy_bytes"),
-            *("local_copies", "stream_syncs", "misuses"),
+            *("batches", "local_copies", "stream_syncs", "misuses"),
         )
     )
 

@@ -33,4 +33,5 @@ def test_it_goes_from_the_first_gpu_to_the_last_and_measures_every_constant(proc
     found = json.loads(output.read_text())
     assert (status, found["error"], len(found["rows"])) == (0, "", 2)
     assert [facts["device"] for facts in found["setting"].values()] == ["cuda:0", "cuda:1"]
+    assert [row["batched_copies"] for row in found["rows"]] == [True, True]
     assert set(found["constants"]) == set(report.CONSTANTS)

@@ -6,7 +6,6 @@
 #ifndef NVML
 CUDA_UNSUPPORTED(cuDeviceGetPCIBusId)
 CUDA_UNSUPPORTED(cuMemAllocManaged)
-CUDA_UNSUPPORTED(cuMemcpyBatchAsync_v2)
 CUDA_UNSUPPORTED(cuMemPoolDestroy)
 CUDA_UNSUPPORTED(cuMemPoolExportPointer)
 CUDA_UNSUPPORTED(cuMemPoolExportToShareableHandle)

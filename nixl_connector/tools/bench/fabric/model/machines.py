@@ -1,6 +1,7 @@
 """Puts the parts of the model together, in place of the real ones."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from nixl_connector.tools.bench.fabric.model.sockets import Network
 from nixl_connector.tools.bench.fabric.model.waiting import Waiting, replace
 from nixl_connector.transport import reactor
 from nixl_connector.transport.control.side_channel import SideChannel
+from nixl_connector.transport.worker import batching
 
 
 class Machines:
@@ -28,6 +30,7 @@ class Machines:
 
     def install(self) -> None:
         """There is no way back, so this is for a process that does nothing else."""
+        os.environ[batching.VARIABLE] = "false"  # The model has no batched copies.
         bindings = importlib.import_module("nixl._bindings")
         Fabric(self.clock, self.constants, self.memory, self.wire, bindings, {}).install()
         Network(self.waiting, self.constants).install()
