@@ -46,6 +46,14 @@ class Area(Struct, frozen=True):
     gpu: Count | None  # The device's index; None for host memory.
 
 
+class Beacon(Struct, frozen=True):
+    """A TCP port that answers with the token for as long as a worker lives."""
+
+    host: Text
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    token: Token
+
+
 class RankInfo(Struct, frozen=True):
     """What a peer must know about one worker."""
 
@@ -60,6 +68,7 @@ class RankInfo(Struct, frozen=True):
     # More slots of that size, in pinned host memory, for links on which the GPU's own memory is slow.
     pinned: Area | None = None
     pinned_slots: Count = 0
+    beacon: Beacon | None = None  # Only on LIBFABRIC.
 
     def slot_area(self, prefers_pinned: bool) -> Area:
         return self.pinned if prefers_pinned and self.pinned is not None else self.staging

@@ -130,7 +130,7 @@ class RemoteTargets:
             return
         self._described_at, info = now, self._context.info
         ranks = (
-            replace(r, agent=b"", cache=(), pinned=None, staging=replace(r.staging, address=0))
+            replace(r, agent=b"", cache=(), pinned=None, beacon=None, staging=replace(r.staging, address=0))
             for r in info.ranks
         )
         reply = wire.InquiryReply(inquiry.session, wire.VERSIONS, replace(info, ranks=tuple(ranks)))

@@ -55,7 +55,7 @@ def run(trial: Trial) -> Outcome:
             }
         # Only the writer chooses a transport, so write back: to the slot that is there for probes.
         theirs = next(iter(welcomes.values())).info.ranks[0]
-        back = probe.Probe(agent, staging.info, agent.connect(theirs.agent), theirs)
+        back = probe.Probe(agent, staging.info, agent.connect(theirs.agent, theirs.beacon), theirs)
         _finish(back.connect())
         rates = {number: welcome.cost.bytes_per_s for number, welcome in welcomes.items()}
         return Outcome(

@@ -224,7 +224,8 @@ class WorkerAgent:
             for rank in sorted({lane.target_rank for lane in link.lanes if lane.source_rank == own_rank}):
                 if self._writer.links.get(link.session) is not link:
                     return
-                link.connect(rank, peer := Peer(self._nixl.connect(info.ranks[rank].agent), info.ranks[rank]))
+                theirs = info.ranks[rank]
+                link.connect(rank, peer := Peer(self._nixl.connect(theirs.agent, theirs.beacon), theirs))
                 yield from Probe(self._nixl, own, *peer).connect()
                 if isinstance(self._nixl, BatchingAgent):
                     yield from self._nixl.try_batches(own, peer)
@@ -242,10 +243,13 @@ class WorkerAgent:
         lanes = pair([rank.geometry for rank in ranks], geometries)
         writers = sorted({lane.source_rank for lane in lanes if lane.target_rank == self._assigned.rank})
         feed = self._loader.connect(order, lanes, writers, len(geometries))
-        self._watched[order.session] = [self._liveness.watch(ranks[rank].agent) for rank in writers]
+        self._watched[order.session] = [
+            self._liveness.watch(ranks[r].agent, ranks[r].beacon) for r in writers
+        ]
         for rank in () if order.is_relayed else writers:
             with suppress(TransportError):  # The first load then fails, and says so.
-                feed.connect(rank, Peer(self._nixl.connect(ranks[rank].agent, to_write=False), ranks[rank]))
+                name = self._nixl.connect(ranks[rank].agent, ranks[rank].beacon, to_write=False)
+                feed.connect(rank, Peer(name, ranks[rank]))
 
     def _check_source(self, session: str) -> None:
         # Check every writer, without stopping early: a failure may only show at the check after the first.

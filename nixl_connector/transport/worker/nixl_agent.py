@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nixl_connector import hosts
 from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.data.io import TransportError
-from nixl_connector.handoff.wire import Area
+from nixl_connector.handoff.wire import Area, Beacon
 from nixl_connector.layout.extents import Runs, align
 from nixl_connector.log import log
 from nixl_connector.transport.worker import ucx_config
-from nixl_connector.transport.worker.beacon import beacon_name, is_beacon_lit
+from nixl_connector.transport.worker.tcp_beacon import BeaconWatch, TcpBeacon
+from nixl_connector.trust import LOOPBACK
 
 INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
@@ -64,6 +66,20 @@ def load_nixl() -> Any:
     return _bindings
 
 
+def _light_beacon() -> TcpBeacon | None:
+    host = hosts.public_address(os.environ) or LOOPBACK
+    try:
+        return TcpBeacon(hosts.own_address(host))
+    except OSError as error:
+        log.warning(
+            "Peers will not notice this worker's death, as it cannot listen at %s (%s). Set VLLM_HOST_IP to "
+            "an address of this host.",
+            host,
+            error,
+        )
+        return None
+
+
 class NixlAgent:
     def __init__(self, settings: Settings, variables: Mapping[str, str] = {}) -> None:
         """`variables` are in the environment only while this agent starts. They must be unset otherwise."""
@@ -81,7 +97,7 @@ class NixlAgent:
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
-        self._beacons: dict[str, bytes] = {}  # Only on LIBFABRIC, and of peers on this host.
+        self.watches: dict[str, BeaconWatch] = {}  # Only on LIBFABRIC.
         # As NIXL's own agent does, it goes on with those that it can start.
         with _starting:
             os.environ.update(variables)
@@ -96,10 +112,13 @@ class NixlAgent:
         self.done_is_delivery = started == {"UCX"}
         # LIBFABRIC greets a peer only once, and may retry a message to a dead one for ever.
         self._has_libfabric = "LIBFABRIC" in started
+        self.has_only_libfabric = started == {"LIBFABRIC"}
         if len(problems) == len(settings.backends):
             raise SetupError(f"No NIXL backend can be started: {' '.join(problems)}")
         for problem in problems:
             log.warning("Going on without one of the backends. %s", problem)
+        self._beacon = _light_beacon() if self._has_libfabric else None
+        self.beacon = self._beacon.info if self._beacon else None
 
     def register(self, tensors: Sequence[torch.Tensor]) -> tuple[Area, ...]:
         """Register memory with NIXL. The tensors must be flat, of bytes, and on one device."""
@@ -114,7 +133,7 @@ class NixlAgent:
     def metadata(self) -> bytes:
         return bytes(self._agent.getLocalMD())
 
-    def connect(self, metadata: bytes, *, to_write: bool = True) -> str:
+    def connect(self, metadata: bytes, beacon: Beacon | None = None, *, to_write: bool = True) -> str:
         """Load a peer's metadata, and return NIXL's name for it. Each call needs its own `disconnect`."""
         loaded = metadata if to_write else self._without_keys(metadata)
         try:
@@ -123,8 +142,8 @@ class NixlAgent:
             # NIXL drops the connection of a peer whose keys fail to load. That must not count as its death.
             self._unwatchable.update(user for user in self._users if user.encode() in metadata)
             raise
-        if self._has_libfabric and is_beacon_lit(beacon := beacon_name(metadata)):
-            self._beacons[peer] = beacon
+        if self._has_libfabric and beacon is not None and peer not in self.watches:
+            self.watches[peer] = BeaconWatch(beacon)
         if to_write:
             self._writable[peer] = metadata
         if peer in self._broken and not self._has_libfabric:  # NIXL would keep the dead endpoint.
@@ -147,6 +166,8 @@ class NixlAgent:
         del self._users[peer]
         self._writable.pop(peer, None)
         self._unwatchable.discard(peer)
+        if watch := self.watches.pop(peer, None):
+            watch.close()
         if self._has_libfabric or (peer in self._former and peer not in self._broken):
             self._parked.add(peer)
             return
@@ -226,6 +247,10 @@ class NixlAgent:
                 self._call(self._agent.deregisterMem, descriptors, [])
         del self._agent  # Ends the progress thread, which must not outlive the memory.
         self._registered.clear()
+        for watch in self.watches.values():
+            watch.close()
+        if self._beacon:  # Last, since peers take it for proof that nothing more is written.
+            self._beacon.close()
 
     def _create_backend(self, backend: str, settings: Settings) -> str | None:
         """Returns why it cannot be started, if it cannot."""
@@ -263,8 +288,8 @@ class NixlAgent:
 
     def _refuse_if_dead(self, peer: str) -> None:
         """LIBFABRIC over TCP would dial it for ever. A peer that is still dying gets past this check."""
-        if peer in self._beacons and is_beacon_lit(self._beacons[peer]) is False:
-            raise TransportError("the peer's worker has died")
+        if peer in self.watches and self.watches[peer].is_in_doubt():
+            raise TransportError("the peer's worker has died, or is cut off")
 
     def _remove(self, peer: str) -> None:
         self._broken.discard(peer)

@@ -100,6 +100,7 @@ class Staging:
             part_slots=1 if through_host else min(slots_for_a_piece(send.free), MAX_PART_SLOTS),
             pinned=pinned,
             pinned_slots=0 if pinned is None else pinned_receive.free,
+            beacon=nixl.beacon,
         )
 
     def gather(self, cut: Cut, slots: Slots) -> None:
