@@ -23,11 +23,12 @@ here = SimpleNamespace(engine=None)  # In a fork.
 class Forks:
     """All forks end with this."""
 
-    def __init__(self, folder, env):
+    def __init__(self, folder, env, imports="torch"):
         self._door = folder / "door"
         root = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
         env = {"PYTHONPATH": root, "OMP_NUM_THREADS": "1", "UCX_NET_DEVICES": "lo", **env}
-        command = [sys.executable, "-c", f"import {__name__} as forks; forks.serve({str(self._door)!r})"]
+        script = f"import {imports}, {__name__} as forks; forks.serve({str(self._door)!r})"
+        command = [sys.executable, "-c", script]
         self._server = Server("forks", command, url="", log=folder / "log", env=env)
         self._forks = []
 

@@ -13,7 +13,8 @@ def driver_folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def parent(driver_folder, tmp_path_factory):
-    with Forks(tmp_path_factory.mktemp("forks"), driver.environment(driver_folder)) as forks:
+    # The stand-in's first kernel would import torch's compiler, which takes each fork over a second.
+    with Forks(tmp_path_factory.mktemp("forks"), driver.environment(driver_folder), "torch._dynamo") as forks:
         yield forks
 
 
