@@ -24,7 +24,10 @@ _MODEL = [shapes.Attention(heads=2, head_bytes=1024)]
 
 def info(engine, verify=False, tp=1, causal=True):
     geometries = [replace(rank, causal=causal) for rank in shapes.build(_MODEL, shapes.Deployment(tp=tp))]
-    ranks = tuple(wire.RankInfo(geometry, b"", (_AREA,), _AREA, 2**16, 4, 1e10) for geometry in geometries)
+    beacon = wire.Beacon("127.0.0.1", 1, "token")
+    ranks = tuple(
+        wire.RankInfo(one, b"", (_AREA,), _AREA, 2**16, 4, 1e10, beacon=beacon) for one in geometries
+    )
     return wire.EngineInfo(engine, {}, ranks, verify)
 
 

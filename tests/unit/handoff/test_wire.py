@@ -154,7 +154,8 @@ def test_a_profile_gives_no_way_into_memory_and_cannot_be_flooded():
     assert (profile.versions, profile.info.fingerprint) == (wire.VERSIONS, own.fingerprint)
     assert [rank.geometry for rank in profile.info.ranks] == [rank.geometry for rank in own.ranks]
     assert not any(
-        rank.agent or rank.cache or rank.pinned or rank.staging.address for rank in profile.info.ranks
+        rank.agent or rank.cache or rank.pinned or rank.beacon or rank.staging.address
+        for rank in profile.info.ranks
     )
     source.now += 1
     source.hear(wire.Inquiry("unpaired"))
