@@ -41,7 +41,7 @@ def go_without_beacon():
 
 
 def stall_writes():
-    mock.patch.object(here.engine.agents[0]._writer, "_has_room", return_value=False).start()
+    mock.patch.object(here.engine.agents[0]._writer, "_start_piece", return_value=False).start()
 
 
 def is_writing():
