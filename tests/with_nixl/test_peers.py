@@ -61,7 +61,7 @@ def have_claimed(agent):
 def about_to_move(center, peers, tokens):
     """Starts a load in each direction with each peer. The first byte moves only when the block is left."""
     (agent,), controller = center.agents, center.control_thread.controller
-    with mock.patch.object(agent._writer, "_has_room", return_value=False):
+    with mock.patch.object(agent._writer, "_start_piece", return_value=False):
         for peer in peers:
             send(center, peer, tokens)
         wait_for(lambda: have_claimed(agent) == len(peers))
@@ -110,7 +110,7 @@ def test_frozen_targets_cannot_keep_every_send_slot(process, engine_here):
         send(center, peer)
         assert_loaded(peer)
     (agent,) = center.agents
-    with mock.patch.object(agent._writer, "_has_room", return_value=False):
+    with mock.patch.object(agent._writer, "_start_piece", return_value=False):
         for peer in frozen:
             send(center, peer, tokens=300)
         wait_for(lambda: have_claimed(agent) == 16)

@@ -121,10 +121,10 @@ def held_writes(engine):
     """Fault injection: workers take claims, but start no write until the block ends. Yields their count."""
     writers = [worker.connector.worker._agent._writer for worker in engine.workers]
     for writer in writers:
-        writer._has_room = lambda link, job: False
+        writer._start_piece = lambda link, now: False
     try:
         yield lambda: sum(len(link.queue) for writer in writers for link in list(writer._busy))
     finally:
         for worker, writer in zip(engine.workers, writers, strict=True):
-            del writer._has_room
+            del writer._start_piece
             worker.connector.worker._agent._reactor.wake()
