@@ -34,6 +34,7 @@ from nixl_connector.transport.worker.device import Device, Task, until
 from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched
 from nixl_connector.transport.worker.mover import Mover
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
+from nixl_connector.transport.worker.posting_threads import ThreadedAgent
 from nixl_connector.transport.worker.probe import Probe, measure_link
 from nixl_connector.transport.worker.staging import Staging
 
@@ -56,6 +57,14 @@ class _OutliveBugs:
                 "The worker agent failed to carry out an order. %s", Reason.INTERNAL.advice, exc_info=error
             )
         return isinstance(error, Exception)
+
+
+def _start_nixl(settings: Settings, *, is_on_gpu: bool) -> NixlAgent:
+    if settings.backends != ("UCX",):
+        return NixlAgent(settings)
+    if is_on_gpu:
+        return BatchingAgent(settings) if may_batch() else NixlAgent(settings)
+    return NixlAgent(settings) if settings.num_threads else ThreadedAgent(settings)
 
 
 class WorkerAgent:
@@ -83,8 +92,7 @@ class WorkerAgent:
         with ExitStack() as started:
             started.callback(device.free_all)
             beacon = started.enter_context(new_beacon())
-            batches = device.is_gpu and settings.backends == ("UCX",) and may_batch()
-            self._nixl = BatchingAgent(settings) if batches else NixlAgent(settings)
+            self._nixl = _start_nixl(settings, is_on_gpu=device.is_gpu)
             started.callback(self._nixl.close)
             started.callback(device.synchronize)
             self._staging = Staging(self._nixl, device, geometry, regions, settings, receives, reserved_bytes)
@@ -124,7 +132,7 @@ class WorkerAgent:
     @property
     def batches(self) -> bool:
         """Whether any link has NIXL's batched copies."""
-        return isinstance(self._nixl, BatchingAgent) and bool(self._nixl.batched)
+        return isinstance(self._nixl, BatchingAgent) and bool(self._nixl.second_peers)
 
     def zero(self, group: int, block: int) -> None:
         copying.zero(self._staging.regions, page_extents(self.endpoint.info.geometry, group, block))

@@ -7,22 +7,20 @@ from a GPU over TCP. So a second agent has them, and takes only the links that h
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.data.io import Peer, TransportError
 from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.layout.extents import Runs
 from nixl_connector.log import log
-from nixl_connector.transport.worker.beacon import beacon_name, is_beacon_lit
 from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, load_nixl
 from nixl_connector.transport.worker.probe import TIMEOUT_S, Probe
+from nixl_connector.transport.worker.second_agent import WithSecondAgent
 
 VARIABLE = "NIXL_UCX_SGL_ENABLE"
 LEAST_CUDA = 13
@@ -35,29 +33,18 @@ def may_batch() -> bool:
     return cuda is not None and int(cuda[1]) >= LEAST_CUDA and VARIABLE not in os.environ
 
 
-class BatchingAgent(NixlAgent):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._settings = settings
-        self._second: NixlAgent | None = None  # Started for the first peer that might gain by it.
-        self._second_users: Counter[str] = Counter()
-        self.batched: set[str] = set()  # Peers.
-
+class BatchingAgent(WithSecondAgent):
     def try_batches(self, own: RankInfo, peer: Peer) -> Generator[None, None, None]:
         """Batch the writes to this connected peer, if all our GPU memory can reach all of theirs that way."""
         sides = [(*rank.cache, rank.staging) for rank in (own, peer.info)]
-        # A target judges our death by the first agent's connection, unless it has our beacon to go by.
-        is_on_this_host = is_beacon_lit(beacon_name(peer.info.agent))
-        if not is_on_this_host or any(area.gpu is None for side in sides for area in side):
+        if not self._may_use_second(peer.name) or any(area.gpu is None for side in sides for area in side):
             return
         try:
-            self._second = self._second or self._start_second()
-            self._second.connect(peer.info.agent)
-            self._second_users[peer.name] += 1
-            yield from _write_nothing(self._second, peer.name, *sides)
-            yield from Probe(self._second, own, *peer).connect()  # The empty runs did not reach the driver.
+            second = self._connect_second(peer.name, on_gpu=True)
+            yield from _write_nothing(second, peer.name, *sides)
+            yield from Probe(second, own, *peer).connect()  # The empty runs did not reach the driver.
         except (SetupError, TransportError) as error:
-            self.batched.discard(peer.name)
+            self.second_peers.discard(peer.name)
             log.info(
                 "A link on this host goes without batched copies, which need cuda_ipc. Their trial failed "
                 "(%s), so an error from UCX or NIXL just above is harmless.",
@@ -65,43 +52,15 @@ class BatchingAgent(NixlAgent):
             )
         else:
             if peer.name in self._second_users:  # It may have been disconnected meanwhile.
-                self.batched.add(peer.name)
+                self.second_peers.add(peer.name)
                 log.info("A link on this host uses batched copies. %s=false turns them off.", VARIABLE)
 
     def write(
         self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs, notification: bytes = b""
     ) -> tuple[int, int]:
-        if self._second and peer in self.batched and local.gpu is not None and remote.gpu is not None:
+        if self._second and peer in self.second_peers and local.gpu is not None and remote.gpu is not None:
             return self._second.write(peer, local, source, remote, target, notification)
         return super().write(peer, local, source, remote, target, notification)
-
-    def is_done(self, transfer: int) -> bool:
-        if self._second and transfer not in self._transfers:
-            return self._second.is_done(transfer)
-        return super().is_done(transfer)
-
-    def release(self, transfer: int) -> None:
-        if self._second and transfer not in self._transfers:
-            self._second.release(transfer)
-        else:
-            super().release(transfer)
-
-    def disconnect(self, peer: str) -> None:
-        super().disconnect(peer)
-        if self._second and peer not in self._users:
-            self.batched.discard(peer)
-            for _ in range(self._second_users.pop(peer, 0)):
-                self._second.disconnect(peer)
-
-    def tidy(self) -> None:
-        super().tidy()
-        if self._second:
-            self._second.tidy()
-
-    def close(self) -> None:
-        if self._second:
-            self._second.close()
-        super().close()
 
     def _start_second(self) -> NixlAgent:
         params = self._settings.ucx_backend_params
@@ -109,15 +68,7 @@ class BatchingAgent(NixlAgent):
         config = ",".join(filter(None, (params.get("engine_config"), "IB_GPU_DIRECT_RDMA=n")))
         params = {**params, "engine_config": config}
         settings = replace(self._settings, num_threads=0, ucx_backend_params=params)
-        second = NixlAgent(settings, variables={VARIABLE: "true"})
-        try:
-            for _, tensors in self._registered:
-                if tensors[0].is_cuda:
-                    second.register(tensors)
-        except TransportError:
-            second.close()
-            raise
-        return second
+        return NixlAgent(settings, variables={VARIABLE: "true"})
 
 
 def _write_nothing(

@@ -97,6 +97,7 @@ class NixlAgent:
         self._writable: dict[str, bytes] = {}  # The metadata of peers whose keys are loaded.
         self._unwatchable: set[str] = set()
         self._transfers: dict[int, str] = {}
+        self._ended_when_posted = False  # The last write.
         self.watches: dict[str, BeaconWatch] = {}  # Only on LIBFABRIC.
         # As NIXL's own agent does, it goes on with those that it can start.
         with _starting:
@@ -306,7 +307,7 @@ class NixlAgent:
             self._call(self._agent.createXferReq, self._nixl.NIXL_WRITE, *lists, peer, notification, [])
         )
         self._transfers[transfer] = peer
-        self._progress(self._agent.postXferReq, transfer, notification)
+        self._ended_when_posted = self._progress(self._agent.postXferReq, transfer, notification)
         return transfer
 
     def _progress(self, call: Any, transfer: int, *arguments: object) -> bool:
