@@ -170,6 +170,7 @@ class Close(Message, frozen=True, tag="close"):
     ask: Count
     keep: bool = False  # The request will ask again, so its hold must stay.
     evictable: bool = False  # But not for a while, so the hold needs no grace period.
+    is_settled: bool = False  # The target has no memory set aside for it, and needs no answer.
 
 
 class Decline(Message, frozen=True, tag="decline"):

@@ -38,6 +38,7 @@ class Ask:
     load: Load | None = None  # From when vLLM has allocated blocks.
     # It only keeps the hold until the scheduler sees the request, and the scheduler hears nothing of it.
     is_placeholder: bool = False
+    told_weights: str | None = None  # Of the KV that the scheduler knows to be on offer.
     close: wire.Close | None = None  # From when it has ended.
 
     @property
@@ -91,6 +92,13 @@ class Ask:
             self.complete_at = self.asked_at if self.status is None else now
         self.status = status
 
+    def take_news(self) -> wire.Status | None:
+        """The status, if the scheduler has yet to hear of it."""
+        if self.is_placeholder or (status := self.admitted) is None or status.weights == self.told_weights:
+            return None
+        self.told_weights = status.weights
+        return status
+
     def start_load(self, command: commands.LoadBlocks, now: float) -> None:
         if self.only_waits:  # Whatever the source has said since stood for this ask too.
             self.heard_at = self.source.heard_at
@@ -98,7 +106,7 @@ class Ask:
 
     def end(self, *, keep_hold: bool, evictable: bool) -> None:
         self.phase = move(ASK_MOVES, self.phase, AskPhase.ENDED)
-        self.close = wire.Close(self.source.session, self.id, keep_hold, evictable)
+        self.close = wire.Close(self.source.session, self.id, keep_hold, evictable, not self.loading_ranks)
 
 
 class Asks(Mapping[int, Ask]):

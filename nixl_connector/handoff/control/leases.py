@@ -56,6 +56,7 @@ class Lease:
     hold: Hold | None = None
     tokens: int = 0  # How many the hold can supply for the name that was asked for.
     last_grant: int = -1
+    awaits_closed: bool = False  # The target may have memory set aside for a grant.
     writes: dict[int, Write] = field(default_factory=dict)  # By the grant's number.
 
     def bind(self, hold: Hold, tokens: int) -> None:
@@ -67,7 +68,7 @@ class Lease:
         self.renewed_at = now
 
     def begin_write(self, number: int, shares: dict[int, orders.WriteShare], now: float) -> None:
-        self.last_grant, self.renewed_at = number, now
+        self.last_grant, self.renewed_at, self.awaits_closed = number, now, True
         self.writes[number] = Write(shares)
         self.target.count_writes(+1)
 
@@ -79,6 +80,9 @@ class Lease:
             return None
         self.target.count_writes(-1)
         return self.writes.pop(report.grant)
+
+    def settle(self) -> None:
+        self.awaits_closed = False
 
     def end(self) -> None:
         self.phase = move(LEASE_MOVES, self.phase, LeasePhase.ENDED)

@@ -214,8 +214,11 @@ class Source:
 
     def _close(self, target: RemoteTarget, close: wire.Close, now: float) -> None:
         if (lease := self._lease(target, close.ask)) is None:
-            self.targets.tell(target, wire.Closed(target.session, close.ask))
+            if not close.is_settled:
+                self.targets.tell(target, wire.Closed(target.session, close.ask))
             return
+        if close.is_settled:
+            lease.settle()
         gives_up_waiting = lease.phase is LeasePhase.AWAITING and not close.keep
         self._end(lease, now, close=close)
         # It may have passed over its own hold for being of other weights, and no other ask will come for it.
@@ -357,9 +360,8 @@ class Source:
         target = lease.target
         del self.leases[lease.number]
         target.remove_lease(lease.announce.ask)
-        # Only a target that has granted has memory waiting for this. One whose session is ending learns
-        # the same from `UnknownSession`.
-        if lease.last_grant >= 0 and target.phase is TargetPhase.OPEN:
+        # A target whose session is ending learns the same from `UnknownSession`.
+        if lease.awaits_closed and target.phase is TargetPhase.OPEN:
             self.targets.tell(target, wire.Closed(target.session, lease.announce.ask, lease.number))
 
     def _expire(self, hold: Hold, now: float) -> None:

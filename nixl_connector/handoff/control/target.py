@@ -226,12 +226,15 @@ class Target:
         if known is not None and status.ready_tokens <= known.ready_tokens:
             return  # Nothing new, or overtaken.
         ask.take_status(status, now)
-        is_news = ask.admitted is not None and (known is None or known.weights != status.weights)
-        if is_news and not ask.is_placeholder:
+        if ask.load is None:  # Or it can wait for the load's end, and need not wake the engine for a step.
+            self._pass_on_status(ask)
+        self._advance(ask, now)
+
+    def _pass_on_status(self, ask: Ask) -> None:
+        if (status := ask.take_news()) is not None:
             self._context.io.emit(
                 commands.KVAvailable(ask.id, status.tokens, status.weights, status.hit_tokens)
             )
-        self._advance(ask, now)
 
     def _written(self, ask: Ask, written: wire.Written, now: float) -> None:
         if (load := ask.load) is None:
@@ -356,6 +359,7 @@ class Target:
         if ask.is_placeholder:
             self._placeholders.pop(ask.request_id, None)
         else:
+            self._pass_on_status(ask)
             again = ask.request_id if outcome is AskOutcome.ASK_AGAIN else None
             self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, quarantined, again))
         if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED):

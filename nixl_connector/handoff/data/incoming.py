@@ -136,10 +136,11 @@ class Feed:
 
     def poll_s(self, now: float) -> float:
         # If claims wait for a landing, it must be seen well before the source has run dry.
+        # If it is overdue all the same, the link is shared, and no load ends with the next landing.
         due_in_s = self.due_at - now
-        return poll_s(
-            due_in_s / 2 if self.waiting and due_in_s > 0 else due_in_s, MAX_POLL_S * min(self.fan_out, 2)
-        )
+        if self.waiting:
+            due_in_s *= 1 / 2 if due_in_s > 0 else 2
+        return poll_s(due_in_s, MAX_POLL_S * min(self.fan_out, 2))
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer

@@ -2,7 +2,7 @@
 
 MIN_POLL_S = 30e-6
 MAX_POLL_S = 0.001
-LATE_SHARE = 1 / 4  # The interval, as a share of how overdue something is.
+LATE_SHARE = 1 / 8  # The interval, as a share of how overdue something is.
 STALLED_S = 5.0
 STALLED_POLL_S = 0.02
 

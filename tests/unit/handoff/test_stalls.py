@@ -77,7 +77,9 @@ def test_a_request_behind_a_long_step_keeps_its_hold_unknown_to_the_scheduler():
     run(target, 29, answer=answering(target))
     assert (announce.name, target.take(wire.Close | commands.Event)) == (name_of(PROMPT), [])
     target.command(commands.Accepted("late"))
-    assert target.take(wire.Close | commands.Event) == [wire.Close(target.session, announce.ask, keep=True)]
+    assert target.take(wire.Close | commands.Event) == [
+        wire.Close(target.session, announce.ask, keep=True, is_settled=True)
+    ]
 
 
 def test_a_request_that_vllm_drops_is_let_go():
@@ -95,7 +97,9 @@ def test_a_paused_or_hung_engine_lets_its_holds_be_evicted(is_paused, limit_s):
     run(target, limit_s - 0.5, answer=answering(target))
     assert target.take(wire.Close) == []
     target.tick(limit_s)
-    assert target.take(wire.Close) == [wire.Close(target.session, 0, keep=True, evictable=True)]
+    assert target.take(wire.Close) == [
+        wire.Close(target.session, 0, keep=True, evictable=True, is_settled=True)
+    ]
     assert endings(target) == [(AskOutcome.ASK_AGAIN, Reason.STALLED)]
 
 
