@@ -227,3 +227,12 @@ def test_an_early_ask_that_ends_while_it_hopes_for_its_own_weights_leaves_no_hol
     assert source.take(wire.Status)[-1].stage is wire.Stage.AWAITED
     source.hear(wire.Close("s", 0, keep))
     assert [event.hold for event in source.take(commands.HoldReleased)] == released
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+def test_a_close_is_answered_only_if_memory_waits_for_that(is_settled):
+    source = SourceDriver()
+    source.hear(grant(source.lease(), 0, 32))
+    source.report(orders.ShareWritten("s", 0, 0, RECEIPT))
+    source.hear(wire.Close("s", 0, is_settled=is_settled))
+    assert len(source.take(wire.Closed)) == (not is_settled)
