@@ -16,7 +16,8 @@ from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.layout.planner import pair
 from nixl_connector.testing.shapes import build
 from nixl_connector.transport.worker.checksums import Checksums
-from nixl_connector.transport.worker.copying import Copier, gather, scatter, zero
+from nixl_connector.transport.worker.copier import Copier
+from nixl_connector.transport.worker.copying import gather, scatter, zero
 from tests.support.lanes import in_table, split
 from tests.unit.layout.reference import addresses, random_deployments, random_extents, random_model
 

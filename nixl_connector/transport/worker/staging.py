@@ -18,7 +18,7 @@ from nixl_connector.layout.extents import Extents, Tile, page_extents
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.layout.located import Cut
 from nixl_connector.log import log
-from nixl_connector.transport.worker import copying
+from nixl_connector.transport.worker import copier, copying
 from nixl_connector.transport.worker.checksums import Checksum, Checksums
 from nixl_connector.transport.worker.device import Device
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
@@ -72,7 +72,7 @@ class Staging:
         # With host slots, kernels still copy on the device. One buffer is enough, as they share one stream.
         self._bounce = self._allocate(self.slot_bytes) if through_host or has_both else self._slots[:0]
         self._is_on_host = through_host
-        self._copier: copying.Copier | None = copying.Copier(regions)
+        self._copier: copier.Copier | None = copier.Copier(regions)
         self._checksums: Checksums | None = None
         try:
             (staging,) = nixl.register([self._slots])
@@ -205,7 +205,7 @@ class Staging:
             copying.zero(self.regions, page)
             copying.scatter(self.regions, page, buffer)  # This restores the page.
         if self.device.is_gpu:
-            copying.warm_up(self.device.torch)
+            copier.warm_up(self.device.torch)
             self._on_host(slot, self.slot_bytes).copy_(buffer, non_blocking=True)
             if verify:
                 self.checksum(slot, self.slot_bytes)
