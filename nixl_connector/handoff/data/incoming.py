@@ -54,6 +54,10 @@ class Share:
         self.is_stopped = True
         self.spans.clear()
 
+    def forget_parts(self) -> None:
+        """They refer back to the share, so only the garbage collector would free them."""
+        self.parts.clear()
+
     def note_damage(self) -> None:
         self.intact = False
 

@@ -136,6 +136,9 @@ class Loader:
 
     def close(self) -> None:
         """Forget every part. A planned scatter would keep the cache and the slots allocated."""
+        for feed in self._busy:
+            for share in itertools.chain(*feed.shares.values()):
+                share.forget_parts()
         for table in (self.feeds, self._busy, self._copies):
             table.clear()
 
@@ -237,7 +240,8 @@ class Loader:
         found, is_done = None, lambda: True
         try:
             try:
-                if part.scatter is not None:
+                if not part.direct:
+                    assert part.scatter is not None, "its scatter could not be planned"
                     part.scatter()
                 if feed.order.verify:  # Read back from the cache, so that the check covers the scatter too.
                     found = self._io.gather(part.cut, slots, checks=True)

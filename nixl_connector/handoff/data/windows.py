@@ -18,7 +18,7 @@ AHEAD_S = 0.003
 PIECES_AT_ONCE, MAX_PIECES = 4, 16  # A source has more only while they come to less than that.
 # A landing is announced behind the pieces that were posted since, so a target has twice as many under way.
 PARTS_AT_ONCE = 6
-MIN_SLOTS, MAX_SLOTS = 8, 48
+MIN_SLOTS, MAX_SLOTS = 8, 36
 DIRECT_S = 0.04  # Direct parts take no memory of ours, so the link is given work for this long.
 DIRECT_PARTS_AT_ONCE = 8
 MIN_DIRECT_BYTES, MAX_DIRECT_BYTES = 128 * MIB, 2048 * MIB

@@ -9,16 +9,16 @@ import re
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
+from nixl_connector.config import Settings
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.data.io import Peer, TransportError
 from nixl_connector.handoff.wire import Area, RankInfo
 from nixl_connector.layout.extents import Runs
 from nixl_connector.log import log
-from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, load_nixl
+from nixl_connector.transport.worker.nixl_agent import Memory, NixlAgent, load_nixl, starting
 from nixl_connector.transport.worker.probe import TIMEOUT_S, Probe
 from nixl_connector.transport.worker.second_agent import WithSecondAgent
 
@@ -26,7 +26,6 @@ VARIABLE = "NIXL_UCX_SGL_ENABLE"
 LEAST_CUDA = 13
 
 
-@cache  # The variable is set for a moment while a second agent starts, and that is not the operator's word.
 def may_batch() -> bool:
     """Whether this NIXL is built for a CUDA that has them, and the operator has left the choice to us."""
     cuda = re.match(r"nixl_cu(\d+)", getattr(load_nixl(), "__name__", ""))
@@ -34,6 +33,13 @@ def may_batch() -> bool:
 
 
 class BatchingAgent(WithSecondAgent):
+    def __init__(self, settings: Settings) -> None:
+        # Adding or removing a variable while the engine serves could crash another thread's `getenv`, but
+        # changing one cannot. `putenv` leaves `os.environ` as the operator set it.
+        with starting:
+            os.putenv(VARIABLE, "false")
+        super().__init__(settings)
+
     def try_batches(self, own: RankInfo, peer: Peer) -> Generator[None, None, None]:
         """Batch the writes to this connected peer, if all our GPU memory can reach all of theirs that way."""
         sides = [(*rank.cache, rank.staging) for rank in (own, peer.info)]
@@ -58,8 +64,8 @@ class BatchingAgent(WithSecondAgent):
     def write(
         self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs, notification: bytes = b""
     ) -> tuple[int, int]:
-        if self._second and peer in self.second_peers and local.gpu is not None and remote.gpu is not None:
-            return self._second.write(peer, local, source, remote, target, notification)
+        if local.gpu is not None and remote.gpu is not None and (second := self._second_for(peer)):
+            return second.write(peer, local, source, remote, target, notification)
         return super().write(peer, local, source, remote, target, notification)
 
     def _start_second(self) -> NixlAgent:
@@ -68,7 +74,12 @@ class BatchingAgent(WithSecondAgent):
         config = ",".join(filter(None, (params.get("engine_config"), "IB_GPU_DIRECT_RDMA=n")))
         params = {**params, "engine_config": config}
         settings = replace(self._settings, num_threads=0, ucx_backend_params=params)
-        return NixlAgent(settings, variables={VARIABLE: "true"})
+        with starting:
+            os.putenv(VARIABLE, "true")
+            try:
+                return NixlAgent(settings)
+            finally:
+                os.putenv(VARIABLE, "false")
 
 
 def _write_nothing(

@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ _ENVIRONMENT = {
     "UCX_TCP_CONN_NB": "y",  # Or dialling a peer that is cut off blocks the traffic with all others.
     "UCX_USE_MT_MUTEX": "y",  # Or the progress thread spins on a lock while the worker agent sends.
 }
-_starting = threading.Lock()  # A backend reads the environment as it starts.
+starting = threading.RLock()  # A backend reads the environment as it starts.
 
 
 class Memory(NamedTuple):
@@ -81,14 +81,16 @@ def _light_beacon() -> TcpBeacon | None:
 
 
 class NixlAgent:
-    def __init__(self, settings: Settings, variables: Mapping[str, str] = {}) -> None:
-        """`variables` are in the environment only while this agent starts. They must be unset otherwise."""
+    def __init__(self, settings: Settings) -> None:
         self._nixl = load_nixl()
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = PROGRESS_TIMEOUT_US if set(settings.backends) == {"UCX"} else PROGRESS_PAUSE_US
         config.useListenThread = False  # It would hand metadata to anyone, on every interface.
-        self._agent = self._nixl.nixlAgent(secrets.token_hex(12), config)
+        try:
+            self._agent = self._call(self._nixl.nixlAgent, secrets.token_hex(12), config)
+        except TransportError as error:
+            raise SetupError(f"NIXL cannot start an agent ({error}). See `nixl-connector doctor`.") from None
         self._registered: list[tuple[Any, Sequence[torch.Tensor]]] = []
         self._users: Counter[str] = Counter()
         self._broken: set[str] = set()
@@ -100,13 +102,8 @@ class NixlAgent:
         self._ended_when_posted = False  # The last write.
         self.watches: dict[str, BeaconWatch] = {}  # Only on LIBFABRIC.
         # As NIXL's own agent does, it goes on with those that it can start.
-        with _starting:
-            os.environ.update(variables)
-            try:
-                outcomes = [(name, self._create_backend(name, settings)) for name in settings.backends]
-            finally:
-                for variable in variables:
-                    del os.environ[variable]
+        with starting:
+            outcomes = [(name, self._create_backend(name, settings)) for name in settings.backends]
         problems = [problem for _, problem in outcomes if problem]
         started = {name for name, problem in outcomes if problem is None}
         # UCX flushes each write. Others may report one as done while it is still on its way.

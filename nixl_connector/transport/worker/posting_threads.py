@@ -29,8 +29,8 @@ class ThreadedAgent(WithSecondAgent):
         self, peer: str, local: Memory, source: Runs, remote: Memory, target: Runs, notification: bytes = b""
     ) -> tuple[int, int]:
         is_long = bool(notification) and len(source) >= LEAST_RUNS and source.nbytes >= LEAST_BYTES
-        if is_long and self._second and peer in self.second_peers:
-            return self._second.write(peer, local, source, remote, target, notification)
+        if is_long and (second := self._second_for(peer)):
+            return second.write(peer, local, source, remote, target, notification)
         transfer, descriptors = super().write(peer, local, source, remote, target, notification)
         if is_long and self._ended_when_posted and peer not in self._tried:
             self._add_threads(peer)

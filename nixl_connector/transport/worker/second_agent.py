@@ -50,6 +50,12 @@ class WithSecondAgent(NixlAgent, ABC):
     @abstractmethod
     def _start_second(self) -> NixlAgent: ...
 
+    def _second_for(self, peer: str) -> NixlAgent | None:
+        """Only `connect` mends a connection, so once the second agent's has failed, the first takes over."""
+        if self._second and peer in self._second._broken:
+            self.second_peers.discard(peer)
+        return self._second if peer in self.second_peers else None
+
     def _may_use_second(self, peer: str) -> bool:
         """A target judges our death by the first agent's connection, unless it has our beacon to go by."""
         return peer in self._writable and bool(is_beacon_lit(beacon_name(self._writable[peer])))

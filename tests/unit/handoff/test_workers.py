@@ -1,8 +1,9 @@
 """The loader's and the writer's choices, one at a time. Their interplay is the simulator's business."""
 
 import dataclasses
+import weakref
 from collections import deque
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from msgspec.structs import replace
@@ -191,6 +192,21 @@ def test_under_verify_a_part_needs_the_right_checksum(checksum, intact):
     loader.land(notifications.Landed("s", io.claims[0].number, 32 * TOKEN_BYTES, False, checksum), 0)
     loader.step(0)
     assert [report.intact for report in io.reports] == [intact]
+
+
+def test_a_part_whose_scatter_could_not_be_planned_never_counts_as_loaded():
+    with patch.object(Recorder, "plan_scatter", side_effect=MemoryError):
+        loader, io = loading(wire.LinkCost(1e9, 0), (1, 2), transfer_path=TransferPath.STAGED)
+    io.reports.clear()
+    land(loader, io.claims[0])
+    assert isinstance(io.reports[0], orders.LoadFailed)
+
+
+def test_closing_lets_go_of_planned_scatters_without_the_collector():
+    loader, _ = loading(wire.LinkCost(1e9, 0), (1, 2), transfer_path=TransferPath.STAGED)
+    (scatter,) = [weakref.ref(part.scatter) for part in loader.feeds["s"].claims.values()]
+    loader.close()
+    assert scatter() is None
 
 
 def test_a_stopped_load_exposes_only_the_blocks_of_its_unanswered_claims():

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.with_nixl.cuda import driver, streams
 
 _FINGERPRINT = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "storage_offset"}
-_VIEWS = {"__getitem__", "as_strided", "split", "unfold", "view"}
+_VIEWS = {"__getitem__", "as_strided", "split", "unbind", "unfold", "view"}
 _IN_PLACE = {"add_", "copy_", "fill_", "index_copy_", "index_fill_", "mul_", "zero_"}
 _WITH_RESULT = {"add", "cat", "long", "mul", "new_zeros", "sum"}
 _UNWRITTEN = 0xEE

@@ -34,7 +34,9 @@ def counts_of_a_hand_off(source, target, *, cache=None, source_tp=1, **targets_c
 
 
 def the_variable():
-    return os.environ.get(VARIABLE)
+    """As Python and as NIXL see it."""
+    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+    return os.environ.get(VARIABLE), getenv(VARIABLE.encode())
 
 
 def test_the_runs_of_a_write_go_in_one_call_whatever_the_target_has_set(process):
@@ -42,7 +44,7 @@ def test_the_runs_of_a_write_go_in_one_call_whatever_the_target_has_set(process)
     nbytes, counts = counts_of_a_hand_off(source, process(**{VARIABLE: "false"}), source_tp=2)
     assert counts["peer_copy_bytes"] == nbytes
     assert 0 < 4 * counts["batches"] < counts["peer_copies"]
-    assert source.call(the_variable) is None  # Or any later agent, and any child process, would take it up.
+    assert source.call(the_variable) == (None, b"false")  # Or any later agent would take it up.
 
 
 def switch_off():

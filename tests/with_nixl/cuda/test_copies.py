@@ -69,8 +69,8 @@ def test_what_a_gib_costs(process, path):
         assert 16_000 < 16 * sent["peer_copies"] <= GIB // 2**16  # A few runs have a sibling on both sides.
         return
     parts = GIB // (8 * MIB)
-    # The offsets go up once for each of the 16 loads, and each part may cross to the host.
-    common = {"add": parts, "copy_": 16 + parts * (path == "host")}
+    # Each of the 16 loads uploads its offsets and indexes its 8 parts once. A part may cross to the host.
+    common = {"add": 16, "copy_": 16 + parts * (path == "host")}
     assert a_gib == [{"index_select": parts} | common, {"index_copy_": parts} | common]
     assert 16 * sent["peer_copies"] == (0 if path == "host" else parts)
 
