@@ -6,6 +6,7 @@ import pytest
 
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.process import Server
+from tests.support import models
 from tests.support.installs import LAUNCH, ROOT
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,8 @@ def test_conformance_runs_from_the_install(installed):
 
 @pytest.mark.engines
 def test_the_demo_from_a_wheel(from_wheel, tmp_path):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    files = "config.json", "generation_config.json", "model.safetensors", *models.TOKENIZER_FILES
+    model = models.download(models.TOKENIZER, *files)
     options = ["--once", "--port", free_port(), "--log-dir", tmp_path]
     command = from_wheel.command(LAUNCH / "one-host.sh", model, *options)
     env = {**from_wheel.env, "CUDA_VISIBLE_DEVICES": ""}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+PROCESSOR_FILES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
 VOCABULARY = 2048  # Its commonest tokens. With all, sampling and loading the tokenizer outweigh the model.
 
 # Large weights and untied embeddings make the output depend strongly on the KV.
@@ -99,12 +101,12 @@ def build_seeing(directory: Path) -> Path:
     """Return the folder of a tiny SmolVLM, which reads images as the real one does."""
     import torch
     import transformers
-    from huggingface_hub import snapshot_download
 
     target = Path(directory) / "smolvlm"
     if not target.exists():
         with new_folder(target) as folder, torch.random.fork_rng():
-            shutil.copytree(snapshot_download(PROCESSOR, allow_patterns="*.json"), folder, dirs_exist_ok=True)
+            source = download(PROCESSOR, "config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
+            shutil.copytree(source, folder, dirs_exist_ok=True)
             config = transformers.AutoConfig.from_pretrained(folder)
             tiny = {
                 "hidden_size": 64,
@@ -130,11 +132,18 @@ def random_model(kind, seed, **changes):
         return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
 
 
-def save_tokenizer(folder):
+def download(model: str, *names: str) -> Path:
+    """Return the folder of these files. A hub's mirror may list a newer commit than the one that it has."""
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer_config.json"), folder / "tokenizer_config.json")
-    tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_bytes())
+    (folder,) = {Path(hf_hub_download(model, name)).parent for name in names}
+    return folder
+
+
+def save_tokenizer(folder):
+    source = download(TOKENIZER, *TOKENIZER_FILES)
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    tokenizer = json.loads((source / "tokenizer.json").read_bytes())
     pairs = tokenizer["model"]
     pairs["vocab"] = {token: index for token, index in pairs["vocab"].items() if index < VOCABULARY}
     pairs["merges"] = [

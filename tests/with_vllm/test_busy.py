@@ -12,6 +12,7 @@ from tests.with_vllm.harnesses import (
     fallbacks,
     finish,
     hand_off,
+    held_writes,
     outcome,
     prefill,
     run_until,
@@ -60,9 +61,10 @@ def test_a_mass_arrival_is_loaded_a_window_at_a_time(start):
     prefills = [p.add(prompt, PREFILL_LEG) for prompt in prompts]
     finish(prefills[-1], p)
     jobs = [d.add(prompt, leg.ticket) for prompt, leg in zip(prompts, prefills, strict=True)]
-    d.step()
-    assert d.used_blocks == 2 * MAX_LOADS
-    d.abort(jobs.pop(MAX_LOADS))  # The first in line.
+    with held_writes(p):  # Or a load could end within the step, and make room for another.
+        d.step()
+        assert d.used_blocks == 2 * MAX_LOADS
+        d.abort(jobs.pop(MAX_LOADS))  # The first in line.
     run_until(lambda: not d.scheduler.requests, p, d)
     assert {outcome(job) for job in jobs} == {("length", 31)}
 

@@ -86,7 +86,9 @@ def test_the_slots_leave_vllms_margin_whole(role, start, monkeypatch, caplog_vll
     monkeypatch.setattr(Worker, "initialize_from_config", size_and_initialize)
     monkeypatch.setattr(Device, "free_bytes", lambda _: 512 * MIB + MARGIN_BYTES)  # A quarter is too little.
     engine = start(role, {"staging_bytes": None}, aggregated=True)
-    slots_bytes = engine.workers[0].connector.worker._agent._staging._slots.nbytes
+    staging = engine.workers[0].connector.worker._agent._staging
+    # A GPU also has a slot's worth for copies to the host. A worker that receives takes it from its slots.
+    slots_bytes = staging._slots.nbytes + staging.slot_bytes * (role == "kv_producer")
     assert DEVICE_BYTES - WEIGHTS_BYTES - cache_bytes[0] - slots_bytes == PEAK_BYTES + MARGIN_BYTES
     assert "safety margin" not in caplog_vllm.text
     p, d = (engine, other) if role == "kv_producer" else (other, engine)

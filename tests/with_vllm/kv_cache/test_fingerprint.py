@@ -145,10 +145,7 @@ def test_media_settings_are_named(llama):
 
 
 def test_a_hugging_face_id_matches_a_copy_of_its_files():
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(models.TOKENIZER, allow_patterns=["config.json", "model.safetensors"])
-    config = engine_config(folder)
+    config = engine_config(str(models.download(models.TOKENIZER, "config.json", "model.safetensors")))
     by_path = model_fingerprint(config, None)
     config.model_config.model = models.TOKENIZER
     assert model_fingerprint(config, None) == by_path

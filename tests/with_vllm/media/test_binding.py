@@ -8,7 +8,7 @@ import pytest
 
 from nixl_connector.errors import SetupError
 from nixl_connector.testing.harness.options import CONNECTORS
-from tests.support.models import PROCESSOR
+from tests.support.models import build_seeing
 from tests.with_vllm.harnesses import (
     SOON_S,
     assert_clean,
@@ -141,6 +141,11 @@ def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_
     assert_clean(p)
 
 
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return str(build_seeing(tmp_path_factory.mktemp("models")))
+
+
 @pytest.mark.parametrize(
     ("arguments", "refused"),
     [
@@ -150,13 +155,13 @@ def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_
         ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0, "language_model_only": True}, False),
     ],
 )
-def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused):
+def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused, seeing):
     from vllm.config import KVTransferConfig
 
     from nixl_connector.engine.setup import read_setup
     from tests.with_vllm.kv_cache.caches import engine_config
 
-    config = engine_config(PROCESSOR, skip_tokenizer_init=False, **arguments)
+    config = engine_config(seeing, skip_tokenizer_init=False, **arguments)
     config.kv_transfer_config = KVTransferConfig(
         kv_role="kv_both", kv_buffer_device="cpu", **CONNECTORS["ours"]
     )
