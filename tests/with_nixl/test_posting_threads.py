@@ -61,6 +61,19 @@ def test_threads_take_only_the_writes_that_their_poster_would_copy(
     assert len(set(posters)) == 1 + has_threads
 
 
+def test_a_long_write_that_ends_at_once_over_tcp_brings_no_threads(monkeypatch, request, posters):
+    def post(agent, peer, lists, notification):
+        transfer = real_post(agent, peer, lists, notification)
+        agent._ended_when_posted = bool(notification)  # The probe's writes have none.
+        return transfer
+
+    real_post = NixlAgent._post
+    monkeypatch.setattr(NixlAgent, "_post", post)
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    hand_off(*start_pair(request), 1, 2)
+    assert len(set(posters)) == 1
+
+
 def test_the_first_agent_takes_over_a_connection_that_has_failed_in_the_second(request, posters):
     engines = start_pair(request)
     hand_off(*engines, 1, 2)
