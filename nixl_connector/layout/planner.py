@@ -148,6 +148,11 @@ class Lane:
         return bundle(self._matches, self._groups, self._overlap)
 
     @cached_property
+    def has_shorter_source_runs(self) -> bool:
+        """Even with contiguous blocks on both sides, as when the target takes only some of a page's heads."""
+        return any(b.sides[SOURCE].run_bytes(2, 2) < b.sides[TARGET].run_bytes(2, 2) for b in self.bundles)
+
+    @cached_property
     def _step_tokens(self) -> int:
         """The distance between boundaries. It divides both block sizes, and no boundary splits a grain."""
         source, target = self._shards

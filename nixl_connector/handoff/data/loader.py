@@ -158,7 +158,10 @@ class Loader:
         cost, window = feed.order.cost, feed.window
         if cost.through_host and self._pools.pinned is not None:
             return False
-        part = located.lane.next_part(located.span, None, window.direct_part_bytes(window.direct_bytes))
+        write_bytes = window.direct_part_bytes(window.direct_bytes)
+        if located.lane.has_shorter_source_runs:  # It gathers, so a write is no larger than its slots.
+            write_bytes = min(write_bytes, window.staged_part_bytes)
+        part = located.lane.next_part(located.span, None, write_bytes)
         run_bytes, launch_s = located.cut(part).run_bytes(), 0.0
         if self._is_on_gpu:
             launch_s = LAUNCH_S * -(-part.nbytes // window.staged_part_bytes)

@@ -141,6 +141,18 @@ def test_a_fast_link_is_given_more_of_a_large_cache_to_write(bytes_per_s, num_bl
     assert [claim.part.nbytes for claim in io.claims] == [window_mib * MIB // parts] * parts
 
 
+@pytest.mark.parametrize(("source_layout", "direct"), [("LBNHC", True), ("LBHNC", False)])
+def test_contiguous_blocks_are_staged_if_the_sources_slots_would_cut_their_runs_short(source_layout, direct):
+    def rank(layout):
+        deployment = shapes.Deployment(num_blocks=4096, layout=layout)
+        (geometry,) = shapes.build([shapes.Attention(head_bytes=512)] * 80, deployment)
+        return replace(large_rank(), geometry=geometry)
+
+    source = replace(info("a"), ranks=(rank(source_layout),))
+    _, io = loading(wire.LinkCost(370e9, 4e-6), range(1, 513), source, rank("LBNHC"))
+    assert {bool(claim.blocks) for claim in io.claims} == {direct}
+
+
 def test_peers_that_freeze_together_tie_up_little_more_of_the_cache_than_one():
     own = large_rank(32_768)
     loader, _ = loading(wire.LinkCost(370e9, 0), range(1, 4096), replace(info("a"), ranks=(own,)), own)
