@@ -74,6 +74,10 @@ class Faults:
             if scheduler.gate.closed_until:
                 return
             duration_s = self._world.settings.kv_lease_duration * self._loop.pick((0.1, 0.3, 0.6))
+            # The clock jumps by up to a third of a lease. One jump may overshoot the step's end, but one
+            # that the scheduler has yet to catch up with counts towards the step.
+            if scheduler.requests:
+                duration_s -= self._loop.now - scheduler.ran_at
         for gate in (scheduler.gate, *(worker.gate for worker in engine.workers)):
             gate.closed_until = self._loop.now + duration_s
 

@@ -89,6 +89,7 @@ class Scheduler:
         self.granted = {}  # By ask: the blocks that it may fill, each with its life at the time.
         self.gate = Gate()  # Closed during a long step.
         self.pause = Gate()
+        self.ran_at = 0.0
         self._has_woken = False
         self._thread = engine.queue("scheduler", self._run, self.gate)
         self.input = engine.queue("input", self._receive)
@@ -100,6 +101,7 @@ class Scheduler:
         self._thread.ring(self._step)
 
     def _run(self, work):
+        self.ran_at = self._world.loop.now
         if work() or work != self._step:
             self.wake()
         check_scheduler(self)

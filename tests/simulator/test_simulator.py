@@ -27,7 +27,10 @@ from tests.simulator.world import SICKNESSES, World
 pytestmark = pytest.mark.slow
 
 SCHEDULES = 1500
-RARE_SEEDS = (1641,)  # A hold expires before its ticket comes back.
+RARE_SEEDS = (
+    1641,  # A hold expires before its ticket comes back.
+    2058,  # A calm schedule's long step falls between two jumps of the clock.
+)
 
 
 @pytest.fixture(autouse=True)
