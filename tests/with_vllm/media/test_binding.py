@@ -142,7 +142,7 @@ def test_one_hold_stays_for_its_last_user(start, p, d, cat, first_ends_by, last_
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
+def image_model(tmp_path_factory):
     return str(build_seeing(tmp_path_factory.mktemp("models")))
 
 
@@ -155,13 +155,13 @@ def seeing(tmp_path_factory):
         ({"enable_prefix_caching": False, "mm_processor_cache_gb": 0, "language_model_only": True}, False),
     ],
 )
-def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused, seeing):
+def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused, image_model):
     from vllm.config import KVTransferConfig
 
     from nixl_connector.engine.setup import read_setup
     from tests.with_vllm.kv_cache.caches import engine_config
 
-    config = engine_config(seeing, skip_tokenizer_init=False, **arguments)
+    config = engine_config(image_model, skip_tokenizer_init=False, **arguments)
     config.kv_transfer_config = KVTransferConfig(
         kv_role="kv_both", kv_buffer_device="cpu", **CONNECTORS["ours"]
     )
