@@ -61,6 +61,8 @@ class Settings:
     enforce_handshake_compat: bool = _key(True, values.flag)
     allow_stale_kv: bool = _key(False, values.flag)
 
+    concurrent_dispatch: bool = _key(True, values.flag)
+
     bidirectional_kv_xfer: bool = _key(False, values.flag)
     kv_recompute_threshold: int = _key(64, values.count(0, 2**31))
     decoder_kv_blocks_ttl: float = _key(480.0, values.seconds(0.5, _YEAR_S))
@@ -79,7 +81,7 @@ class Settings:
 
 # Keys of vLLM's built-in connector that have nothing left to control.
 RETIRED_KEYS = {
-    "transfer_mode": "the prefill engine always writes, behind sequential and concurrent routers alike",
+    "transfer_mode": "the prefill engine always writes, and concurrent_dispatch says what routers are told",
     "push_registration_timeout": "kv_arrival_timeout and kv_load_timeout bound the waits",
     "mamba_checkpoint_backoff": "recurrent state is handed over just before the prompt's last token",
 }

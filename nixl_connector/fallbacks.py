@@ -36,8 +36,10 @@ class Reason(StrEnum):
     NOT_ARRIVED = (
         "not_arrived",
         "No request with this prompt reached the peer in time. Send it the prefill leg, with the same chat "
-        "template and DP rank, or raise kv_arrival_timeout there.",
+        "template and DP rank, or raise kv_arrival_timeout there. If a prefill URL of vllm-router has "
+        "several engines behind it, turn concurrent_dispatch off on them and restart the router.",
     )
+    REJECTED = "rejected", "The prefill engine refused its leg of the request: see its log."
     NOT_HELD = "not_held", "The prefill engine cannot hand over this kind of request; no action is needed."
     MISMATCH = (
         "mismatch",

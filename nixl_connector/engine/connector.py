@@ -168,12 +168,16 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
         """Nothing to do: `bind_connector_metadata` starts loads, as this hook can follow the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Nothing to do: a request is scheduled only once its whole load has landed."""
+        self.worker.wait_for_layer_load(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Nothing to do: blocks are saved by step and not by layer, which leaves CUDA graphs whole."""
+        """A replayed CUDA graph skips this, which only delays its layers. So the graphs can stay whole."""
+        self.worker.save_kv_layer(layer_name)
+
+    def finish_forward(self) -> None:
+        self.worker.finish_forward()
 
     def wait_for_save(self) -> None:
         self.worker.wait_for_save()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -26,6 +26,7 @@ from nixl_connector.engine.vllm_types import (
     SchedulerOutput,
 )
 from nixl_connector.fallbacks import Reason
+from nixl_connector.handoff import routers
 from nixl_connector.handoff.names import Media, Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
@@ -60,6 +61,7 @@ class NixlConnectorScheduler:
         self._lookahead_tokens = fingerprint.lookahead_tokens(vllm_config)
         self._next_tokens: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # See next_token.py.
         self._loads: WeakKeyDictionary[Request, Recv] = WeakKeyDictionary()
+        self._pinned_to_rank: WeakSet[Request] = WeakSet()
         self._parking = patches.Parking()
 
         # Both are worked out only once, as reloading weights rewrites the configuration.
@@ -96,10 +98,16 @@ class NixlConnectorScheduler:
 
     # A request's life.
 
-    def on_arrival(self, request: Request) -> None:
+    def on_arrival(self, request: Request, is_pinned_to_rank: bool = False) -> None:
         """Unlike the others, this is called by a patch, and on vLLM's input thread."""
-        if _is_leg(request) and not (request.abort_immediately or self._engine.is_shutting_down):
-            params = request.kv_transfer_params
+        params = request.kv_transfer_params
+        if self._setup.reads_llm_d_keys:
+            routers.translate_llm_d(params)
+        if request.abort_immediately and is_set(params, patches.REJECTED_KEY):
+            self.core.reject(str(params[patches.REJECTED_KEY]))
+        elif _is_leg(request) and not (request.abort_immediately or self._engine.is_shutting_down):
+            if is_pinned_to_rank:
+                self._pinned_to_rank.add(request)
             # An alias can do no harm here, as nothing is loaded under these names.
             prompt = prompt_of(request, has_alias=True)
             self.core.note_arrival(
@@ -110,6 +118,8 @@ class NixlConnectorScheduler:
         """Put the request in the save set, the recv set or both, as its `kv_transfer_params` say."""
         params = request.kv_transfer_params
         patches.drop_position_delta(params)
+        if self._setup.reads_llm_d_keys:
+            routers.translate_llm_d(params)
         if request.abort_immediately:  # vLLM's way of telling us that it has rejected a request.
             if _is_leg(request):
                 self.core.accept(request.request_id)
@@ -144,6 +154,9 @@ class NixlConnectorScheduler:
         if self._engine.is_failing(request.request_id):
             return None
         tokens = self.core.match(request.request_id, request.num_tokens, local_tokens, time.monotonic())
+        if self.core.recvs.must_fail(request.request_id):
+            self._engine.fail(request)
+            return None
         if tokens is None:
             self._parking.put_off(request)
         return tokens
@@ -210,7 +223,13 @@ class NixlConnectorScheduler:
             for_decode=is_prefill,
             engine_id=self._vllm_config.kv_transfer_config.engine_id,
             tp_size=self._vllm_config.parallel_config.tensor_parallel_size,
+            push=self._may_push(request) if is_prefill and self._setup.settings.concurrent_dispatch else None,
         )
+
+    def _may_push(self, request: Request) -> bool:
+        """Whether the router may send later legs at once. It keeps to that, and to this rank's address."""
+        is_address_certain = not self._setup.shares_its_url or request in self._pinned_to_rank
+        return is_address_certain and self.core.targets.take_router_tickets
 
     # The engine's life.
 
@@ -278,7 +297,8 @@ class NixlConnectorScheduler:
     def _offer(self, request: Request, prompt: Prompt) -> None:
         if self.core.is_recurrent and patches.wants_all_computed(request):
             return  # Stopping the prefill early would drop a prompt logprob.
-        tokens = self.core.offer(request.request_id, prompt)
+        shared_id = routers.shared_id(request.request_id, request.kv_transfer_params)
+        tokens = self.core.offer(request.request_id, prompt, shared_id)
         if tokens < request.num_prompt_tokens:
             token = next_token.token_at(request, tokens, self._vllm_config.model_config.get_vocab_size())
             if self._lookahead_tokens and token is not None and request.sampling_params is not None:
@@ -295,7 +315,8 @@ class NixlConnectorScheduler:
         if computed and is_first_step and self._is_hit_final(output, block_ids):
             # A prefix hit can go out while the rest of the prompt is computed.
             save(computed, cached=True)
-        save(computed + output.num_scheduled_tokens[request_id])
+        # Another connector may load a hit layer by layer, and after our hook for that layer.
+        save(computed + output.num_scheduled_tokens[request_id], by_layer=not output.has_sync_kv_loads)
 
     def _is_hit_final(self, output: SchedulerOutput, block_ids: _BlockIds) -> bool:
         """Whether a hit's KV exists yet. vLLM also hits on blocks that others fill in this same step."""

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,8 @@ class Setup(WorkerSetup):
     side_channel: SideChannelConfig
     misses_fail: bool
     keeps_conversations: bool
+    reads_llm_d_keys: bool  # Or a sibling does.
+    shares_its_url: bool  # With other data-parallel ranks.
 
 
 def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> WorkerSetup:
@@ -62,7 +65,18 @@ def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -
     misses_fail = vllm_config.kv_transfer_config.kv_load_failure_policy == "fail"
     groups = () if kv_cache_config is None else kv_cache_config.kv_cache_groups
     keeps = common.settings.bidirectional_kv_xfer and unsafe.can_keep_conversations(vllm_config, groups)
-    return Setup(common.settings, common.receives, trust, side_channel, misses_fail, keeps)
+    # vLLM gives each rank's id this ending, even where it runs the ranks as engines of size 1.
+    is_rank = re.search(r"_dp\d+$", str(vllm_config.kv_transfer_config.engine_id)) is not None
+    return Setup(
+        common.settings,
+        common.receives,
+        trust,
+        side_channel,
+        misses_fail,
+        keeps,
+        reads_llm_d_keys=not patches.has_p2p_sibling(),
+        shares_its_url=is_rank and not vllm_config.parallel_config.data_parallel_external_lb,
+    )
 
 
 def check_while_configuring() -> None:
@@ -71,6 +85,7 @@ def check_while_configuring() -> None:
     # A worker derives further configurations as it builds the model, from one that has been checked.
     if vllm_config is None or model_parallel_is_initialized():
         return
+    patches.report_rejections()
     parallel = vllm_config.parallel_config
     if parallel.data_parallel_backend == "ray":
         _have_ray_copy(SECRET_VARIABLE)

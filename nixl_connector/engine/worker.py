@@ -8,9 +8,10 @@ from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
 from nixl_connector.engine import headroom
-from nixl_connector.engine.kv_cache import describe, fingerprint
+from nixl_connector.engine.kv_cache import describe, fingerprint, written
 from nixl_connector.engine.metadata import EmptyWorkerMetadata, NixlConnectorMetadata, NixlHandshakeMetadata
 from nixl_connector.engine.setup import WorkerSetup
+from nixl_connector.handoff.layer_groups import LayerGroups
 from nixl_connector.layout.geometry import RankGeometry
 from nixl_connector.transport.worker.agent import WorkerAgent
 from nixl_connector.transport.worker.nixl_agent import load_nixl
@@ -26,12 +27,17 @@ class NixlConnectorWorker:
         self._reserved_bytes = 0
         self._agent: WorkerAgent | None = None
         self._after_forward: list[int] = []  # Fences.
+        self._layer_groups = LayerGroups(())
+        self._written_first: set[str] = set()  # The layers whose KV is written before their attention.
         self._failed: set[str] = set()
         self._wants_output = False
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         """Describe the cache and start the agent. A sleep keeps the addresses, so this is done only once."""
         self._cache = describe.describe_cache(self._vllm_config, self._kv_cache_config, kv_caches)
+        layers = written.followed_layers(self._vllm_config, self._cache[0])
+        self._layer_groups = LayerGroups(layers)
+        self._written_first = written.written_before_attention(self._vllm_config, layers)
         self._reserved_bytes = headroom.release(self._vllm_config)
         self.start()
 
@@ -76,6 +82,23 @@ class NixlConnectorWorker:
         if fences := fences + [save.fence for save in step.saves if save.cached]:
             self._agent.fence(fences)
         self._after_forward += [save.fence for save in step.saves if not save.cached]
+        self._layer_groups.begin_step((save.fence, save.layer_groups) for save in step.saves)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """No load is waited for. But the layer's attention is next, so its KV may be written already."""
+        if self._after_forward and layer_name in self._written_first:
+            self._note_written(layer_name)
+
+    def save_kv_layer(self, layer_name: str) -> None:
+        if self._after_forward and layer_name not in self._written_first:
+            self._note_written(layer_name)
+
+    def finish_forward(self) -> None:
+        self._layer_groups.end_forward()
+
+    def _note_written(self, layer_name: str) -> None:
+        if (reports := self._layer_groups.note_written(layer_name)) and self._agent is not None:
+            self._agent.report_when_done(reports)
 
     def end_forward(self) -> None:
         """Stand in for `wait_for_save` on every pipeline stage but the last, where a drafter may follow.
@@ -89,6 +112,7 @@ class NixlConnectorWorker:
         """Set the fences for the blocks that this step computes. Despite vLLM's name, nothing waits."""
         if self._after_forward and self._agent is not None:
             self._agent.fence(self._after_forward)
+            self._layer_groups.seal()
         self._after_forward = []
 
     def take_failed(self) -> set[str]:

@@ -67,6 +67,13 @@ class AddHold(Struct, frozen=True):
     hold: str
     prompt: Prompt
     tokens: int
+    shared_id: str = ""  # The router's for both legs.
+
+
+class RejectLeg(Struct, frozen=True):
+    """From vLLM's input thread: the API server has refused the prefill leg with this id of the router's."""
+
+    shared_id: str
 
 
 class SaveBlocks(Struct, frozen=True):
@@ -143,6 +150,7 @@ Command = (
     | Stepped
     | SetPaused
     | AddHold
+    | RejectLeg
     | SaveBlocks
     | KeepHold
     | RevokeHold
@@ -159,6 +167,13 @@ Command = (
 
 class HoldReleased(Struct, frozen=True):
     hold: str
+
+
+class TargetsChanged(Struct, frozen=True):
+    """What the engines that ask for our KV are like."""
+
+    token_wire_s: float = 0  # A token's time on the slowest link. 0 if they ask only after the prefill.
+    take_router_tickets: bool = False  # One has asked, and none is of a release that cannot read those.
 
 
 class KVAvailable(Struct, frozen=True):
@@ -184,6 +199,7 @@ class AskEnded(Struct, frozen=True):
     detail: str = ""
     quarantined: tuple[int, ...] = ()
     to_accept: str | None = None  # The request, if it is to ask again. It counts as arrived until `Accepted`.
+    lacks_media: bool = False
 
 
 class QuarantineShrunk(Struct, frozen=True):
@@ -191,7 +207,7 @@ class QuarantineShrunk(Struct, frozen=True):
     blocks: tuple[int, ...] = ()  # Those that stay in it.
 
 
-Event = HoldReleased | KVAvailable | AskEnded | QuarantineShrunk
+Event = HoldReleased | TargetsChanged | KVAvailable | AskEnded | QuarantineShrunk
 
 
 class Writes(NamedTuple):

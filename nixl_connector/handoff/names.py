@@ -78,6 +78,12 @@ def alias_of(prompt: Prompt, also_at: Iterable[int] = ()) -> Name | None:
     return None if prompt.alias_scope is None else name_of(replace(prompt, scope=prompt.alias_scope), also_at)
 
 
+def text_digest(prompt: Prompt) -> bytes:
+    """The same for a prompt with its media and with bare placeholders. It never selects any KV."""
+    text = msgspec.msgpack.encode((prompt.scope[:2], list(prompt.token_ids)))
+    return hashlib.sha256(text).digest()[:DIGEST_BYTES]
+
+
 def _content_of(prompt: Prompt) -> Callable[[int, int], bytes]:
     """What tokens [first, end) of one stride add. MessagePack keeps the pieces from running together."""
     token_ids = prompt.token_ids if isinstance(prompt.token_ids, list) else list(prompt.token_ids)

@@ -66,6 +66,7 @@ class WriteShare(_Message, frozen=True):
     grant: int
     spans: tuple[Span, ...]
     relayed: Claim | None = None  # The only claim, if it came by way of the control threads.
+    layers: frozenset[str] | None = None  # None: all that the lanes carry.
 
 
 class CancelWrites(_Message, frozen=True):
@@ -83,6 +84,7 @@ class LoadShare(_Message, frozen=True):
     lease: int
     grant: int
     spans: tuple[Span, ...]
+    layers: frozenset[str] | None = None
 
 
 class LandPart(_Message, frozen=True):
@@ -129,6 +131,19 @@ Order = (
 
 class FencesPassed(_Message, frozen=True):
     """The device has finished all the work that was queued before these fences."""
+
+    fences: tuple[int, ...]
+
+
+class LayersPassed(_Message, frozen=True):
+    """The device has written these further layers' KV, in the step that these fences will seal."""
+
+    fences: tuple[int, ...]
+    layers: tuple[str, ...]
+
+
+class LayersRewritten(_Message, frozen=True):
+    """In that step, a layer that may have been reported was written again."""
 
     fences: tuple[int, ...]
 
@@ -202,6 +217,8 @@ class SourceGone(_Message, frozen=True):
 
 Report = (
     FencesPassed
+    | LayersPassed
+    | LayersRewritten
     | TargetConnected
     | ShareWritten
     | ShareLoaded

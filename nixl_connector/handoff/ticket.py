@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nixl_connector.errors import BadInput
+from nixl_connector.handoff import routers
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.trust import MAX_PORT, Address, parse_host_to_dial
 
-# Some routers keep only the usual fields, so the format's version and the signature also ride in the id.
+# Some routers keep only the usual fields, so the format's version and the signature also ride in the ids.
 _ID_PREFIX = "nc1."
 NO_HOLD = "none"  # In place of a hold's id, where a prefill leg has left nothing to hand over.
 _MAX_TEXT_CHARS = 256
@@ -25,6 +26,10 @@ class Ticket:
     hold: str = ""  # Empty where the router wrote the ticket itself, ahead of the prefill.
     prompt_tokens: int = 0  # Of the prompt that was held. A hint: the name decides.
     media: int = 0  # How many items that prompt had.
+    # Of an early ticket from a stock router.
+    is_only: bool = False  # The router will not try again with the real one, so a miss must not be an error.
+    shared_id: str = ""  # The router's id for both legs.
+    needs_prefill: bool = False  # If the prefill leg fails, the router waits for our answer only to drop it.
 
     @property
     def is_early(self) -> bool:
@@ -36,12 +41,15 @@ class Ticket:
         return len(prompt.media) < self.media and self.prompt_tokens in (0, len(prompt.token_ids))
 
 
-def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: int) -> dict[str, Any]:
+def write_ticket(
+    ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: int, push: bool | None = None
+) -> dict[str, Any]:
+    """With `push`, vllm-router sends later requests' legs at once. If that is False, it may be so later."""
     return {
         "do_remote_prefill": for_decode,
         "do_remote_decode": not for_decode,
         "remote_block_ids": [[]],  # Routers test for a list that is not empty. Block ids never leave P.
-        "remote_engine_id": engine_id,
+        "remote_engine_id": engine_id if push is None else f"{_ID_PREFIX}{ticket.signature}.{engine_id}",
         "remote_request_id": f"{_ID_PREFIX}{ticket.hold}.{ticket.signature}",
         "remote_host": ticket.address.host,
         "remote_port": ticket.address.port,
@@ -49,6 +57,7 @@ def write_ticket(ticket: Ticket, *, for_decode: bool, engine_id: str, tp_size: i
         "remote_num_tokens": ticket.prompt_tokens,
         "tp_size": tp_size,
         **({"remote_num_media": ticket.media} if ticket.media else {}),
+        **({"transfer_mode": "push"} if push else {}),
     }
 
 
@@ -73,10 +82,22 @@ def read_ticket(params: Mapping[str, Any]) -> Ticket:
         if params.get("remote_block_ids") not in (None, [], [[]]):
             # Dialling would do harm: a message that it cannot read ends that connector's listener.
             raise BadInput("the ticket comes from vLLM's built-in NixlConnector")
-        return Ticket(address, signature)
+        return _read_early_ticket(params, address, signature)
     hold, _, signature_in_id = _text(params, "remote_request_id").removeprefix(_ID_PREFIX).partition(".")
     tokens, media = (_count(params, key, _MAX_TOKENS) for key in ("remote_num_tokens", "remote_num_media"))
     return Ticket(address, signature or signature_in_id, hold, tokens, media)
+
+
+def _read_early_ticket(params: Mapping[str, Any], address: Address, signature: str) -> Ticket:
+    engine_id, request_id = params.get("remote_engine_id"), params.get("remote_request_id")
+    if routers.LLM_D_DECODE in params:
+        return Ticket(address, signature, is_only=True, shared_id=routers.shared_id(None, params))
+    # Our own router keeps `remote_signature`, and has the real ticket to fall back on.
+    if "remote_signature" in params or not (isinstance(engine_id, str) and engine_id.startswith(_ID_PREFIX)):
+        return Ticket(address, signature)
+    signature = engine_id[:_MAX_TEXT_CHARS].removeprefix(_ID_PREFIX).partition(".")[0]
+    shared_id = routers.vllm_router_id(request_id)
+    return Ticket(address, signature, is_only=True, shared_id=shared_id, needs_prefill=bool(shared_id))
 
 
 def _text(params: Mapping[str, Any], key: str) -> str:

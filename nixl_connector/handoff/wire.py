@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import Name
-from nixl_connector.layout.geometry import RankGeometry
+from nixl_connector.handoff.names import DIGEST_BYTES, Name
+from nixl_connector.layout.geometry import MAX_FIELDS, RankGeometry
 from nixl_connector.layout.planner import Part
 
 VERSIONS = (1, 2)
@@ -33,6 +33,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Token = Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
 Fingerprint = Annotated[dict[Text, Text], Meta(max_length=256)]
+Layers = Annotated[frozenset[Text], Meta(max_length=MAX_FIELDS)]  # By name.
 
 # The fields that go by another name on the wire. Like each message's tag, these can never change.
 _WIRE_NAMES = {"info": "card", "fingerprint": "facts", "resolved_fingerprint": "resolved_facts"}
@@ -129,6 +130,11 @@ class Announce(Message, frozen=True, tag="announce"):
     hold: Text  # From the ticket. Empty: the source's leg may still be on its way.
     weights: Text | None = None  # None: KV of any weight version will do.
     alias: Name | None = None
+    # Only with an early ticket, which says nothing of its request. Earlier releases ignore them.
+    shared_id: Text = ""  # The router's for both legs.
+    is_only_ticket: bool = False
+    text: Annotated[bytes, Meta(max_length=DIGEST_BYTES)] = b""  # The prompt's digest without its media,
+    media: Count = 0  # and how many items it has.
 
     @property
     def names(self) -> tuple[Name, ...]:
@@ -150,6 +156,7 @@ class Grant(Message, frozen=True, tag="grant"):
     lease: Count
     number: Count  # Rises within a lease, so that a repeated grant is never written twice.
     spans: tuple[tuple[Count, Count, Count], ...]  # Of each: the lane, its first token and its end.
+    layers: Layers | None = None  # None: all that the lanes carry.
 
 
 class Claim(Message, frozen=True, tag="claim"):
@@ -235,6 +242,17 @@ class Status(Message, frozen=True, tag="status"):
     # Earlier releases send neither of these.
     hit_tokens: Count | None = None  # The source's own prefix-cache hit, for the client's usage report.
     step_s: Amount | None = None  # How long the source's step under way has lasted.
+    # Only from version 2 on. The layers that are final up to `next_tokens` already, in the step under way.
+    ready_layers: Layers = frozenset()
+    next_tokens: Count = 0
+    is_rewritten: bool = (
+        False  # A layer was written again after it had been offered, so no such offer stands.
+    )
+
+    @property
+    def progress(self) -> tuple[int, bool, int]:
+        """Of two statuses of one lease, the later has more."""
+        return self.ready_tokens, self.is_rewritten, len(self.ready_layers)
 
     @property
     def is_complete(self) -> bool:
@@ -245,6 +263,7 @@ class Miss(Message, frozen=True, tag="miss"):
     ask: Count
     reason: Reason
     detail: Text = ""
+    lacks_media: bool = False  # The prompt was prefilled with media that the ask does not have.
 
 
 class Receipt(Struct, frozen=True):

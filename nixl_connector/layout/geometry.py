@@ -113,6 +113,11 @@ class Field:
             _check("the number of heads with scales", len(self.head_scales), self.heads, self.heads)
 
     @property
+    def layer(self) -> str:
+        """The model's layer that it belongs to. One that has several fields names them "LAYER:PART"."""
+        return self.name.partition(":")[0]
+
+    @property
     def block_axes(self) -> tuple[tuple[int, int], ...]:
         """(stride, length) of each axis within one block."""
         return (

@@ -18,6 +18,8 @@ from nixl_connector.layout.extents import Ints
 from nixl_connector.layout.geometry import MAX_TOKENS, Incompatible, Kind, RankGeometry
 from nixl_connector.layout.routes import Route, match_fields
 
+MAX_NARROWED = 64  # How many sets of layers a lane remembers. A peer chooses them.
+
 
 class Part(Struct, frozen=True):
     """Bytes [start_byte, start_byte + nbytes) of a lane's stream for tokens [first_token, end_token)."""
@@ -43,12 +45,37 @@ class Lane:
         self._shards = self._overlap.source, self._overlap.target
         self._is_state = self._groups[TARGET].kind is Kind.STATE
         self._matches = matches
+        self._made_of = route, source, target
+        self._narrowed: dict[frozenset[str], Lane] = {}
 
     def __repr__(self) -> str:
         return (
             f"Lane(rank {self.source_rank} group {self.source_group} "
             f"to rank {self.target_rank} group {self.target_group})"
         )
+
+    @cached_property
+    def layers(self) -> frozenset[str]:
+        return frozenset(match.fields[SOURCE].layer for match in self._matches)
+
+    def narrowed(self, layers: frozenset[str] | None) -> "Lane":
+        """A lane of only these layers, or with None of all. It can be cut wherever this one can."""
+        if layers is None or layers >= self.layers:
+            return self
+        if not (layers := layers & self.layers):
+            raise ValueError(f"{self} carries none of those layers")
+        if (lane := self._narrowed.pop(layers, None)) is None:
+            lane = Lane(*self._made_of, [m for m in self._matches if m.fields[SOURCE].layer in layers])
+        self._narrowed[layers] = lane
+        if len(self._narrowed) > MAX_NARROWED:
+            del self._narrowed[next(iter(self._narrowed))]
+        return lane
+
+    @property
+    def token_bytes(self) -> float:
+        """What a token adds, on average. A recurrent state does not grow."""
+        tokens = self._step_tokens * self._overlap.period_tokens
+        return 0 if self._is_state else self._count_bytes(tokens) / tokens
 
     def span(self, start: int, end: int) -> tuple[int, int]:
         """The tokens to send for a load of [start, end). `start` must be the first token of a target block.

@@ -9,24 +9,33 @@ from nixl_connector.engine.patches.blocks import Blocks
 from nixl_connector.engine.patches.encoder_cache import drop_position_delta, guard_encoder
 from nixl_connector.engine.patches.engine_loop import Engine
 from nixl_connector.engine.patches.kv_events import report_hash_boundaries
-from nixl_connector.engine.patches.multi_connector import claim_stats, mute_while, sibling_names
+from nixl_connector.engine.patches.multi_connector import (
+    claim_stats,
+    has_p2p_sibling,
+    mute_while,
+    sibling_names,
+)
 from nixl_connector.engine.patches.parking import Parking
+from nixl_connector.engine.patches.rejections import REJECTED_KEY, report_rejections
 from nixl_connector.engine.patches.requests import report_cached_tokens, shorten_prompt, wants_all_computed
 from nixl_connector.engine.patches.weights_and_sleep import listen_to_adapters, listen_to_commands
 
 __all__ = [
+    "REJECTED_KEY",
     "Blocks",
     "Engine",
     "Parking",
     "claim_stats",
     "drop_position_delta",
     "guard_encoder",
+    "has_p2p_sibling",
     "listen_to_adapters",
     "listen_to_arrivals",
     "listen_to_commands",
     "mute_while",
     "report_cached_tokens",
     "report_hash_boundaries",
+    "report_rejections",
     "shorten_prompt",
     "sibling_names",
     "wants_all_computed",

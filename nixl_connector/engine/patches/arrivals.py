@@ -8,12 +8,15 @@ from nixl_connector.engine.patches.tools import wrap
 from nixl_connector.engine.vllm_types import EngineCore, Request
 
 
-def listen_to_arrivals(core: EngineCore, on_arrival: Callable[[Request], None]) -> None:
-    """`on_arrival` is called on vLLM's input thread, before the scheduler's thread can have the request."""
+def listen_to_arrivals(core: EngineCore, on_arrival: Callable[[Request, bool], None]) -> None:
+    """`on_arrival` is called on vLLM's input thread, before the scheduler's thread can have the request.
 
-    def preprocess(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        on_arrival(result[0])
+    It is also told whether the request named its data-parallel rank.
+    """
+
+    def preprocess(original: Callable[..., Any], request: object, *args: Any, **kwargs: Any) -> Any:
+        result = original(request, *args, **kwargs)
+        on_arrival(result[0], getattr(request, "data_parallel_rank", None) is not None)
         return result
 
     wrap(Patch.ARRIVALS, core, preprocess_add_request=preprocess)

@@ -13,9 +13,19 @@ from nixl_connector.engine.vllm_types import KVConnector
 
 def sibling_names() -> list[str]:
     """The names of the connectors, ours among them, in the MultiConnector that is building this one."""
+    return [child.get("kv_connector") for child in _sibling_configs()]
+
+
+def has_p2p_sibling() -> bool:
+    """Whether one of those is an OffloadingConnector with the tier that hands KV to other engines."""
+    extras = (child.get("kv_connector_extra_config") or {} for child in _sibling_configs())
+    tiers = (tier for extra in extras for tier in extra.get("secondary_tiers") or ())
+    return any(isinstance(tier, dict) and tier.get("type") == "p2p" for tier in tiers)
+
+
+def _sibling_configs() -> list[Any]:
     parent = caller(Patch.FIND_MULTI_CONNECTOR, lambda owner: hasattr(type(owner), "sub_connectors"))
-    children = [] if parent is None else parent._kv_transfer_config.kv_connector_extra_config["connectors"]
-    return [child.get("kv_connector") for child in children]
+    return [] if parent is None else list(parent._kv_transfer_config.kv_connector_extra_config["connectors"])
 
 
 def connectors_in(outermost: KVConnector) -> list[KVConnector]:

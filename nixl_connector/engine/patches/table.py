@@ -40,7 +40,7 @@ class Patch(Enum):
     )
     FIND_MULTI_CONNECTOR = Finds(
         "MultiConnector.sub_connectors, MultiConnector._kv_transfer_config",
-        "refuse a second prefill/decode connector",
+        "refuse a second prefill/decode connector, and leave llm-d's keys to a P2P tier",
         "telling a connector what else its MultiConnector holds",
         need="optional",
     )
@@ -104,8 +104,14 @@ class Patch(Enum):
     # Hand-offs.
     ARRIVALS = Wraps(
         "EngineCore.preprocess_add_request",
-        "hear of a request that arrives during a long step",
+        "hear of a request that arrives during a long step, and whether its router chose the DP rank",
         "a hook on its input thread",
+        need="speed",  # But it only listens, and so is installed on an untested vLLM too.
+    )
+    REJECTIONS = Wraps(
+        "GenerateBaseServing._with_kv_transfer_rejection_cleanup",
+        "tell a decode engine at once that its prefill leg was refused",
+        "notifying the connector of a refused prefill leg, as it does of a decode leg",
         need="speed",  # But it only listens, and so is installed on an untested vLLM too.
     )
     CACHED_TOKENS = Uses(

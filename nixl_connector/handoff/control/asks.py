@@ -60,6 +60,12 @@ class Ask:
         return self.status if self.status is not None and self.status.stage is wire.Stage.ADMITTED else None
 
     @property
+    def awaits_prefill(self) -> bool:
+        """Whether the source has its leg of the request, and has yet to finish it."""
+        status = self.status
+        return status is not None and status.stage is not wire.Stage.AWAITED and not status.is_complete
+
+    @property
     def only_waits(self) -> bool:
         """Whether it is renewed with its session, and has no deadline but the session's."""
         return self.phase is AskPhase.LEASED and self.load is None and self.source.takes_samples

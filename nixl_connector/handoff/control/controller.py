@@ -1,8 +1,5 @@
 """The protocol of one engine, as source and as target. The control thread hands it every input."""
 
-from collections.abc import Callable
-from functools import partial
-
 from nixl_connector.handoff import commands, orders
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.source import Source
@@ -11,6 +8,7 @@ from nixl_connector.handoff.control.watchdog import Watchdog
 from nixl_connector.metrics import Metric
 
 TICK_S = 0.1  # Deadlines are checked this often.
+_Fenced = commands.SaveBlocks | commands.LoadBlocks
 
 
 class Controller:
@@ -19,8 +17,8 @@ class Controller:
         self.as_source = Source(context)
         self.as_target = Target(context)
         self._watchdog = Watchdog(context, self.as_target)
-        # By fence: how many workers have yet to pass it, and what to call then.
-        self._fences: dict[int, tuple[int, Callable[[float], None]]] = {}
+        # By fence: how many workers have yet to pass it, and the command that waits for that.
+        self._fences: dict[int, tuple[int, _Fenced]] = {}
         # A fence is the workers' to pass only once its step has been scheduled, which can itself take long.
         # Only the last step's are watched, so that one that vLLM loses with a failed step is not for good.
         self._unsent_fences: set[int] = set()
@@ -32,7 +30,7 @@ class Controller:
             context.io.order(rank, orders.AssignRank(rank, geometries))
 
     def command(self, command: commands.Command, now: float) -> None:
-        if not isinstance(command, commands.Arrived):
+        if not isinstance(command, commands.Arrived | commands.RejectLeg):
             self._pulse.hear_scheduler()
         try:
             self._obey(command, now)
@@ -60,8 +58,10 @@ class Controller:
                 self._pulse.pause(command.is_paused, now)
             case commands.AddHold():
                 self.as_source.add_hold(command, now)
+            case commands.RejectLeg():
+                self.as_source.reject_leg(command, now)
             case commands.SaveBlocks():
-                self._await_fence(command.fence, partial(self.as_source.save_fence_passed, command))
+                self._await_fence(command.fence, command)
                 self.as_source.save_blocks(command, now)
             case commands.KeepHold():
                 self.as_source.keep_hold(command, now)
@@ -72,7 +72,7 @@ class Controller:
             case commands.OpenAsk():
                 self.as_target.open_ask(command, now)
             case commands.LoadBlocks(fence=int(fence)):
-                self._await_fence(fence, partial(self.as_target.load_fence_passed, command))
+                self._await_fence(fence, command)
                 self.as_target.load_blocks(command, now)
             case commands.LoadBlocks():
                 self.as_target.load_blocks(command, now)
@@ -88,6 +88,12 @@ class Controller:
             case orders.FencesPassed():
                 for fence in report.fences:
                     self._pass_fence(fence, now)
+            case orders.LayersPassed():
+                for save in self._saves_of(report.fences):
+                    self.as_source.layers_passed(save, report.layers, now)
+            case orders.LayersRewritten():
+                for save in self._saves_of(report.fences):
+                    self.as_source.layers_rewritten(save, now)
             case orders.TargetConnected():
                 self.as_source.targets.connected(rank, report)
             case orders.ShareWritten():
@@ -137,18 +143,25 @@ class Controller:
             outgoing=sum(target.writes for target in self.as_source.targets),
         )
 
-    def _await_fence(self, fence: int, passed: Callable[[float], None]) -> None:
-        self._fences[fence] = len(self.context.info.ranks), passed
+    def _await_fence(self, fence: int, command: _Fenced) -> None:
+        self._fences[fence] = len(self.context.info.ranks), command
         self._unsent_fences.add(fence)
+
+    def _saves_of(self, fences: tuple[int, ...]) -> list[commands.SaveBlocks]:
+        known = (self._fences[fence][1] for fence in fences if fence in self._fences)
+        return [command for command in known if isinstance(command, commands.SaveBlocks)]
 
     def _pass_fence(self, fence: int, now: float) -> None:
         if fence not in self._fences:  # It was set for a control thread that has been replaced.
             return
-        ranks_left, passed = self._fences.pop(fence)
+        ranks_left, command = self._fences.pop(fence)
         if ranks_left > 1:
-            self._fences[fence] = ranks_left - 1, passed
+            self._fences[fence] = ranks_left - 1, command
+            return
+        self._unsent_fences.discard(fence)
+        self._due_fences.discard(fence)
+        self._pulse.hear_workers()
+        if isinstance(command, commands.SaveBlocks):
+            self.as_source.save_fence_passed(command, now)
         else:
-            self._unsent_fences.discard(fence)
-            self._due_fences.discard(fence)
-            self._pulse.hear_workers()
-            passed(now)
+            self.as_target.load_fence_passed(command, now)

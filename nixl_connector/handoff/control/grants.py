@@ -1,5 +1,6 @@
 """A load, as the grants in which the target asks for it: one for each range of tokens that has become final.
 
+The step that the source is still computing comes in several, each for the layers that it has finished.
 The workers cut a grant into parts and move them. It is over once each has loaded its share and the source has
 vouched for the whole.
 """
@@ -7,6 +8,7 @@ vouched for the whole.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import commands, orders, wire
@@ -18,9 +20,18 @@ MAX_OPEN_GRANTS = 4  # Of one load. Tokens that become final meanwhile go togeth
 MAX_SPOILED_GRANTS = 4  # Of one load. Each is made again, which counts as progress.
 
 
+class Ready(NamedTuple):
+    """What is final on the source, beyond the tokens that have been granted in full."""
+
+    tokens: int
+    layers: frozenset[str] | None  # Of those that have yet to be granted. None: all layers.
+    is_sealed: bool  # It is all that is left of those tokens.
+
+
 @dataclass(slots=True, eq=False)
 class Grant:
     shares: dict[int, tuple[orders.Span, ...]]  # By target rank.
+    layers: frozenset[str] | None
     loading: set[int]  # The ranks that have yet to report theirs.
     receipt: wire.Receipt | None = None  # Once the source has vouched.
     intact: bool = True
@@ -52,6 +63,9 @@ class Load:
     progress_at: float
     fence_passed: bool = False  # The workers are done with the blocks' earlier use.
     granted_tokens: int = 0  # What the source had ready up to here has been granted.
+    # So have these layers, up to the end of the source's step under way.
+    ahead_layers: frozenset[str] = frozenset()
+    ahead_tokens: int = 0  # Stays 0 for as long as no layer has come ahead of its step's seal.
     grants: dict[int, Grant] = field(default_factory=dict)  # Those that are open, by number.
     next_number: int = 0
     spoiled_grants: int = 0
@@ -81,42 +95,59 @@ class Load:
     def note_progress(self, at: float) -> None:
         self.progress_at = max(self.progress_at, at)
 
-    def may_grant(self, ready_tokens: int) -> bool:
-        has_more = self.granted_tokens < min(ready_tokens, self.command.end)
-        return self.fence_passed and has_more and len(self.grants) < MAX_OPEN_GRANTS
+    def next_ready(self, status: wire.Status, lanes: Sequence[Lane]) -> Ready | None:
+        """What to grant now, if anything."""
+        is_full = len(self.grants) >= MAX_OPEN_GRANTS
+        if not self.fence_passed or is_full or self.granted_tokens >= self.command.end:
+            return None
+        if self.ahead_layers and status.ready_tokens >= self.ahead_tokens:
+            rest = frozenset().union(*(lane.layers for lane in lanes)) - self.ahead_layers
+            return Ready(self.ahead_tokens, rest, is_sealed=True)
+        if not self.ahead_layers and status.ready_tokens > self.granted_tokens:
+            return Ready(status.ready_tokens, None, is_sealed=True)
+        is_same_step = not self.ahead_layers or status.next_tokens == self.ahead_tokens
+        layers = status.ready_layers - self.ahead_layers
+        return Ready(status.next_tokens, layers, is_sealed=False) if layers and is_same_step else None
 
     def cut(
-        self, lanes: Sequence[Lane], groups: Sequence[Group], ready_tokens: int
+        self, lanes: Sequence[Lane], groups: Sequence[Group], ready: Ready
     ) -> dict[int, tuple[orders.Span, ...]]:
         """Each rank's share of what has become final. Raises ValueError if a block table does not fit."""
-        command = self.command
+        command, (ready_tokens, layers, _) = self.command, ready
         shares: dict[int, list[orders.Span]] = {}
         found: dict[tuple[int, range], tuple[int, ...] | None] = {}  # Most lanes have the same blocks.
         for index, lane in enumerate(lanes):
-            group = lane.target_group
+            if layers is not None and layers.isdisjoint(lane.layers):
+                continue
+            group, narrowed = lane.target_group, lane.narrowed(layers)
             is_state = groups[group].kind is Kind.STATE  # It is final only at the end.
             first, end = lane.span(command.starts.get(group, command.start), command.end)
             first = first if is_state else max(first, lane.floor(self.granted_tokens))
             if ready_tokens < command.end:
                 end = 0 if is_state else min(end, lane.floor(ready_tokens))
-            if first >= end or not (part := lane.whole(first, end)).nbytes:
+            if first >= end or not (part := narrowed.whole(first, end)).nbytes:
                 continue
-            if (group, positions := lane.positions(TARGET, part)) not in found:
+            if (group, positions := narrowed.positions(TARGET, part)) not in found:
                 found[group, positions] = commands.blocks_at(command.tables[group], positions)
             if (blocks := found[group, positions]) is None:
                 raise ValueError(f"vLLM has given {lane} no block for some token from {first} on")
             shares.setdefault(lane.target_rank, []).append(orders.Span(index, part, blocks))
-        self.granted_tokens = ready_tokens
+        if ready.is_sealed:
+            self.granted_tokens, self.ahead_layers = ready_tokens, frozenset()
+        else:
+            self.ahead_tokens, self.ahead_layers = ready_tokens, self.ahead_layers.union(layers or ())
         return {rank: tuple(spans) for rank, spans in shares.items()}
 
-    def open_grant(self, shares: dict[int, tuple[orders.Span, ...]], now: float) -> int:
+    def open_grant(
+        self, shares: dict[int, tuple[orders.Span, ...]], layers: frozenset[str] | None, now: float
+    ) -> int:
         if not self.is_moving:
             self.progress_at = now
         if self.first_grant_at is None:
             self.first_grant_at = now
         number = self.next_number
         self.next_number += 1
-        self.grants[number] = Grant(shares, set(shares))
+        self.grants[number] = Grant(shares, layers, set(shares))
         return number
 
     def close_grant(self, number: int) -> Grant:

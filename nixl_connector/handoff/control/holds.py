@@ -1,7 +1,7 @@
 """Holds: the KV of one prompt each, which a source keeps for its targets and finds by name."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -33,14 +33,35 @@ HOLD_MOVES = {
 
 
 @dataclass(slots=True, eq=False)
+class Chunk:
+    """What a step that has yet to be sealed adds to a hold."""
+
+    tokens: int  # Where it ends.
+    passed: Counter[str] = field(default_factory=Counter)  # By layer, how many workers have written it.
+    ready_layers: frozenset[str] = frozenset()
+
+    def pass_layers(self, layers: Iterable[str], ranks_by_layer: Mapping[str, int]) -> bool:
+        """One more worker has written these. Returns whether it was the last for any."""
+        self.passed.update(layers)
+        ready = [layer for layer in layers if self.passed[layer] == ranks_by_layer[layer]]
+        self.ready_layers = self.ready_layers.union(ready)
+        return bool(ready)
+
+
+@dataclass(slots=True, eq=False)
 class Hold:
     id: str
     names: tuple[Name, ...]  # Its name, and its alias if it has one.
     tokens: int
+    shared_id: str = ""  # The router's for both legs.
+    text: bytes = b""  # If the prompt has media: its digest without them,
+    media: int = 0  # and how many items.
     phase: HoldPhase = HoldPhase.QUEUED
     tables: dict[int, list[int]] = field(default_factory=dict)  # Block ids by group and position.
     block_count: int = 0  # Mirrors the save set's pins, so that this thread can choose what to evict.
     ready_tokens: int = 0  # Those that every worker has finished computing.
+    chunks: list[Chunk] = field(default_factory=list)  # Those beyond them, in order.
+    is_rewritten: bool = False  # A layer was written again after it had been offered.
     weights: str = ""
     hit_tokens: int = 0
     leases: set[int] = field(default_factory=set)
@@ -58,6 +79,10 @@ class Hold:
     def is_called(self, names: tuple[Name, ...]) -> bool:
         return any(ours.digest == theirs.digest for ours in self.names for theirs in names)
 
+    def may_be_for(self, shared_id: str) -> bool:
+        """False for another request's, which its client could abort at any time."""
+        return not (shared_id and self.shared_id) or shared_id == self.shared_id
+
     def may_be_of(self, weights: str | None) -> bool:
         """False only for a finished hold, since one that is not may be the asker's own."""
         return self.phase is not HoldPhase.FINISHED or weights in (None, self.weights)
@@ -65,6 +90,7 @@ class Hold:
     def add_blocks(self, save: SaveBlocks) -> None:
         self.phase = move(HOLD_MOVES, self.phase, HoldPhase.SAVING)
         self.weights, self.hit_tokens = save.weights, save.hit_tokens
+        self.chunks.append(Chunk(save.tokens))
         for group, first_position, ids in save.blocks:
             table = self.tables.setdefault(group, [])
             table += [NULL_BLOCK] * (first_position - len(table)) + ids
@@ -72,6 +98,15 @@ class Hold:
 
     def make_ready(self, tokens: int) -> None:
         self.ready_tokens = max(self.ready_tokens, tokens)
+        self.chunks = [chunk for chunk in self.chunks if chunk.tokens > self.ready_tokens]
+
+    def note_rewritten(self) -> None:
+        self.is_rewritten = True
+
+    def ready_tokens_in(self, layers: frozenset[str] | None) -> int:
+        """How many tokens are final in these layers, or with None in all."""
+        is_ahead = layers is not None and self.chunks and layers <= self.chunks[0].ready_layers
+        return self.chunks[0].tokens if is_ahead else self.ready_tokens
 
     def keep(self, keep_s: float, now: float, *, is_optional: bool) -> None:
         self.phase = move(HOLD_MOVES, self.phase, HoldPhase.FINISHED)
@@ -104,6 +139,7 @@ class Holds:
         self.block_count = 0
         self._by_id: dict[str, Hold] = {}
         self._by_digest: dict[bytes, list[Hold]] = {}
+        self._by_text: dict[bytes, list[Hold]] = {}
         self._unfinished: set[str] = set()
         self._expiries: Timers[str] = Timers()
         # Both by `unleased_since`.
@@ -126,8 +162,13 @@ class Holds:
     def named(self, names: tuple[Name, ...]) -> list[Hold]:
         return next(filter(None, (self._by_digest.get(name.digest) for name in names)), [])
 
+    def with_more_media(self, text: bytes, media: int) -> list[Hold]:
+        return [hold for hold in self._by_text.get(text, ()) if hold.media > media]
+
     def add(self, hold: Hold) -> None:
         self._by_id[hold.id] = hold
+        if hold.media:
+            self._by_text.setdefault(hold.text, []).append(hold)
         self._unfinished.add(hold.id)
         for name in hold.names:
             self._by_digest.setdefault(name.digest, []).append(hold)
@@ -162,6 +203,10 @@ class Holds:
         del self._by_id[hold.id]
         self.block_count -= hold.block_count
         self._note_end(hold.id, reason)
+        if hold.media:
+            self._by_text[hold.text].remove(hold)
+            if not self._by_text[hold.text]:
+                del self._by_text[hold.text]
         for name in hold.names:
             self._by_digest[name.digest].remove(hold)
             if not self._by_digest[name.digest]:

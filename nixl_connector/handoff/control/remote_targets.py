@@ -1,5 +1,6 @@
 """What a source knows of the targets that have paired with it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -7,7 +8,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff import orders, wire
+from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import RETRY_S, SETTLE_S, Context
 from nixl_connector.handoff.phases import move
 from nixl_connector.layout.geometry import Incompatible
@@ -18,6 +19,7 @@ from nixl_connector.metrics import Metric
 HELLOS_PER_S = 50
 HELLO_BURST = wire.MAX_PEERS
 INQUIRIES_PER_S = 5
+SEQUENTIAL_ASKS = 2  # After so many in a row with a whole ticket, the router is taken to be sequential.
 
 
 class TargetPhase(Enum):
@@ -56,6 +58,15 @@ class RemoteTarget:
             max((cost.descriptor_s for cost in costs), default=0),
             any(cost.through_host for cost in costs),
         )
+
+    @property
+    def token_wire_s(self) -> float:
+        """How long a token's KV takes on the busiest worker's link."""
+        nbytes: Counter[tuple[int, int]] = Counter()
+        for lane in self.lanes:
+            for end in enumerate((lane.source_rank, lane.target_rank)):
+                nbytes[end] += round(lane.token_bytes)
+        return self.cost.wire_s(max(nbytes.values(), default=0))
 
     def hear(self, route: bytes, now: float) -> None:
         self.route, self.heard_at = route, now
@@ -96,6 +107,11 @@ class RemoteTargets:
         self._hellos_paid_until = self._described_at = float("-inf")
         # A target has requests that it cannot ask for until its pairing is done.
         self.about_to_ask_until = float("-inf")
+        # For the scheduler. The table has the open sessions that can take layers.
+        self._told = commands.TargetsChanged()
+        self._token_wire_s: dict[str, float] = {}
+        self._sequential_asks = 0
+        self._has_been_asked = False
 
     def __iter__(self) -> Iterator[RemoteTarget]:
         return iter(list(self._by_session.values()))
@@ -145,10 +161,32 @@ class RemoteTargets:
             self.forget(target)
         elif target.connect(rank, report.cost, of_ranks=len(self._context.info.ranks)):
             self._welcome(target)
+            if target.version > 1:
+                self._token_wire_s[target.session] = target.token_wire_s
+            self._tell_scheduler()
+
+    def note_ask(self, target: RemoteTarget, *, is_early: bool) -> None:
+        before = self._sequential_asks, self._has_been_asked
+        self._sequential_asks = 0 if is_early else min(self._sequential_asks + 1, SEQUENTIAL_ASKS)
+        self._has_been_asked |= target.version > 1
+        if before != (self._sequential_asks, self._has_been_asked):
+            self._tell_scheduler()
 
     def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
         self._context.order_all(orders.Disconnect(target.session))
+        self._token_wire_s.pop(target.session, None)
+        self._tell_scheduler()
+
+    def _tell_scheduler(self) -> None:
+        is_concurrent = self._sequential_asks < SEQUENTIAL_ASKS
+        news = commands.TargetsChanged(
+            token_wire_s=max(self._token_wire_s.values(), default=0) if is_concurrent else 0,
+            take_router_tickets=self._has_been_asked and all(target.version > 1 for target in self),
+        )
+        if news != self._told:
+            self._told = news
+            self._context.io.emit(news)
 
     def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:
         context = self._context

@@ -12,23 +12,22 @@ from nixl_connector.layout.planner import Lane, Part
 
 def shares_of(lease: Lease, hold: Hold, grant: wire.Grant | wire.Claim) -> dict[int, orders.WriteShare]:
     """The order for each rank that has a share. Raises ValueError if the grant asks for anything else."""
-    lanes, relayed = lease.target.lanes, None
+    lanes, relayed, layers = lease.target.lanes, None, None
     if isinstance(grant, wire.Claim):
         parts, relayed = (
             {grant.lane: grant.part},
             version_1.as_notification(grant, lease.target.cost.through_host),
         )
     else:
-        parts = {index: _lane(lanes, index).whole(first, end) for index, first, end in grant.spans}
+        layers = grant.layers
+        parts = {at: _lane(lanes, at).narrowed(layers).whole(first, end) for at, first, end in grant.spans}
         if not 0 < len(parts) == len(grant.spans):
             raise ValueError("the grant names no lane, or one twice")
     spans: dict[int, list[orders.Span]] = {}
-    for span in _spans(lease, hold, parts.items()):
+    for span in _spans(lease, hold, parts.items(), layers):
         spans.setdefault(lanes[span.lane].source_rank, []).append(span)
-    return {
-        rank: orders.WriteShare(grant.session, grant.ask, grant.lease, grant.number, tuple(share), relayed)
-        for rank, share in spans.items()
-    }
+    named = grant.session, grant.ask, grant.lease, grant.number
+    return {rank: orders.WriteShare(*named, tuple(share), relayed, layers) for rank, share in spans.items()}
 
 
 def _lane(lanes: tuple[Lane, ...], index: int) -> Lane:
@@ -37,12 +36,15 @@ def _lane(lanes: tuple[Lane, ...], index: int) -> Lane:
     return lanes[index]
 
 
-def _spans(lease: Lease, hold: Hold, parts: Iterable[tuple[int, Part]]) -> Iterable[orders.Span]:
+def _spans(
+    lease: Lease, hold: Hold, parts: Iterable[tuple[int, Part]], layers: frozenset[str] | None
+) -> Iterable[orders.Span]:
     found: dict[tuple[int, range], tuple[int, ...] | None] = {}  # Most lanes have the same blocks.
+    ready_tokens = hold.ready_tokens_in(layers)
     for index, part in parts:
         lane = _lane(lease.target.lanes, index)
-        group, positions = lane.source_group, lane.positions(SOURCE, part)
-        final = hold.ready_tokens == hold.tokens or part.end_token <= hold.ready_tokens
+        group, positions = lane.source_group, lane.narrowed(layers).positions(SOURCE, part)
+        final = ready_tokens == hold.tokens or part.end_token <= ready_tokens
         if not final or lane.floor(part.end_token - 1) >= lease.tokens:
             raise ValueError("the grant is for KV that is not on offer")
         if (group, positions) not in found:

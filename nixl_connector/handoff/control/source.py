@@ -7,16 +7,18 @@ vouched for, and revoking a hold need not wait for anyone.
 """
 
 import itertools
+from collections import Counter
 
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff import commands, orders, wire
+from nixl_connector.handoff.control.awaited import AwaitedLegs
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context, travelling_groups
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
 from nixl_connector.handoff.control.leases import Lease, LeasePhase
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
 from nixl_connector.handoff.control.shares import shares_of
 from nixl_connector.handoff.control.timers import Timers
-from nixl_connector.handoff.names import alias_of, name_of
+from nixl_connector.handoff.names import alias_of, name_of, text_digest
 from nixl_connector.metrics import Metric
 
 # How long an early ask waits for a hold of its own, before it makes do with what another request of the
@@ -31,8 +33,11 @@ class Source:
         self.holds = Holds(travelling_groups(context.info), context.lookahead_tokens, causal=causal)
         self.targets = RemoteTargets(context)
         self.leases: dict[int, Lease] = {}
-        self._awaiting: dict[bytes, dict[int, Lease]] = {}  # By each digest asked for, then oldest first.
+        self._awaited = AwaitedLegs(context.arrivals, context.settings.kv_arrival_timeout)
         self._timers: Timers[int] = Timers()  # When to look at each lease next.
+        self._ranks_by_layer = Counter(
+            layer for rank in context.info.ranks for layer in {field.layer for field in rank.geometry.fields}
+        )
         self._warnings = Warnings()
         # Far from the numbers of any earlier engine at this address, whose grants may still be on their way.
         self._lease_numbers = itertools.count(int(context.info.engine[:12], 16) << 12)
@@ -40,13 +45,21 @@ class Source:
     # The scheduler's commands.
 
     def add_hold(self, command: commands.AddHold, now: float) -> None:
-        names = filter(None, (alias_of(command.prompt), name_of(command.prompt)))
-        hold = Hold(command.hold, tuple(names), command.tokens)
+        prompt = command.prompt
+        names, text = filter(None, (alias_of(prompt), name_of(prompt))), b""
+        if prompt.media:
+            text = text_digest(prompt)
+        hold = Hold(command.hold, tuple(names), command.tokens, command.shared_id, text, len(prompt.media))
         self.holds.add(hold)
-        for name in hold.names:
-            if awaiting := self._awaiting.get(name.digest):
-                self._bind(next(iter(awaiting.values())), hold, now)
-                return
+        awaiting = (lease for name in hold.names for lease in self._awaited.under(name.digest))
+        if lease := next((lease for lease in awaiting if hold.may_be_for(lease.announce.shared_id)), None):
+            self._awaited.note_leg(lease, now)
+            self._bind(lease, hold, now)
+
+    def reject_leg(self, command: commands.RejectLeg, now: float) -> None:
+        self._awaited.note_rejection(command.shared_id)
+        for lease in list(self._awaited.under(command.shared_id)):
+            self._fail(lease, Reason.REJECTED, now)
 
     def save_blocks(self, command: commands.SaveBlocks, now: float) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
@@ -57,6 +70,20 @@ class Source:
         """Every worker has computed the blocks, so they may be granted."""
         if (hold := self.holds.get(command.hold)) is not None:
             hold.make_ready(command.tokens)
+            self._answer_all(hold, now)
+
+    def layers_passed(self, command: commands.SaveBlocks, layers: tuple[str, ...], now: float) -> None:
+        """One worker has computed these layers of the blocks."""
+        if (hold := self.holds.get(command.hold)) is None:
+            return
+        for chunk in hold.chunks:
+            is_news = chunk.tokens == command.tokens and chunk.pass_layers(layers, self._ranks_by_layer)
+            if is_news and chunk is hold.chunks[0]:
+                self._answer_all(hold, now)
+
+    def layers_rewritten(self, command: commands.SaveBlocks, now: float) -> None:
+        if (hold := self.holds.get(command.hold)) is not None and not hold.is_rewritten:
+            hold.note_rewritten()
             self._answer_all(hold, now)
 
     def keep_hold(self, command: commands.KeepHold, now: float) -> None:
@@ -126,11 +153,11 @@ class Source:
         lease = Lease(next(self._lease_numbers), target, announce, opened_at=now, renewed_at=now)
         self.leases[lease.number] = lease
         target.add_lease(announce.ask, lease.number)
+        self.targets.note_ask(target, is_early=not announce.hold)
         self._timers.start(lease.number, now + RETRY_S)
         self._find_hold(lease, now)
         if lease.phase is LeasePhase.AWAITING:
-            for name in announce.names:
-                self._awaiting.setdefault(name.digest, {})[lease.number] = lease
+            self._awaited.add(lease)
             self._answer(lease, now)
 
     def _find_hold(self, lease: Lease, now: float) -> None:
@@ -138,14 +165,18 @@ class Source:
 
         It stays unbound if its prefill leg may still come.
         """
-        announce, timeout_s = lease.announce, self._context.settings.kv_arrival_timeout
+        announce = lease.announce
         named, ticketed = self.holds.named(announce.names), self.holds.get(announce.hold)
         usable = [hold for hold in named if hold.may_be_of(announce.weights)]
         why_absent = self.holds.why_absent(announce.hold, announce.names)
         # Identical prompts each take a hold of their own where there is one, so that none is left over.
-        if unleased := [hold for hold in usable if not hold.leases]:
+        if unleased := [hold for hold in usable if not hold.leases and hold.may_be_for(announce.shared_id)]:
             self._bind(lease, max(unleased, key=lambda hold: (hold is ticketed, hold.ready_tokens)), now)
-        elif self._may_still_come(lease, min(OWN_HOLD_S, timeout_s), now):
+        elif self._awaited.is_rejected(lease):
+            self._fail(lease, Reason.REJECTED, now)
+        elif not named and (with_media := self.holds.with_more_media(announce.text, announce.media)):
+            self._refuse_bare_placeholders(lease, with_media, now)
+        elif self._awaited.may_still_come(lease, now, OWN_HOLD_S):
             return
         elif named:
             self._bind(lease, (usable or named)[0], now)
@@ -157,22 +188,21 @@ class Source:
             if why_absent is Reason.EXPIRED:
                 self._context.stats.add(Metric.LATE)
             self._fail(lease, why_absent, now)
-        elif not self._may_still_come(lease, timeout_s, now):
+        elif not self._awaited.may_still_come(lease, now):
             self._fail(lease, Reason.UNKNOWN if announce.hold else Reason.NOT_ARRIVED, now)
 
-    def _may_still_come(self, lease: Lease, within_s: float, now: float) -> bool:
-        """Whether an early ask's prefill leg may yet reach this process in time, or has and is unread."""
-        read_until = min(now, self._context.arrivals.oldest_at)
-        return not lease.announce.hold and read_until < lease.opened_at + within_s
-
-    def _stop_awaiting(self, lease: Lease) -> None:
-        for name in lease.announce.names:
-            awaiting = self._awaiting.get(name.digest, {})
-            if awaiting.pop(lease.number, None) and not awaiting:
-                del self._awaiting[name.digest]
+    def _refuse_bare_placeholders(self, lease: Lease, with_media: list[Hold], now: float) -> None:
+        """The target would compute them as text, and answer wrongly. An early ticket cannot tell it that."""
+        announce, detail = lease.announce, "it came without its media"
+        miss = wire.Miss(lease.target.session, announce.ask, Reason.MISMATCH, detail, lacks_media=True)
+        self.targets.tell(lease.target, miss)
+        self._end(lease, now)
+        for hold in with_media:
+            if announce.shared_id and hold.shared_id == announce.shared_id and not hold.leases:
+                self._release(hold, Reason.UNKNOWN)
 
     def _bind(self, lease: Lease, hold: Hold, now: float) -> None:
-        self._stop_awaiting(lease)
+        self._awaited.remove(lease)
         lease.bind(hold, self.holds.supply(hold, lease.announce.names, lease.announce.tokens))
         self.holds.refile(hold)
         if lease.tokens:
@@ -223,7 +253,8 @@ class Source:
         self._end(lease, now, close=close)
         # It may have passed over its own hold for being of other weights, and no other ask will come for it.
         named = self.holds.named(lease.announce.names) if gives_up_waiting else []
-        if (left := next((hold for hold in named if hold.is_unleased), None)) is not None:
+        own = (hold for hold in named if hold.is_unleased and hold.may_be_for(lease.announce.shared_id))
+        if (left := next(own, None)) is not None:
             self._release(left, Reason.UNKNOWN)
 
     # The workers' reports, and time.
@@ -302,6 +333,7 @@ class Source:
             self._fail(lease, Reason.WEIGHTS, now, f"the KV is of {hold.weights!r}, not {wanted!r}")
             return
         else:
+            has_layers = hold.chunks and lease.target.version > 1 and not hold.is_rewritten
             answer = wire.Status(
                 session,
                 ask,
@@ -312,6 +344,9 @@ class Source:
                 weights=hold.weights,
                 hit_tokens=hold.hit_tokens,
                 step_s=step_s,
+                ready_layers=hold.chunks[0].ready_layers if has_layers else frozenset(),
+                next_tokens=hold.chunks[0].tokens if has_layers else 0,
+                is_rewritten=hold.is_rewritten,
             )
         self.targets.tell(lease.target, answer)
 
@@ -349,7 +384,7 @@ class Source:
     def _unbind(self, lease: Lease) -> None:
         if lease.writes and lease.phase is LeasePhase.BOUND:
             self._context.order_all(orders.CancelWrites(lease.target.session, lease.number))
-        self._stop_awaiting(lease)
+        self._awaited.remove(lease)
         self._timers.cancel(lease.number)
         lease.end()
         self._drop_if_quiet(lease)

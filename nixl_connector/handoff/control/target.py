@@ -5,6 +5,8 @@ What it does when nothing happens is in `watchdog.py`.
 
 import itertools
 
+from msgspec.structs import replace
+
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.commands import AskOutcome
@@ -15,7 +17,7 @@ from nixl_connector.handoff.control.grants import MAX_SPOILED_GRANTS, Load
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.control.timers import Timers
-from nixl_connector.handoff.names import alias_of, name_of
+from nixl_connector.handoff.names import alias_of, name_of, text_digest
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.trust import Address
 
@@ -69,6 +71,14 @@ class Target:
         announce = wire.Announce(
             source.session, command.ask, name, command.tokens, ticket.hold, command.weights, alias
         )
+        if ticket.is_early:
+            announce = replace(
+                announce,
+                shared_id=ticket.shared_id,
+                is_only_ticket=ticket.is_only,
+                text=text_digest(prompt),
+                media=len(prompt.media),
+            )
         ask = Ask(command, source, announce, now, now, now, is_placeholder=is_placeholder)
         self.asks.enter(ask)
         self.timers.start(ask.id, now + RETRY_S)
@@ -143,6 +153,10 @@ class Target:
         """The connection has closed, or cannot be made."""
         for source in self.sources.at(address):
             source.retire(hung_up=True)
+            for ask in self.asks.open_with(source):
+                # Another call shows whether the source has died with the leg, or only the connection has.
+                if ask.command.ticket.needs_prefill and ask.awaits_prefill:
+                    self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.PEER_LOST)
             self._miss_all(source, now, Reason.PEER_LOST if source.welcome else Reason.UNREACHABLE, detail)
 
     def _welcome(self, source: RemoteSource, welcome: wire.Welcome, now: float) -> None:
@@ -198,11 +212,12 @@ class Target:
             self._status(ask, answer, now)
         elif isinstance(answer, wire.Miss):
             # With an early ticket, the aborted request may be an earlier copy that the client has resent.
-            may_be_anothers = not ask.announce.hold and ask.admitted is None
+            may_be_anothers = not (ask.announce.hold or ask.announce.shared_id) and ask.admitted is None
             if answer.reason is Reason.PREEMPTED or (answer.reason is Reason.ABORTED and may_be_anothers):
                 self.end(ask, now, AskOutcome.ASK_AGAIN, answer.reason)
             else:
-                self.miss(ask, now, self._cause(ask, answer.reason), answer.detail)
+                reason = self._cause(ask, answer.reason)
+                self.end(ask, now, AskOutcome.MISSED, reason, answer.detail, lacks_media=answer.lacks_media)
             if answer.reason is Reason.TRANSPORT:
                 self._break_off(ask.source, answer.detail, now)
 
@@ -223,7 +238,7 @@ class Target:
         if not status.is_complete and (status.step_s or 0) >= self._context.settings.kv_load_timeout:
             self.miss(ask, now, Reason.TIMEOUT, f"its step has lasted {status.step_s:.0f} s")
             return
-        if known is not None and status.ready_tokens <= known.ready_tokens:
+        if known is not None and status.progress <= known.progress:
             return  # Nothing new, or overtaken.
         ask.take_status(status, now)
         if ask.load is None:  # Or it can wait for the load's end, and need not wake the engine for a step.
@@ -296,32 +311,43 @@ class Target:
         if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
             self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
             return
-        if load.may_grant(status.ready_tokens):
+        if status.is_rewritten and load.ahead_tokens:
+            self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.PREEMPTED)
+            return
+        lanes = ask.source.lanes
+        while ready := load.next_ready(status, lanes):
             try:
-                shares = load.cut(
-                    ask.source.lanes, self._context.info.ranks[0].geometry.groups, status.ready_tokens
-                )
+                shares = load.cut(lanes, self._context.info.ranks[0].geometry.groups, ready)
             except ValueError as error:
                 self.miss(ask, now, Reason.INTERNAL, str(error))
                 return
             if shares:
-                self._grant(ask, load, shares, now)
+                self._grant(ask, load, shares, ready.layers, now)
         if load.is_complete:
             self._metrics.record(ask, load, now)
             self.end(ask, now, AskOutcome.LOADED)
 
-    def _grant(self, ask: Ask, load: Load, shares: dict[int, tuple[orders.Span, ...]], now: float) -> None:
+    def _grant(
+        self,
+        ask: Ask,
+        load: Load,
+        shares: dict[int, tuple[orders.Span, ...]],
+        layers: frozenset[str] | None,
+        now: float,
+    ) -> None:
         assert ask.status is not None
-        source, lease, number = ask.source, ask.status.lease, load.open_grant(shares, now)
+        source, lease, number = ask.source, ask.status.lease, load.open_grant(shares, layers, now)
         if source.is_relayed:
             load.grants[number].vouch(version_1.VOUCHED)
         else:
             spans = (
                 (s.lane, s.part.first_token, s.part.end_token) for share in shares.values() for s in share
             )
-            self.sources.tell(source, wire.Grant(source.session, ask.id, lease, number, tuple(spans)))
+            self.sources.tell(source, wire.Grant(source.session, ask.id, lease, number, tuple(spans), layers))
         for rank, share in shares.items():
-            self._context.io.order(rank, orders.LoadShare(source.session, ask.id, lease, number, share))
+            self._context.io.order(
+                rank, orders.LoadShare(source.session, ask.id, lease, number, share, layers)
+            )
 
     def _close_if_over(self, ask: Ask, load: Load, number: int, now: float) -> None:
         load.note_progress(now)
@@ -331,7 +357,7 @@ class Target:
         if load.spoiled_grants > MAX_SPOILED_GRANTS:
             self.miss(ask, now, Reason.TIMEOUT, "its writes kept stalling")
         elif grant.is_spoiled:
-            self._grant(ask, load, grant.shares, now)
+            self._grant(ask, load, grant.shares, grant.layers, now)
         elif grant.intact:
             self._advance(ask, now)
         else:
@@ -346,7 +372,14 @@ class Target:
             self.end(ask, now, AskOutcome.MISSED, reason, detail)
 
     def end(
-        self, ask: Ask, now: float, outcome: AskOutcome, reason: Reason | None = None, detail: str = ""
+        self,
+        ask: Ask,
+        now: float,
+        outcome: AskOutcome,
+        reason: Reason | None = None,
+        detail: str = "",
+        *,
+        lacks_media: bool = False,
     ) -> None:
         keep_hold = outcome is AskOutcome.ASK_AGAIN or ask.is_placeholder
         self.asks.end(ask, keep_hold=keep_hold, evictable=reason is Reason.STALLED)
@@ -361,7 +394,9 @@ class Target:
         else:
             self._pass_on_status(ask)
             again = ask.request_id if outcome is AskOutcome.ASK_AGAIN else None
-            self._context.io.emit(commands.AskEnded(ask.id, outcome, reason, detail, quarantined, again))
+            self._context.io.emit(
+                commands.AskEnded(ask.id, outcome, reason, detail, quarantined, again, lacks_media)
+            )
         if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED):
             # It too may be behind a long step, like a request that has just come.
             self._context.arrivals.note_arrival(ask.as_arrival(), now)

@@ -3,10 +3,17 @@
 from nixl_connector.fallbacks import Reason, Warnings
 from nixl_connector.handoff.commands import AskOutcome
 from nixl_connector.handoff.control.asks import Ask, AskPhase
+from nixl_connector.handoff.control.awaited import ONLY_TICKET_S
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
 from nixl_connector.handoff.control.remote_sources import RemoteSource, SourcePhase
 from nixl_connector.handoff.control.target import ANSWER_S, Target
 from nixl_connector.handoff.orders import Awaited
+
+
+def _seems_gone(source: RemoteSource, ask: Ask, now: float) -> bool:
+    """A source answers a first greeting or an ask at once, however busy its engine. Only pairing is slow."""
+    is_pairing = source.has_answered and source.welcome is None
+    return not is_pairing and now >= max(ask.asked_at, source.heard_at) + ONLY_TICKET_S
 
 
 class Watchdog:
@@ -80,6 +87,8 @@ class Watchdog:
             self._time_out(ask, now)
         elif ask.phase is AskPhase.LEASED:
             self._timers.start(ask.id, ask.silent_since + timeout_s)
+        elif ask.command.ticket.is_only and _seems_gone(source, ask, now):
+            self._target.miss(ask, now, Reason.UNREACHABLE, "the router's address for it may be out of date")
         elif ask.load is not None and now >= max(ask.load.started_at, source.heard_at) + ANSWER_S:
             self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.TIMEOUT)
         elif source.welcome is not None and now >= ask.sent_at + RETRY_S:

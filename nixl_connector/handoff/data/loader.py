@@ -70,7 +70,7 @@ class Loader:
         feed = self.feeds[order.session]
         share, self._busy[feed] = feed.open_share(order, now), None
         try:
-            feed.enqueue(share, [self._plan(feed, span) for span in order.spans])
+            feed.enqueue(share, [self._plan(feed, span, order.layers) for span in order.spans])
         except Exception as error:
             self._fail(share, Reason.INTERNAL, error)
         self._may_claim = True
@@ -148,8 +148,8 @@ class Loader:
 
     # Claiming.
 
-    def _plan(self, feed: Feed, span: orders.Span) -> Span:
-        located = Located(feed.lanes[span.lane], TARGET, span.part, span.blocks)
+    def _plan(self, feed: Feed, span: orders.Span, layers: frozenset[str] | None) -> Span:
+        located = Located(feed.lanes[span.lane].narrowed(layers), TARGET, span.part, span.blocks)
         return Span(span.lane, located, self._is_direct(feed, located))
 
     def _is_direct(self, feed: Feed, located: Located) -> bool:

@@ -31,7 +31,9 @@ class Share:
         return not self.pieces and (self.is_abandoned or not (self.unclaimed_bytes or self.unstarted_bytes))
 
     def locate(self, lanes: tuple[Lane, ...]) -> None:
-        self.spans = {s.lane: Located(lanes[s.lane], SOURCE, s.part, s.blocks) for s in self.order.spans}
+        for span in self.order.spans:
+            lane = lanes[span.lane].narrowed(self.order.layers)
+            self.spans[span.lane] = Located(lane, SOURCE, span.part, span.blocks)
 
     def cut(self, claim: notifications.Claim) -> Cut:
         """Take a claim's part out of what is unclaimed. Raises ValueError if it is not there."""

@@ -90,7 +90,8 @@ class Writer:
     def _plan(self, link: Link, share: Share, claim: notifications.Claim) -> Job:
         if link.verify and claim.part.nbytes > self._own.slot_bytes:
             raise ValueError("the claim is too large to be checked in one slot")
-        source, lane = share.cut(claim), link.lanes[claim.lane]
+        source = share.cut(claim)
+        lane = source.located.lane
         peer = link.peers[lane.target_rank]
         target = _destination(lane, peer.info, claim)
         return Job(share, claim, peer, source, target, self._gathers(link, claim, source, target))

@@ -17,6 +17,7 @@ from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import Tables
+from nixl_connector.handoff.layer_groups import count_groups
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.pins import Pins
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
@@ -59,6 +60,7 @@ class SaveFence(NamedTuple):
 
     fence: int
     cached: bool = False  # They were final before the step, and need not wait for its forward pass.
+    layer_groups: int = 1  # If more, the workers also report that many groups of layers, as each is written.
 
 
 class RecvFence(NamedTuple):
@@ -103,6 +105,7 @@ class SchedulerCore:
         self.kept_back_tokens = max(1, lookahead_tokens)
         self._groups, self._settings, self._trust = groups, settings, trust
         self._receives, self._misses_fail = receives, misses_fail
+        self.targets = commands.TargetsChanged()
         self._is_paused = False
         self._fence_numbers = itertools.count()
         # Both lists go into the next step's metadata.
@@ -122,7 +125,11 @@ class SchedulerCore:
         """The scheduler has that leg now. Call this after its `offer`, and before its `ask` or `decline`."""
         self._post(commands.Accepted(request_id))
 
-    def offer(self, request_id: str, prompt: Prompt) -> int:
+    def reject(self, shared_id: str) -> None:
+        """The API server has refused a prefill leg. Any thread may call this."""
+        self._post(commands.RejectLeg(shared_id))
+
+    def offer(self, request_id: str, prompt: Prompt, shared_id: str = "") -> int:
         """Put a prefill leg in the save set. Returns how many of its tokens the engine is to compute."""
         whole = len(prompt.token_ids)
         tokens = whole - self.kept_back_tokens
@@ -130,7 +137,7 @@ class SchedulerCore:
         prefill_tokens = tokens if self.is_recurrent else whole
         if tokens <= 0 or self._must_cut_media(prompt):
             return whole
-        self.saves.add(request_id, prompt, tokens, prefill_tokens)
+        self.saves.add(request_id, prompt, tokens, prefill_tokens, shared_id)
         return prefill_tokens
 
     def ask(
@@ -168,6 +175,8 @@ class SchedulerCore:
             miss(replace(spec, required=True), Reason.MISMATCH, "it came without its media")
             self.decline(params)
             return False
+        if ticket.is_only:  # The router may have been wrong, and the client is not to pay for that.
+            spec = replace(spec, required=False)
         if not self._trust.may_dial(ticket.address, ticket.signature):
             miss(spec, Reason.UNTRUSTED, f"the ticket names {ticket.address}")
         elif not self._receives:
@@ -238,11 +247,13 @@ class SchedulerCore:
         *,
         cached: bool = False,
         hit_tokens: int = 0,
+        by_layer: bool = True,
     ) -> None:
         """Save the blocks that are final once `computed_tokens` are. With `cached`, they are a prefix hit."""
         fence, weights = next(self._fence_numbers), self.weights.of(request_id, adapter)
-        if self.saves.save(request_id, computed_tokens, tables, weights, fence, hit_tokens):
-            self._save_fences.append(SaveFence(fence, cached))
+        if tokens := self.saves.save(request_id, computed_tokens, tables, weights, fence, hit_tokens):
+            groups = count_groups(tokens * self.targets.token_wire_s) if by_layer and not cached else 1
+            self._save_fences.append(SaveFence(fence, cached, groups))
 
     def preempted(self, request_ids: Iterable[str]) -> bool:
         """These requests have lost their blocks. Returns whether that unpins any."""
@@ -277,6 +288,8 @@ class SchedulerCore:
             if isinstance(event, commands.HoldReleased):
                 self.saves.release(event.hold)
                 self._unplaced_tokens = None  # It may fit now.
+            elif isinstance(event, commands.TargetsChanged):
+                self.targets = event
             else:
                 self.recvs.take_event(event, now)
 

@@ -71,6 +71,8 @@ class Recv:
     ask: int = -1
     attempts: int = 0
     was_stalled: bool = False  # An earlier attempt ended because of this engine.
+    was_cut_off: bool = False  # Or with the connection, in mid-prefill.
+    must_fail: bool = False  # Whatever the policy. The engine ends it, without a load.
     tokens: int = 0  # How many the source can supply. Before it answers this is a guess, or 0 for unknown.
     weights: str = ""  # Of the KV on offer.
     local_tokens: int = 0  # The request's hit in the prefix cache.
@@ -81,6 +83,7 @@ class Recv:
 
     def start_over(self, reason: Reason | None) -> None:
         self.was_stalled |= reason is Reason.STALLED
+        self.was_cut_off |= reason is Reason.PEER_LOST
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
         self.tokens, self.blocks = 0, []
 
@@ -118,8 +121,11 @@ class Recv:
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.LOADING)
         self.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
 
-    def miss(self, reason: Reason, detail: str) -> None:
-        doomed = self.spec.required and reason.is_failure
+    def miss(self, reason: Reason, detail: str, *, lacks_media: bool = False) -> None:
+        has_prefill_failed = reason is Reason.REJECTED or (self.was_cut_off and reason is Reason.UNREACHABLE)
+        is_unwanted = has_prefill_failed and self.ticket is not None and self.ticket.needs_prefill
+        self.must_fail = lacks_media or is_unwanted
+        doomed = self.must_fail or (self.spec.required and reason.is_failure)
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.DOOMED if doomed else RecvPhase.MISSED)
         self.tokens = self.spec.tokens if doomed else 0
         self.reason, self.detail = reason, detail
@@ -178,6 +184,9 @@ class RecvSet:
             tokens = None
         (self._put_off.add if tokens is None else self._put_off.discard)(request_id)
         return tokens
+
+    def must_fail(self, request_id: str) -> bool:
+        return request_id in self.requests and self.requests[request_id].must_fail
 
     def load(
         self, request_id: str, tokens: int, tables: Tables, starts: dict[int, int], fence: int | None
@@ -300,14 +309,14 @@ class RecvSet:
             recv.start_over(ended.reason)
             self._ask_again(recv)
         else:
-            self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now)
+            self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now, ended.lacks_media)
             if was_loading:
                 self._give_up_load(recv)
 
-    def _miss(self, recv: Recv, reason: Reason, detail: str, now: float) -> None:
+    def _miss(self, recv: Recv, reason: Reason, detail: str, now: float, lacks_media: bool = False) -> None:
         if reason is Reason.UNKNOWN and recv.ticket is not None and recv.ticket.hold == NO_HOLD:
             reason = Reason.NOT_HELD
-        recv.miss(reason, detail)
+        recv.miss(reason, detail, lacks_media=lacks_media)
         self._note_news(recv.request_id)
         self._stats.add(Metric.FALLBACKS, label=reason.value)
         if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:

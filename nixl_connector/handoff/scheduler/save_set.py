@@ -29,6 +29,7 @@ class Save:
     prompt: Prompt
     tokens: int  # How many of the prompt's are handed over.
     final_at: int  # How many tokens must be computed for the KV of all those to be final.
+    shared_id: str = ""
     saved_tokens: int = 0
 
 
@@ -52,12 +53,14 @@ class SaveSet:
         self._is_short = False  # In this step.
         self._short_since: float | None = None  # Since when room has been lacking, with no hold released.
 
-    def add(self, request_id: str, prompt: Prompt, tokens: int, prefill_tokens: int) -> None:
+    def add(
+        self, request_id: str, prompt: Prompt, tokens: int, prefill_tokens: int, shared_id: str = ""
+    ) -> None:
         """Offer the first `tokens` tokens of a prompt of which this engine computes `prefill_tokens`."""
         final_at = min(tokens + self._lookahead_tokens, prefill_tokens)
-        save = self.requests[request_id] = Save(self._new_hold_id(), prompt, tokens, final_at)
+        save = self.requests[request_id] = Save(self._new_hold_id(), prompt, tokens, final_at, shared_id)
         self.pinned[save.hold] = []
-        self._post(commands.AddHold(save.hold, prompt, tokens))
+        self._post(commands.AddHold(save.hold, prompt, tokens, shared_id))
 
     def is_saving(self, request_id: str) -> bool:
         """Whether the request has KV left to save. It has none if its target has let the hold go."""
@@ -72,12 +75,12 @@ class SaveSet:
         weights: str,
         fence: int,
         hit_tokens: int = 0,
-    ) -> bool:
-        """Pin the blocks that are final once `computed` tokens are. Returns whether any is new."""
+    ) -> int:
+        """Pin the blocks that are final once `computed` tokens are. Returns how many tokens that adds."""
         save = self.requests[request_id]
         start, end = save.saved_tokens, self._final_tokens(save, computed)
         if end <= start or save.hold not in self.pinned:
-            return False
+            return 0
         by_group = tables(end)
         blocks = []
         for index, group in self._groups.items():
@@ -91,7 +94,7 @@ class SaveSet:
         self.requests[request_id] = replace(save, saved_tokens=end)
         self.started.add(request_id)
         self._post(commands.SaveBlocks(save.hold, fence, end, tuple(blocks), weights, hit_tokens))
-        return True
+        return end - start
 
     def restart(self, request_id: str) -> bool:
         """Give a preempted request a new, empty hold. Returns whether it had saved anything."""
@@ -100,7 +103,7 @@ class SaveSet:
             return False
         self._revoke(save.hold, Reason.PREEMPTED)
         self.started.remove(request_id)
-        self.add(request_id, save.prompt, save.tokens, save.final_at)
+        self.add(request_id, save.prompt, save.tokens, save.final_at, save.shared_id)
         return True
 
     def remove(self, request_id: str, keep_s: float | None, *, is_optional: bool = False) -> Save | None:
@@ -127,7 +130,7 @@ class SaveSet:
         """Tell a new control thread of the holds that are left after `revoke_saved`."""
         for save in self.requests.values():
             if save.hold in self.pinned:
-                self._post(commands.AddHold(save.hold, save.prompt, save.tokens))
+                self._post(commands.AddHold(save.hold, save.prompt, save.tokens, save.shared_id))
 
     def make_room(self, blocks: int) -> None:
         """Have the control thread evict holds that no target waits for, until this many blocks are free."""

@@ -16,7 +16,7 @@ import torch
 from nixl_connector.config import Settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import notifications, orders, wire
-from nixl_connector.handoff.data.io import Peer, TransportError
+from nixl_connector.handoff.data.io import IsPassed, Peer, TransportError
 from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
 from nixl_connector.handoff.data.polling import STALLED_POLL_S, poll_s
@@ -30,7 +30,7 @@ from nixl_connector.transport.reactor import Reactor
 from nixl_connector.transport.worker import copying
 from nixl_connector.transport.worker.batching import BatchingAgent, may_batch
 from nixl_connector.transport.worker.beacon import light_beacon, new_beacon
-from nixl_connector.transport.worker.device import Device, Task, until
+from nixl_connector.transport.worker.device import Device, Task
 from nixl_connector.transport.worker.liveness import LivenessMonitor, Watched
 from nixl_connector.transport.worker.mover import Mover
 from nixl_connector.transport.worker.nixl_agent import NixlAgent
@@ -68,7 +68,7 @@ def _start_nixl(settings: Settings, *, is_on_gpu: bool) -> NixlAgent:
 
 
 class WorkerAgent:
-    """Moves one worker's KV on a thread of its own. The model's thread calls `fence`, `zero` and `stop`."""
+    """Moves one worker's KV on a thread of its own. Its public methods are for the model's thread."""
 
     def __init__(
         self,
@@ -82,7 +82,9 @@ class WorkerAgent:
     ) -> None:
         self._assigned = orders.AssignRank(0, ())
         self._watched: dict[str, list[Watched]] = {}  # By session, a source's workers that write to this one.
-        self._tasks: list[Task] = []  # Fences and probes. Each is a generator that yields while it waits.
+        self._tasks: list[Task] = []  # Probes. Each is a generator that yields while it waits.
+        self._fences: deque[tuple[IsPassed, Sequence[orders.Report]]] = deque()  # In the device's order.
+        self._has_fences = False
         self._tasks_moved_at = 0.0
         self._new_tasks: deque[Task] = deque()
         self._running = True
@@ -120,14 +122,12 @@ class WorkerAgent:
 
     def fence(self, fences: Sequence[int]) -> None:
         """Report `fences` once the device has done the caller's queued work."""
+        self.report_when_done([orders.FencesPassed(tuple(fences))])
 
-        def report_when_passed() -> Task:
-            yield from until(is_passed)
-            self._report(orders.FencesPassed(tuple(fences)))
-
-        is_passed = self._staging.device.fence()
-        self._new_tasks.append(report_when_passed())
-        self._reactor.wake()
+    def report_when_done(self, reports: Sequence[orders.Report]) -> None:
+        self._fences.append((self._staging.device.fence(), reports))
+        if len(self._fences) == 1:  # Or else the thread is polling for an earlier one.
+            self._reactor.wake()
 
     @property
     def batches(self) -> bool:
@@ -167,6 +167,7 @@ class WorkerAgent:
 
     def _step(self) -> None:
         now = time.monotonic()
+        self._pass_fences(now)
         while self._new_tasks:
             self._tasks.append(self._new_tasks.popleft())
             self._tasks_moved_at = now
@@ -180,6 +181,15 @@ class WorkerAgent:
         self._loader.step(now)
         self._writer.step(now)
 
+    def _pass_fences(self, now: float) -> None:
+        """Only the oldest is polled, so a step's groups of layers cost no more looks than its seal does."""
+        if self._fences and not self._has_fences:
+            self._tasks_moved_at = now
+        while self._fences and self._fences[0][0]():
+            for report in self._fences.popleft()[1]:
+                self._report(report)
+        self._has_fences = bool(self._fences)
+
     def _take_notification(self, notification: notifications.Notification | None, now: float) -> None:
         match notification:
             case notifications.Claims():
@@ -192,7 +202,7 @@ class WorkerAgent:
                 self._writer.take_receipt(notification)
 
     def _pause_s(self, now: float) -> float:
-        for_tasks = poll_s(self._tasks_moved_at - now) if self._tasks else IDLE_S
+        for_tasks = poll_s(self._tasks_moved_at - now) if self._tasks or self._fences else IDLE_S
         pauses = for_tasks, self._loader.poll_s(now), self._writer.poll_s(now)
         return min([pause for pause in pauses if pause is not None])
 
