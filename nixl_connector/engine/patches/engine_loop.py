@@ -1,6 +1,7 @@
 """vLLM's scheduler and engine core as the connector sees them, and the patches that speed up their loop."""
 
 import queue
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +16,9 @@ from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller, checked, installing, require, wrap
 from nixl_connector.engine.vllm_types import EngineCore, KVCacheManager, KVConnector, Request, Scheduler
 
-MAX_SLEEP_S = 0.1  # Whatever wants a step and cannot wake the engine waits no longer than this.
+CHECK_S = 0.1  # How often a sleeping engine looks whether a step is due that could not wake it.
+# After any step, vLLM's worker processes spin for a second. So a sleep should be several times as long.
+MAX_SLEEP_S = 4.0
 
 
 class _ServedCore(Protocol):
@@ -120,19 +123,22 @@ class Engine:
                 scheduler = checked(self.scheduler, _PolledScheduler)
                 wrap(Patch.POLL_BEFORE_STEP, scheduler, schedule=schedule)
 
-    def sleep_while_loading(self, awaiting_peers: Callable[[], int]) -> None:
+    def sleep_while_loading(self, awaiting_peers: Callable[[], int], stalled_s: float) -> None:
         """Has the engine sleep until its next input while every request waits for the control thread.
 
         vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
-        dispatch that lasts the whole prefill, and it holds the GIL against the control thread.
+        dispatch that lasts the whole prefill, and it holds the GIL against the control thread. It still
+        steps well within `stalled_s`, after which it would count as stuck.
         """
         if (inbox := self._inbox) is None:
             return
 
         def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self._has_no_step_due(core, scheduler) and awaiting_peers() == len(scheduler.requests):
+            step_at = time.monotonic() + min(MAX_SLEEP_S, stalled_s / 8)
+            while self._has_no_step_due(core, scheduler) and awaiting_peers() == len(scheduler.requests):
                 with inbox.not_empty:
-                    inbox.not_empty.wait_for(lambda: inbox.queue, MAX_SLEEP_S)
+                    if inbox.not_empty.wait_for(lambda: inbox.queue, CHECK_S) or time.monotonic() >= step_at:
+                        break
             return original(*args, **kwargs)
 
         with installing(Patch.SLEEP_WHILE_LOADING):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import notifications, orders
 from nixl_connector.handoff.data.io import Peer, Scatter
-from nixl_connector.handoff.data.polling import MAX_POLL_S, poll_s
+from nixl_connector.handoff.data.polling import MAX_POLL_S, write_poll_s
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.data.windows import Window
 from nixl_connector.layout.located import Cut, Located
@@ -144,7 +144,7 @@ class Feed:
         due_in_s = self.due_at - now
         if self.waiting:
             due_in_s *= 1 / 2 if due_in_s > 0 else 2
-        return poll_s(due_in_s, MAX_POLL_S * min(self.fan_out, 2))
+        return write_poll_s(due_in_s, MAX_POLL_S * min(self.fan_out, 2))
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer

@@ -6,7 +6,7 @@ from typing import SupportsInt
 
 from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import InSlots, IsPassed, Peer, Posted, TransportError
-from nixl_connector.handoff.data.polling import MIN_POLL_S, poll_s
+from nixl_connector.handoff.data.polling import MIN_POLL_S, write_poll_s
 from nixl_connector.handoff.data.slots import Slots
 from nixl_connector.handoff.data.windows import AHEAD_S, MAX_PIECES, PART_S, PIECES_AT_ONCE
 from nixl_connector.layout.bundles import SOURCE
@@ -175,7 +175,7 @@ class Link:
         """A piece's landing is announced only when it is seen to have ended, and claims wait for that."""
         if len(self.pieces) > 1 and 0 < (first_s := self.pieces[0].due_at - now) < 2 * PART_S:
             return first_s + MIN_POLL_S
-        return poll_s(self.due_at - now)
+        return write_poll_s(self.due_at - now)
 
     def connect(self, rank: int, peer: Peer) -> None:
         self.peers[rank] = peer

@@ -3,6 +3,7 @@
 MIN_POLL_S = 30e-6
 MAX_POLL_S = 0.001
 LATE_SHARE = 1 / 8  # The interval, as a share of how overdue something is.
+SLOW_POLL_S = 0.004
 STALLED_S = 5.0
 STALLED_POLL_S = 0.02
 
@@ -15,3 +16,8 @@ def poll_s(due_in_s: float, most_s: float = MAX_POLL_S) -> float:
     if due_in_s < -STALLED_S:
         return STALLED_POLL_S
     return min(max(due_in_s / 2, -due_in_s * LATE_SHARE, MIN_POLL_S), most_s)
+
+
+def write_poll_s(due_in_s: float, most_s: float = MAX_POLL_S) -> float:
+    """The same for writes. Where they take tens of milliseconds, a few more cost less than the looks do."""
+    return poll_s(due_in_s, max(most_s, min(abs(due_in_s) * LATE_SHARE, SLOW_POLL_S)))

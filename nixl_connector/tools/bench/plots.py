@@ -1,5 +1,6 @@
 """Results as pictures. Needs matplotlib."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ LABELS = {
     "push-event": "push, event-driven",
     RAW: "one raw NIXL write",
 }
+CHUNK_COLOURS = ("#e3e3e3", "#f1f1f1")
 DOTS_PER_INCH = 130
 
 
@@ -86,12 +88,14 @@ def _scaling(rows: dict[Cell, Row]) -> Figure:
 
 
 def _timelines(timelines: list[Timeline]) -> Figure:
-    figure = Figure(figsize=(9, 0.9 + 1.7 * len(timelines)), layout="constrained")
+    figure = Figure(figsize=(9, 0.9 + 1.35 * len(timelines)), layout="constrained")
     end_s = 1.03 * max(timeline.first_token_s for timeline in timelines)
     panels = _panels(figure, len(timelines), 1)
     for axes, timeline in zip(panels, timelines, strict=True):
-        for start_s, stop_s in zip([0.0, *timeline.chunk_ends_s], timeline.chunk_ends_s, strict=False):
-            axes.axvspan(start_s, stop_s, facecolor="#e3e3e3", edgecolor="white", lw=2, label="prefill chunk")
+        for nth, (start_s, stop_s) in enumerate(pairwise([0.0, *timeline.chunk_ends_s])):
+            axes.axvspan(start_s, stop_s, facecolor=CHUNK_COLOURS[nth % 2], label="prefill chunk")
+        for at_s in timeline.layer_ends_s:
+            axes.axvline(at_s, color="#888888", lw=0.6, label="end of a layer")
         times_s = [at_s for at_s, _ in timeline.wire]
         axes.plot(
             times_s,
@@ -101,7 +105,8 @@ def _timelines(timelines: list[Timeline]) -> Figure:
         )
         axes.axvline(timeline.first_token_s, color="black", linestyle="--", label="first token")
         axes.set(xlim=(0, end_s), ylim=(0, None), ylabel="MiB")
-        axes.set_title(LABELS[timeline.contender], loc="left")
+        behind = f", behind {timeline.router}" if timeline.router else ""
+        axes.set_title(LABELS[timeline.contender] + behind, loc="left", fontsize="medium", parse_math=False)
     panels[-1].set_xlabel("seconds since the request")
     _legend(figure)
     return figure
@@ -120,4 +125,4 @@ def _legend(figure: Figure) -> None:
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=4, frameon=False)

@@ -14,6 +14,7 @@ from nixl_connector.tools.bench.results import (
     Results,
     Row,
     by_cell,
+    median_first_token_s,
     speed_up,
     speed_ups,
 )
@@ -81,6 +82,7 @@ def tables(results: Results) -> list[Table]:
         _descriptors(rows),
         _scaling(by_cell(results.scaling)),
         _figures(results),
+        _overlaps(results),
         Table("Summary", "Above 1 is in our favour.", ["measure", "cells", "value"], list(_summary(rows))),
         *fabric.tables(results.fabric),
         Table("Failures", "These have no figures above.", ["failure"], [[text] for text in results.failures]),
@@ -143,6 +145,28 @@ def _figures(results: Results) -> Table:
         if any((key, name) in values for name in names)
     ]
     return Table("Other measures", "", ["measure", *names], lines)
+
+
+def _overlaps(results: Results) -> Table:
+    note = (
+        "Real engines, 4,096 tokens. The first two figures are milliseconds: a lone prefill, and its KV on "
+        "the shaped link. The rest are what the hand-off adds to the wait for each token, in percent of that "
+        "wire time. The first token's is made up of the last two: how much later P's last layer ends, as it "
+        "shares its cores with both ends of the link, and the wait after that."
+    )
+    shares = {
+        "first token": ("last_layer_s", "first_token_s"),
+        "second token": ("last_layer_s", "second_token_s"),
+        "slower prefill": ("last_layer_s",),
+        "after the last layer": ("first_token_s",),
+    }
+    lines = [
+        [found.router, found.contender, str(found.chunks)]
+        + [number(1e3 * median_first_token_s(found.lone)), number(1e3 * found.wire_s)]
+        + [f"{found.waited_percent(*waits):.1f}" for waits in shares.values()]
+        for found in sorted(results.overlaps, key=lambda found: (-found.chunks, found.router))
+    ]
+    return Table("Overlap", note, ["router", "connector", "chunks", "prefill", "wire", *shares], lines, 2)
 
 
 def _summary(rows: dict[Cell, Row]) -> Iterator[list[str]]:

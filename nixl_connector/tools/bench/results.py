@@ -38,6 +38,37 @@ class Timeline(msgspec.Struct, frozen=True):
     chunk_ends_s: list[float]
     wire: list[tuple[float, int]]  # When, and the bytes carried until then.
     first_token_s: float
+    layer_ends_s: list[float] = []
+    router: str = ""
+
+
+class Waits(msgspec.Struct, frozen=True):
+    last_layer_s: float  # From the request until the prefill's last attention has ended.
+    first_token_s: float  # From then on, like the next.
+    second_token_s: float
+
+
+class Overlap(msgspec.Struct, frozen=True):
+    """Runs on real engines, in pairs: of P alone, and of P and D across a link that takes `wire_s`."""
+
+    contender: str
+    chunks: int
+    router: str
+    wire_s: float
+    lone: list[Waits]
+    split: list[Waits]
+
+    def waited_percent(self, *waits: str) -> float:
+        """What the hand-off adds to these fields of `Waits`, as a share of the wire time."""
+        added_s = (
+            sum(getattr(split, name) - getattr(lone, name) for name in waits)
+            for lone, split in zip(self.lone, self.split, strict=True)
+        )
+        return 100 * statistics.median(added_s) / self.wire_s
+
+
+def median_first_token_s(runs: Iterable[Waits]) -> float:
+    return statistics.median(run.last_layer_s + run.first_token_s for run in runs)
 
 
 class Results(msgspec.Struct):
@@ -49,6 +80,7 @@ class Results(msgspec.Struct):
     timelines: list[Timeline] = []
     failures: list[str] = []
     fabric: list[FabricTiming] = []  # From a model.
+    overlaps: list[Overlap] = []
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")

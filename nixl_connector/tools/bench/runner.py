@@ -12,7 +12,7 @@ from rich.console import Console
 
 from nixl_connector.tools.bench import measures
 from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
-from nixl_connector.tools.bench.engines import launch
+from nixl_connector.tools.bench.engines import launch, model
 from nixl_connector.tools.bench.fabric import measure as fabric
 from nixl_connector.tools.bench.fabric.cells import SHAPES
 from nixl_connector.tools.bench.fabric.figures import worst_cells
@@ -86,8 +86,8 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
 
         return measure
 
-    def engines(contender: str, link: str) -> Callable[[], None]:
-        return lambda: launch.measure(contender, link, plan.device, plan.output, results)
+    def engines(contender: str, link: str, chunks: int) -> Callable[[], None]:
+        return lambda: launch.measure(contender, link, chunks, plan.device, plan.output, results)
 
     links = list(dict.fromkeys(cell.link for cell in plan.cells))
     if section in ("matrix", "scaling"):
@@ -112,10 +112,10 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
                 task = timings(results.fabric, fabric.time_cells, name, modelled, of_shape)
                 yield f"{section} model: {modelled}, {shape}: {name}", task
     elif section == "engines":
-        for link in links:
-            for name in plan.contenders:
-                if not CONTENDERS[name].event_driven:
-                    yield f"{section}: {link}: {name}", engines(name, link)
+        for link, chunks, name in itertools.product(links, model.CHUNKS, plan.contenders):
+            # Only the overlap depends on the chunks, and only TCP can be shaped.
+            if not CONTENDERS[name].event_driven and (link == "tcp" or chunks == model.CHUNKS[0]):
+                yield f"{section}: {link}, chunks: {chunks}: {name}", engines(name, link, chunks)
     else:
         for name in plan.contenders:
             yield f"{section}: {name}", figures(name)

@@ -7,13 +7,14 @@ import tempfile
 from pathlib import Path
 
 from nixl_connector.errors import CommandError
+from nixl_connector.tools.bench.engines import model
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.process import Server
 from nixl_connector.tools.rpc import RemoteError
 
 # In a namespace of our own we may shape the loopback device without privileges, and leave the host's alone.
 PRIVATE_NETWORK = ("unshare", "--user", "--map-root-user", "--net")
-TIMEOUT_S = 1200
+TIMEOUT_S = 1800
 
 
 def check_requirements(device: str, vllm_is_cpu_build: bool) -> None:
@@ -28,13 +29,15 @@ def check_requirements(device: str, vllm_is_cpu_build: bool) -> None:
         raise CommandError(f"{probe.stderr.strip()}. Allow user namespaces here, {without}")
 
 
-def measure(contender: str, link: str, device: str, output: Path, results: Results) -> None:
+def measure(contender: str, link: str, chunks: int, device: str, output: Path, results: Results) -> None:
     logs = output.resolve() / f"engines-{contender}-{link}"
+    if chunks != model.CHUNKS[0]:
+        logs /= f"chunks-{chunks}"
     # Every contender gets the link that was shaped for the first.
-    wire_ms = next((figure.value for figure in results.figures if figure.name == "shaped_wire_ms"), 0)
+    wire_s = next((found.wire_s for found in results.overlaps if found.chunks == chunks), 0)
     with tempfile.TemporaryDirectory() as folder:
         module = "nixl_connector.tools.bench.engines.measure"
-        arguments = contender, link, device, folder, str(logs), str(wire_ms)
+        arguments = contender, link, str(chunks), device, folder, str(logs), str(wire_s)
         command = [*PRIVATE_NETWORK, sys.executable, "-m", module, *arguments]
         with Server("the measurement", command, url="", log=logs / "measure.log") as server:
             try:
@@ -45,3 +48,4 @@ def measure(contender: str, link: str, device: str, output: Path, results: Resul
         found = load(Path(folder) / RESULTS_FILE)
     results.figures += found.figures
     results.timelines += found.timelines
+    results.overlaps += found.overlaps

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 
 PROMPT_TOKENS = 4096
-CHUNK_TOKENS = 512
+CHUNKS = (8, 1)  # In how many it is prefilled.
 KV_BYTES = 128 * 2**20
 MAX_TOKENS = 16_384
 VOCAB_SIZE = 1024
