@@ -252,7 +252,10 @@ class SchedulerCore:
         """Save the blocks that are final once `computed_tokens` are. With `cached`, they are a prefix hit."""
         fence, weights = next(self._fence_numbers), self.weights.of(request_id, adapter)
         if tokens := self.saves.save(request_id, computed_tokens, tables, weights, fence, hit_tokens):
-            groups = count_groups(tokens * self.targets.token_wire_s) if by_layer and not cached else 1
+            save = self.saves.requests[request_id]
+            # While most of another such chunk is left to compute, that hides this one's transfer anyway.
+            is_exposed = by_layer and not cached and save.tokens - save.saved_tokens < tokens * 3 // 4
+            groups = count_groups(tokens * self.targets.token_wire_s) if is_exposed else 1
             self._save_fences.append(SaveFence(fence, cached, groups))
 
     def preempted(self, request_ids: Iterable[str]) -> bool:

@@ -15,7 +15,7 @@ from nixl_connector.tools.bench.engines.deployment import Deployment, Json, post
 from nixl_connector.tools.bench.results import Overlap, Timeline, Waits
 
 WIRE_SHARE_OF_PREFILL = 0.6
-RUNS, RUNS_FOR_THE_RATE = 21, 5
+RUNS, RUNS_FOR_THE_RATE = 21, 9
 SAMPLE_PERIOD_S = 0.005
 TWO_TOKENS: Json = {"stream": True, "max_tokens": 2, "ignore_eos": True}
 
