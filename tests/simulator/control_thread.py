@@ -147,6 +147,8 @@ class ControlThread:
             self.dials[address] = Connection(self._world, self._engine, address)
         if isinstance(message, wire.Hello):
             message = replace(message, versions=(self._world.version,))
+        elif isinstance(message, wire.Grant):
+            self._world.layer_grants += message.layers is not None
         elif isinstance(message, wire.Claim):
             self._relayed[message.session, message.ask, message.number] = self._claimed.popleft().number
         self.dials[address].send(self.dials[address].up, message)

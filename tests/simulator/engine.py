@@ -14,6 +14,12 @@ MAX_PROMPT_TOKENS = 160
 _AREA = wire.Area(0, 0, None)
 
 
+def _layers_of(geometry):
+    """The group of each, in order. A recurrent layer's first field stands for it."""
+    fields = {field.name.split(".")[1]: field for field in reversed(geometry.fields)}
+    return {field.layer: field.group for _, field in sorted(fields.items())}
+
+
 class Engine:
     def __init__(self, world, name, address):
         pick = world.loop.pick
@@ -32,6 +38,9 @@ class Engine:
         send_slots = pick((1, 3, 8))
         self.info = self._draw_info(world, part_slots=max((send_slots - 1) // 2, 1))
         self.cache = kv.Cache(self.info.ranks[0].geometry)
+        self.layers = _layers_of(self.info.ranks[0].geometry)
+        # Recurrent layers never call the hook, and in some engines another does not either.
+        self.hooked = [name for name in self.layers if name.endswith(".kv")][pick((0, 0, 1)) :]
         self.workers = [Worker(world, self, rank, send_slots) for rank in range(self.tp)]
         self.control_thread = ControlThread(world, self)
         self.scheduler = Scheduler(world, self)
@@ -65,7 +74,9 @@ class Engine:
     def _draw_info(self, world, part_slots):
         pick = world.loop.pick
         block_tokens, prompts_that_fit = pick((16, 32, 32)), pick((1, 1, 2, 6))
-        num_blocks = 1 + prompts_that_fit * len(kv.MODELS[world.model]) * MAX_PROMPT_TOKENS // block_tokens
+        num_blocks = (
+            1 + prompts_that_fit * len(set(kv.MODELS[world.model])) * MAX_PROMPT_TOKENS // block_tokens
+        )
         cache, slots = (
             () if self.settings.transfer_path is TransferPath.HOST else (_AREA,),
             pick((1, 2, 6, 24)),

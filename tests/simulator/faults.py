@@ -6,10 +6,10 @@ from tests.simulator.loop import NEVER
 
 OF_MESSAGES = ("drop", "delay", "repeat")
 OF_WRITES = ("write late", "break link", "corrupt", "fail write")
-OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject")
+OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject", "reject prefill")
 OF_SCHEDULERS = ("abort", "preempt", "reset", "update", "pause", "long step")
 OF_ENGINES = (*OF_SCHEDULERS, "freeze", "stall", "partition", "disconnect", "crash", "lag")
-KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model")
+KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model", "hook twice")
 DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
 
 

@@ -1,4 +1,7 @@
-"""Imaginary models and their caches. A token's KV is one number for each of two heads."""
+"""Imaginary models and their caches. A token's KV is one number for each *strand*.
+
+A cache group has two heads in each of two layers, which makes four strands. A recurrent one has one layer.
+"""
 
 from functools import cache
 from itertools import accumulate
@@ -10,17 +13,18 @@ from nixl_connector.testing import shapes
 from nixl_connector.testing.pool import Pool
 
 HEADS = (0, 1)
-HEAD_BYTES = 1024
-SLOT_BYTES = 64 * 1024  # 32 tokens of a layer, so that every load has several parts.
+STRANDS = range(4)
+HEAD_BYTES = 512
+SLOT_BYTES = 64 * 1024  # 32 tokens of a group, so that every load has several parts.
 _FULL = shapes.Attention(heads=2, head_bytes=HEAD_BYTES)
 _WINDOW = shapes.Attention(heads=2, head_bytes=HEAD_BYTES, window_tokens=24)
 _STATE = shapes.Recurrent(heads=2, groups=2)
 _REPLAYED = shapes.Attention(heads=2, head_bytes=HEAD_BYTES, window_tokens=40, replayed=True)
 MODELS = {
-    "full": (_FULL,),
-    "window": (_FULL, _WINDOW),
-    "replayed": (_FULL, _REPLAYED),
-    "state": (_STATE, _FULL),
+    "full": (_FULL, _FULL),
+    "window": (_FULL, _FULL, _WINDOW, _WINDOW),
+    "replayed": (_FULL, _FULL, _REPLAYED, _REPLAYED),
+    "state": (_STATE, _FULL, _FULL),
 }
 
 
@@ -52,13 +56,27 @@ class RememberingContext(Context):
             _LANES[key] = Context.lanes(self, source, target)
             for lane in _LANES[key]:
                 split = len(source.ranks) > 1
-                HEADS_OF_LANE[lane] = (
+                _HEADS_OF_ROUTE[_route(lane)] = (
                     (lane.source_rank,) if split else heads_of(len(target.ranks), lane.target_rank)
                 )
         return _LANES[key]
 
 
-_LANES, HEADS_OF_LANE = {}, {}
+_LANES, _HEADS_OF_ROUTE = {}, {}
+
+
+def _route(lane):
+    """The same for a lane and for those that are narrowed from it."""
+    return id(lane._made_of[0])
+
+
+@cache
+def strands_of_lane(lane):
+    return strands_of(lane.layers, _HEADS_OF_ROUTE[_route(lane)])
+
+
+def strands_of(layers, heads):
+    return sorted({2 * (int(layer.split(".")[1]) % 2) + head for layer in layers for head in heads})
 
 
 def heads_of(tp, rank):
@@ -73,7 +91,7 @@ class Cache(Pool):
         super().__init__(range(NULL_BLOCK + 1, geometry.num_blocks), self._count_lives, reuse_at_once=True)
         self.groups, self.block_tokens = geometry.groups, geometry.groups[0].block_tokens
         self.lives = [0] * geometry.num_blocks  # How often each block has been freed.
-        self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in HEADS]
+        self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in STRANDS]
 
     def _count_lives(self, freed):
         for block in freed:

@@ -1,6 +1,6 @@
 """In place of a worker's device and NIXL: kernels that run late, and writes that cannot be cancelled.
 
-A part's stream is a list of values here, one for each head and token, and a slot holds `CELLS` of them.
+A part's stream is a list of values here, one for each strand and token, and a slot holds `CELLS` of them.
 """
 
 from functools import partial
@@ -10,7 +10,7 @@ from nixl_connector.handoff.control.context import SETTLE_S
 from nixl_connector.handoff.data.io import InSlots, Posted, TransportError
 from nixl_connector.layout.bundles import SOURCE
 from tests.simulator.invariants import require
-from tests.simulator.kv import HEAD_BYTES, HEADS_OF_LANE, SLOT_BYTES
+from tests.simulator.kv import HEAD_BYTES, SLOT_BYTES, strands_of_lane
 from tests.simulator.loop import NEVER, Gate, Queue
 
 CELLS = SLOT_BYTES // HEAD_BYTES
@@ -212,8 +212,8 @@ def _first_cell(place):
 
 
 def _cells(cut):
-    """The heads in a cut's stream, and which of the values of those heads and its tokens it has."""
-    heads, part = HEADS_OF_LANE[cut.located.lane], cut.part
+    """The strands in a cut's stream, and which of the values of those and its tokens it has."""
+    heads, part = strands_of_lane(cut.located.lane), cut.part
     count = len(heads) * (part.end_token - part.first_token)
     if cut.has_whole_grains:
         return heads, range(count)

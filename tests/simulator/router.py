@@ -30,6 +30,7 @@ class Router:
     def __init__(self, world):
         self._world, self._loop = world, world.loop
         self.is_concurrent = self._loop.pick((False, True))
+        self.is_stock = self.is_concurrent and self._loop.pick((False, True))  # As vllm-router.
         self._tickets = []
         self.jobs = []
         self.legs = []  # (engine, request)
@@ -77,7 +78,11 @@ class Router:
     def _prefill(self, job):
         engine = self._loop.pick(self._world.prefillers)
         request = Request(f"{job.name}-p", job.prompt, is_prefill=True, ticket=job.last_turn)
-        if self.is_concurrent:
+        if self.is_stock:
+            request.shared_id = f"{self.jobs.index(job):032x}"
+            request.is_rejected = self._world.faults.strikes("reject prefill")
+            self._later(self._decode, job, Ticket(engine.address, is_only=True, shared_id=request.shared_id))
+        elif self.is_concurrent:
             self._later(self._decode, job, Ticket(engine.address))
         else:
             request.on_finish = partial(self._prefilled, job)

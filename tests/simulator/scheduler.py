@@ -19,7 +19,7 @@ from nixl_connector.handoff.ticket import Ticket, write_ticket
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.trust import Trust
 from tests.simulator.invariants import check_scheduler, require
-from tests.simulator.kv import right_kv
+from tests.simulator.kv import right_kv, strands_of
 from tests.simulator.loop import Gate
 
 OUTPUT_TOKEN = 77  # The one that every decode leg samples.
@@ -40,6 +40,7 @@ class Request:
     local_tokens: int = 0  # Its hit in the prefix cache.
     on_finish: object = field(default=lambda ticket: None, repr=False)
     keeps_conversation: bool = False
+    shared_id: str = ""  # The router's for both legs.
     is_rejected: bool = False
     is_parked: bool = False  # It is not looked up until the core has news of it.
     state: State = State.WAITING
@@ -57,7 +58,13 @@ class Request:
 
 
 def _params(ticket):
-    return write_ticket(ticket, for_decode=True, engine_id="", tp_size=1)
+    params = write_ticket(ticket, for_decode=True, engine_id="", tp_size=1, push=True)
+    if ticket.is_only:  # All that vllm-router keeps.
+        kept = ("do_remote_prefill", "remote_engine_id", "remote_host", "remote_port")
+        return {key: params[key] for key in kept} | {
+            "remote_request_id": f"___decode_addr_d_{ticket.shared_id}"
+        }
+    return params
 
 
 def _hit_in(group, local_tokens):
@@ -110,6 +117,10 @@ class Scheduler:
 
     def _receive(self, request):
         """On vLLM's input thread, which runs on during a step."""
+        if request.is_prefill and request.is_rejected:
+            request.outcome = "aborted"
+            self.core.reject(request.shared_id)
+            return
         params = None if request.is_prefill else _params(request.ticket)
         self.core.note_arrival(request.id, Prompt(request.token_ids), params)
         self.call(self._reject if request.is_rejected else self._add, request)
@@ -117,7 +128,9 @@ class Scheduler:
     def _add(self, request):
         self.requests[request.id], prompt = request, Prompt(request.token_ids)
         request.end_token = (
-            self.core.offer(request.id, prompt) if request.is_prefill else len(prompt.token_ids)
+            self.core.offer(request.id, prompt, request.shared_id)
+            if request.is_prefill
+            else len(prompt.token_ids)
         )
         self.core.accept(request.id)
         if request.ticket is not None:
@@ -196,8 +209,8 @@ class Scheduler:
                 core.save(request.id, request.computed, partial(self._tables, request))
         saves, recvs = core.end_step(len(self.cache.free), is_empty=not (running or admitted))
         self._set_fences([*recvs, *(save for save in saves if save.cached)])
-        for stretches in scheduled.values():
-            self._on_workers(self._forward, stretches)
+        if scheduled:
+            self._forward([stretch for stretches in scheduled.values() for stretch in stretches], saves)
         self._set_fences([save for save in saves if not save.cached])
         return bool(running or admitted or core.recvs.results or self._has_woken)
 
@@ -212,6 +225,9 @@ class Scheduler:
                 continue
             if (external := self.core.match(request.id, request.end_token, local, self._engine.now)) is None:
                 request.is_parked = True
+                continue
+            if self.core.recvs.must_fail(request.id):
+                self._finish(request, "failed")
                 continue
             if not self._allocate(request, local + external):
                 break
@@ -270,6 +286,7 @@ class Scheduler:
             self._free(request)
             if result is LoadResult.FAILED:
                 require(self._engine.misses_fail, "one result", "a request failed under the recompute policy")
+                require(not request.ticket.is_only, "spared", "a miss failed a request that has no retry")
                 self._finish(request, "failed")
 
     def _schedule(self, request):
@@ -330,17 +347,31 @@ class Scheduler:
         worker.reports.put(orders.FencesPassed(fences))
 
     def _wipe(self, blocks, worker):
-        for head in worker.heads:
+        for strand in strands_of(self._engine.layers, worker.heads):
             for block in blocks:
-                self.cache.wipe(head, block)
+                self.cache.wipe(strand, block)
 
-    def _forward(self, stretches, worker):
-        for head in worker.heads:
+    def _forward(self, stretches, saves):
+        """Each layer is a step of its own, so anything can happen between two."""
+        groups = [(save.fence, save.layer_groups) for save in saves]
+        self._on_workers(lambda groups, worker: worker.layer_groups.begin_step(groups), groups)
+        for layer, group in self._engine.layers.items():
+            own = [stretch for stretch in stretches if stretch[0] == group]
+            if self._world.faults.strikes("hook twice"):  # The first time, only some of the tokens are there.
+                halves = [(*where, values[: len(values) // 2]) for *where, values in own if len(values) > 1]
+                self._on_workers(partial(self._run_layer, layer), halves)
+            self._on_workers(partial(self._run_layer, layer), own)
+
+    def _run_layer(self, layer, stretches, worker):
+        for strand in strands_of([layer], worker.heads):
             for stretch in stretches:
-                self.cache.write(head, *stretch)
+                self.cache.write(strand, *stretch)
+        for report in worker.layer_groups.note_written(layer) if layer in self._engine.hooked else ():
+            worker.reports.put(report)
 
     def _check(self, stretches, worker):
-        for head in worker.heads:
-            for group, blocks, first, right in stretches:
-                found = self.cache.read(head, group, blocks, first, first + len(right))
+        for group, blocks, first, right in stretches:
+            layers = [layer for layer, its in self._engine.layers.items() if its == group]
+            for strand in strands_of(layers, worker.heads):
+                found = self.cache.read(strand, group, blocks, first, first + len(right))
                 require(found == right, "never wrong", "the model was given wrong KV")

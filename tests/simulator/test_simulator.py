@@ -1,5 +1,6 @@
 """A quick set of schedules, and the proof that the simulator can tell when the protocol is wrong."""
 
+import dataclasses
 import logging
 from collections import Counter
 
@@ -8,12 +9,14 @@ from msgspec.structs import replace
 
 from nixl_connector.handoff.control import version_1
 from nixl_connector.handoff.control.grants import Grant, Load
+from nixl_connector.handoff.control.holds import Chunk
 from nixl_connector.handoff.control.remote_sources import RemoteSource
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.control.watchdog import Watchdog
 from nixl_connector.handoff.data.incoming import ClaimedPart
 from nixl_connector.handoff.data.outgoing import Piece, Share
+from nixl_connector.handoff.layer_groups import LayerGroups
 from nixl_connector.handoff.names import Name, Prompt
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import RecvPhase, RecvSet
@@ -56,6 +59,8 @@ def test_the_invariants_hold():
         *(f"path: {path}" for path in ("direct", "staged", "host")),
         *(f"decoder: {sickness}" for sickness in SICKNESSES),
         "next turn: loaded",
+        "grant: some layers",
+        "router: stock",
         "wire: 1",
         "wire: 2",
         "done is delivery: False",
@@ -116,6 +121,34 @@ def slots_are_sent_before_they_are_gathered(real):
 
 def blocks_are_offered_before_they_are_computed(real):
     return lambda as_source, save, now: (real(as_source, save, now), as_source.save_fence_passed(save, now))
+
+
+def one_worker_speaks_for_a_layer(real):
+    return lambda chunk, layers, ranks_by_layer: real(chunk, layers, dict.fromkeys(layers, 1))
+
+
+def a_hook_vouches_for_the_layers_around_it(real):
+    return lambda groups, layer: [
+        report for other in sorted(groups._followed - {*groups._written}) for report in real(groups, other)
+    ]
+
+
+def a_second_hook_is_ignored(_):
+    return lambda as_source, save, now: None
+
+
+def layers_need_no_seal(real):
+    def cut(load, lanes, groups, ready):
+        return real(load, lanes, groups, ready._replace(is_sealed=True))
+
+    return cut
+
+
+def a_stock_routers_miss_is_an_error(real):
+    def add(recvs, request_id, spec, ticket):
+        real(recvs, request_id, dataclasses.replace(spec, required=spec.required or ticket.is_only), ticket)
+
+    return add
 
 
 def blocks_are_loaded_while_still_in_use(real):
@@ -205,6 +238,11 @@ PLANTED = [
     (Share, "spoil", recalled_slots_are_vouched_for, "never wrong"),
     (Piece, "await_gather", slots_are_sent_before_they_are_gathered, "never wrong"),
     (Source, "save_blocks", blocks_are_offered_before_they_are_computed, "never wrong"),
+    (Chunk, "pass_layers", one_worker_speaks_for_a_layer, "never wrong"),
+    (LayerGroups, "note_written", a_hook_vouches_for_the_layers_around_it, "never wrong"),
+    (Source, "layers_rewritten", a_second_hook_is_ignored, "never wrong"),
+    (Load, "cut", layers_need_no_seal, "never wrong"),
+    (RecvSet, "add", a_stock_routers_miss_is_an_error, "spared"),
     (Target, "load_blocks", blocks_are_loaded_while_still_in_use, "never wrong"),
     (SaveSet, "_revoke", blocks_are_reused_without_telling_the_control_thread, "never wrong"),
     (Name, "shared_tokens", the_ticket_is_believed, "never wrong"),
@@ -225,6 +263,7 @@ PLANTED = [
 # These need a rare coincidence, which a quick set with every kind of fault would meet only by luck.
 NEEDED_FAULTS = {
     repeated_claims_are_written: ["repeat"],
+    a_second_hook_is_ignored: ["hook twice"],
     silence_proves_death: ["write late"],
     blocks_are_not_quarantined: ["write late", "abort"],
     a_write_is_over_when_it_has_left: ["write late", "abort"],

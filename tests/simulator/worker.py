@@ -8,6 +8,7 @@ from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
 from nixl_connector.handoff.data.slots import Pools, SlotPool
 from nixl_connector.handoff.data.writer import Writer
+from nixl_connector.handoff.layer_groups import LayerGroups
 from tests.simulator import invariants
 from tests.simulator.invariants import require
 from tests.simulator.kv import heads_of
@@ -19,6 +20,7 @@ class Worker:
     def __init__(self, world, engine, rank, send_slots):
         self.world, self.engine, self.rank = world, engine, rank
         self.heads, self.info = heads_of(engine.tp, rank), engine.info.ranks[rank]
+        self.layer_groups = LayerGroups(name for name in engine.layers if name.endswith(".kv"))
         self.sources = {}  # Engines, by session.
         self.gate = Gate()
         self.model = engine.queue(f"model {rank}", lambda work: work(self), self.gate)

@@ -52,6 +52,7 @@ class World:
         self.version = loop.pick((2, 2, 2, 1))
         # Version 1 has no answer to a backend that reports a write as done before it has arrived.
         self.done_is_delivery = self.version == 1 or loop.random() < 0.8
+        self.layer_grants = 0
         self.engines_by_id = {}  # The dead too.
         self._links = defaultdict(Gate)
         self.prefillers = [self._start(f"P{n}", Address("p", n + 1)) for n in range(loop.pick((1, 1, 2)))]
@@ -235,6 +236,7 @@ class World:
         seen = Counter({f"fault: {kind}": count for kind, count in self.faults.struck.items()})
         seen.update([f"decoder: {self.sickness}"] if self.sickness else [])
         seen.update([f"wire: {self.version}", f"done is delivery: {self.done_is_delivery}"])
+        seen.update(["router: stock"] * self.router.is_stock + ["grant: some layers"] * self.layer_grants)
         seen["steps"] = self.loop.steps
         seen[f"timeouts: {'short' if self.settings is SHORT_TIMEOUTS else 'default'}"] = 1
         for _, request in self.router.legs:
