@@ -94,8 +94,7 @@ class NixlConnectorScheduler:
         patches.listen_to_arrivals(engine.core, self.on_arrival)
         self._parking.install(engine.scheduler)  # First, so that it sees the news of the step's poll.
         engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
-        stalled_s = min(setup.settings.kv_lease_duration, setup.settings.kv_load_timeout)
-        engine.sleep_while_loading(lambda: self.core.recvs.awaiting_peers, stalled_s)
+        engine.sleep_while_loading(lambda: self.core.recvs.awaiting_peers, self.core.note_idle)
 
     # A request's life.
 

@@ -173,7 +173,7 @@ class TargetsChanged(Struct, frozen=True):
     """What the engines that ask for our KV are like."""
 
     token_wire_s: float = 0  # A token's time on the slowest link. 0 if they ask only after the prefill.
-    take_router_tickets: bool = False  # One has asked, and none is of a release that cannot read those.
+    take_router_tickets: bool = False  # None is of a release that cannot read those, as far as we can tell.
 
 
 class KVAvailable(Struct, frozen=True):

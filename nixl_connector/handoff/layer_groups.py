@@ -10,7 +10,7 @@ from math import isqrt
 from nixl_connector.handoff import orders
 
 MAX_GROUPS = 16
-GROUP_S = 0.001  # About what one more group costs the two engines, in messages and planning.
+GROUP_S = 0.0005  # About what one more group costs each engine, in messages and planning.
 
 
 def count_groups(wire_s: float) -> int:

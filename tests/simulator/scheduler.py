@@ -285,8 +285,8 @@ class Scheduler:
         else:
             self._free(request)
             if result is LoadResult.FAILED:
-                require(self._engine.misses_fail, "one result", "a request failed under the recompute policy")
                 require(not request.ticket.is_only, "spared", "a miss failed a request that has no retry")
+                require(self._engine.misses_fail, "one result", "a request failed under the recompute policy")
                 self._finish(request, "failed")
 
     def _schedule(self, request):

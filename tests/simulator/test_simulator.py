@@ -146,7 +146,8 @@ def layers_need_no_seal(real):
 
 def a_stock_routers_miss_is_an_error(real):
     def add(recvs, request_id, spec, ticket):
-        real(recvs, request_id, dataclasses.replace(spec, required=spec.required or ticket.is_only), ticket)
+        spec = dataclasses.replace(spec, required=spec.required or ticket.is_only)
+        real(recvs, request_id, spec, dataclasses.replace(ticket, is_only=False))
 
     return add
 

@@ -337,8 +337,7 @@ def test_a_served_engine_runs_a_landed_load_in_its_very_next_step(landed):
 def dozing(start, executor, monkeypatch):
     """P, D, and a call that has D take its input. The event that it returns is set once D is awake."""
     monkeypatch.setattr(engine_loop, "MAX_SLEEP_S", 60)
-    patient = {"kv_lease_duration": 600, "kv_load_timeout": 600}
-    p, d = start("kv_producer"), start("kv_consumer", patient, wakeable=True, **executor)
+    p, d = start("kv_producer"), start("kv_consumer", wakeable=True, **executor)
     hand_off(p, d, range(1000, 1005))
 
     def take_input():

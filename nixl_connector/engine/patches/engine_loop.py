@@ -123,22 +123,22 @@ class Engine:
                 scheduler = checked(self.scheduler, _PolledScheduler)
                 wrap(Patch.POLL_BEFORE_STEP, scheduler, schedule=schedule)
 
-    def sleep_while_loading(self, awaiting_peers: Callable[[], int], stalled_s: float) -> None:
+    def sleep_while_loading(self, awaiting_peers: Callable[[], int], on_idle: Callable[[], None]) -> None:
         """Has the engine sleep until its next input while every request waits for the control thread.
 
         vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
-        dispatch that lasts the whole prefill, and it holds the GIL against the control thread. It still
-        steps well within `stalled_s`, after which it would count as stuck.
+        dispatch that lasts the whole prefill, and it holds the GIL against the control thread.
         """
         if (inbox := self._inbox) is None:
             return
 
         def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            step_at = time.monotonic() + min(MAX_SLEEP_S, stalled_s / 8)
+            step_at = time.monotonic() + MAX_SLEEP_S
             while self._has_no_step_due(core, scheduler) and awaiting_peers() == len(scheduler.requests):
                 with inbox.not_empty:
                     if inbox.not_empty.wait_for(lambda: inbox.queue, CHECK_S) or time.monotonic() >= step_at:
                         break
+                on_idle()
             return original(*args, **kwargs)
 
         with installing(Patch.SLEEP_WHILE_LOADING):

@@ -162,8 +162,8 @@ class Holds:
     def named(self, names: tuple[Name, ...]) -> list[Hold]:
         return next(filter(None, (self._by_digest.get(name.digest) for name in names)), [])
 
-    def with_more_media(self, text: bytes, media: int) -> list[Hold]:
-        return [hold for hold in self._by_text.get(text, ()) if hold.media > media]
+    def has_more_media(self, text: bytes, media: int) -> bool:
+        return any(hold.media > media for hold in self._by_text.get(text, ()))
 
     def add(self, hold: Hold) -> None:
         self._by_id[hold.id] = hold

@@ -20,6 +20,7 @@ HELLOS_PER_S = 50
 HELLO_BURST = wire.MAX_PEERS
 INQUIRIES_PER_S = 5
 SEQUENTIAL_ASKS = 2  # After so many in a row with a whole ticket, the router is taken to be sequential.
+UNASKED_S = 2.0  # Behind a sequential router, some target has called by this long after a ticket.
 
 
 class TargetPhase(Enum):
@@ -111,7 +112,8 @@ class RemoteTargets:
         self._told = commands.TargetsChanged()
         self._token_wire_s: dict[str, float] = {}
         self._sequential_asks = 0
-        self._has_been_asked = False
+        self._knows_targets = False  # Any of an earlier release would be among them by now.
+        self._first_ticket_at: float | None = None  # For a stock router.
 
     def __iter__(self) -> Iterator[RemoteTarget]:
         return iter(list(self._by_session.values()))
@@ -166,10 +168,21 @@ class RemoteTargets:
             self._tell_scheduler()
 
     def note_ask(self, target: RemoteTarget, *, is_early: bool) -> None:
-        before = self._sequential_asks, self._has_been_asked
+        before = self._sequential_asks, self._knows_targets
         self._sequential_asks = 0 if is_early else min(self._sequential_asks + 1, SEQUENTIAL_ASKS)
-        self._has_been_asked |= target.version > 1
-        if before != (self._sequential_asks, self._has_been_asked):
+        self._knows_targets |= target.version > 1
+        if before != (self._sequential_asks, self._knows_targets):
+            self._tell_scheduler()
+
+    def note_stock_ticket(self, now: float) -> None:
+        if self._first_ticket_at is None:
+            self._first_ticket_at = now
+
+    def tick(self, now: float) -> None:
+        """If nobody calls, the router has the address of our last life. Only a `push` ticket corrects it."""
+        is_unasked = self._first_ticket_at is not None and now >= self._first_ticket_at + UNASKED_S
+        if is_unasked and not self._knows_targets:
+            self._knows_targets = True
             self._tell_scheduler()
 
     def forget(self, target: RemoteTarget) -> None:
@@ -182,7 +195,7 @@ class RemoteTargets:
         is_concurrent = self._sequential_asks < SEQUENTIAL_ASKS
         news = commands.TargetsChanged(
             token_wire_s=max(self._token_wire_s.values(), default=0) if is_concurrent else 0,
-            take_router_tickets=self._has_been_asked and all(target.version > 1 for target in self),
+            take_router_tickets=self._knows_targets and all(target.version > 1 for target in self),
         )
         if news != self._told:
             self._told = news

@@ -90,6 +90,8 @@ class Source:
         if (hold := self.holds.get(command.hold)) is not None:
             hold.keep(command.keep_s, now, is_optional=command.is_optional)
             self.holds.refile(hold)
+            if hold.shared_id:
+                self.targets.note_stock_ticket(now)
 
     def revoke_hold(self, command: commands.RevokeHold) -> None:
         if (hold := self.holds.get(command.hold)) is not None:
@@ -174,8 +176,8 @@ class Source:
             self._bind(lease, max(unleased, key=lambda hold: (hold is ticketed, hold.ready_tokens)), now)
         elif self._awaited.is_rejected(lease):
             self._fail(lease, Reason.REJECTED, now)
-        elif not named and (with_media := self.holds.with_more_media(announce.text, announce.media)):
-            self._refuse_bare_placeholders(lease, with_media, now)
+        elif not named and self.holds.has_more_media(announce.text, announce.media):
+            self._refuse_bare_placeholders(lease, now)
         elif self._awaited.may_still_come(lease, now, OWN_HOLD_S):
             return
         elif named:
@@ -191,15 +193,15 @@ class Source:
         elif not self._awaited.may_still_come(lease, now):
             self._fail(lease, Reason.UNKNOWN if announce.hold else Reason.NOT_ARRIVED, now)
 
-    def _refuse_bare_placeholders(self, lease: Lease, with_media: list[Hold], now: float) -> None:
-        """The target would compute them as text, and answer wrongly. An early ticket cannot tell it that."""
+    def _refuse_bare_placeholders(self, lease: Lease, now: float) -> None:
+        """The target would compute them as text, and answer wrongly. An early ticket cannot tell it that.
+
+        The hold stays, since this may be only the ask that the target makes ahead of its scheduler.
+        """
         announce, detail = lease.announce, "it came without its media"
         miss = wire.Miss(lease.target.session, announce.ask, Reason.MISMATCH, detail, lacks_media=True)
         self.targets.tell(lease.target, miss)
         self._end(lease, now)
-        for hold in with_media:
-            if announce.shared_id and hold.shared_id == announce.shared_id and not hold.leases:
-                self._release(hold, Reason.UNKNOWN)
 
     def _bind(self, lease: Lease, hold: Hold, now: float) -> None:
         self._awaited.remove(lease)
@@ -280,6 +282,7 @@ class Source:
 
     def tick(self, now: float) -> None:
         settings = self._context.settings
+        self.targets.tick(now)
         for target in self.targets:
             if target.renewed_at is not None and now >= target.renewed_at + settings.kv_lease_duration:
                 self._lapse(target, now)

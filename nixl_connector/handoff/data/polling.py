@@ -3,6 +3,7 @@
 MIN_POLL_S = 30e-6
 MAX_POLL_S = 0.001
 LATE_SHARE = 1 / 8  # The interval, as a share of how overdue something is.
+SETTLED_S = MAX_POLL_S / LATE_SHARE  # From when on that interval is at its longest.
 SLOW_POLL_S = 0.004
 STALLED_S = 5.0
 STALLED_POLL_S = 0.02

@@ -175,8 +175,7 @@ class SchedulerCore:
             miss(replace(spec, required=True), Reason.MISMATCH, "it came without its media")
             self.decline(params)
             return False
-        if ticket.is_only:  # The router may have been wrong, and the client is not to pay for that.
-            spec = replace(spec, required=False)
+        miss = partial(miss, ticket=ticket if ticket.is_only else None)
         if not self._trust.may_dial(ticket.address, ticket.signature):
             miss(spec, Reason.UNTRUSTED, f"the ticket names {ticket.address}")
         elif not self._receives:
@@ -283,6 +282,10 @@ class SchedulerCore:
         fences = self._save_fences, self._recv_fences
         self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None
         return fences
+
+    def note_idle(self) -> None:
+        """The scheduler is sleeping for want of work, which must not pass for a long step."""
+        self._post(commands.Stepped())
 
     # The control thread has news.
 

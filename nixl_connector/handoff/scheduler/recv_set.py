@@ -66,7 +66,7 @@ class RecvSpec:
 class Recv:
     request_id: str
     spec: RecvSpec
-    ticket: Ticket | None  # None if the request missed before it could ask.
+    ticket: Ticket | None  # May be None if the request missed before it could ask.
     phase: RecvPhase = RecvPhase.ASKING
     ask: int = -1
     attempts: int = 0
@@ -102,7 +102,7 @@ class Recv:
 
     def take_answer(self, available: commands.KVAvailable) -> None:
         self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
-        self.source_hit_tokens = available.hit_tokens
+        self.source_hit_tokens, self.was_cut_off = available.hit_tokens, False
         if self.phase is RecvPhase.ASKING:
             self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
 
@@ -122,10 +122,15 @@ class Recv:
         self.blocks = [block for table in tables for block in table if block != commands.NULL_BLOCK]
 
     def miss(self, reason: Reason, detail: str, *, lacks_media: bool = False) -> None:
-        has_prefill_failed = reason is Reason.REJECTED or (self.was_cut_off and reason is Reason.UNREACHABLE)
-        is_unwanted = has_prefill_failed and self.ticket is not None and self.ticket.needs_prefill
-        self.must_fail = lacks_media or is_unwanted
-        doomed = self.must_fail or (self.spec.required and reason.is_failure)
+        ticket, fails = self.ticket, self.spec.required and reason.is_failure
+        if ticket is not None and ticket.is_only:
+            # The router may have been wrong, and the client is not to pay for that. But once the prefill leg
+            # has failed, the client gets that error, and not before we have answered.
+            has_died = fails and self.was_cut_off and reason is Reason.UNREACHABLE
+            self.must_fail = ticket.needs_prefill and (has_died or reason is Reason.REJECTED)
+            fails = False
+        self.must_fail |= lacks_media
+        doomed = self.must_fail or fails
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.DOOMED if doomed else RecvPhase.MISSED)
         self.tokens = self.spec.tokens if doomed else 0
         self.reason, self.detail = reason, detail
@@ -167,8 +172,16 @@ class RecvSet:
         self.requests[request_id] = Recv(request_id, spec, ticket)
         self._ask(self.requests[request_id])
 
-    def add_missed(self, request_id: str, spec: RecvSpec, reason: Reason, detail: str, now: float) -> None:
-        self.requests[request_id] = Recv(request_id, spec, None)
+    def add_missed(
+        self,
+        request_id: str,
+        spec: RecvSpec,
+        reason: Reason,
+        detail: str,
+        now: float,
+        ticket: Ticket | None = None,
+    ) -> None:
+        self.requests[request_id] = Recv(request_id, spec, ticket)
         self._miss(self.requests[request_id], reason, detail, now)
 
     def match(self, request_id: str, local_tokens: int) -> int | None:

@@ -11,6 +11,7 @@ from nixl_connector.testing.harness.values import LayerValues, next_token, prefi
 
 @dataclass(frozen=True)
 class Layer:
+    name: str
     group: int
     window: int | None
     values: LayerValues
@@ -57,6 +58,7 @@ class Forward:
         self._layers = layers
         self._device = device
         self._sequences: dict[str, _Sequence] = {}
+        self._scheduled: list[tuple[list[torch.Tensor], torch.Tensor, int, int]] = []  # To be written.
 
     def forget(self, request_ids: set[str]) -> None:
         for request_id in request_ids:
@@ -64,7 +66,7 @@ class Forward:
 
     def admit(self, step: Any) -> list[Context]:
         """Takes in the step's block tables. Returns what its new and resumed requests start from."""
-        starts = {}
+        starts, self._scheduled = {}, []
         for new in step.scheduled_new_reqs:
             tokens = list(new.prefill_token_ids or new.prompt_token_ids)
             self._sequences[new.req_id] = _Sequence(
@@ -85,7 +87,10 @@ class Forward:
         return [self._sequences[name].context(name, start) for name, start in starts.items() if start]
 
     def run(self, step: Any, write: bool) -> dict[str, list[int]]:
-        """Returns the token sampled for each scheduled request, or none in mid-prefill."""
+        """Returns the token sampled for each scheduled request, or none in mid-prefill.
+
+        Their KV is written by `write_layer`.
+        """
         cached = step.scheduled_cached_reqs
         starts = {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         starts.update(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
@@ -96,6 +101,11 @@ class Forward:
             sampled[request_id] = [token] if start + count == len(sequence.tokens) else []
             sequence.tokens += sampled[request_id]
         return sampled
+
+    def write_layer(self, name: str) -> None:
+        for tables, tags, start, stop in self._scheduled:
+            for layer in (layer for layer in self._layers if layer.name == name):
+                layer.values.write(tables[layer.group], tags, start, stop)
 
     def count_wrong_words(self, context: Context) -> int:
         """Compares all that attention would read of `context` with what its tokens give."""
@@ -108,9 +118,7 @@ class Forward:
 
     def _write(self, sequence: _Sequence, start: int, stop: int) -> int:
         tags = prefix_tags(sequence.tokens[:stop], self.weights)
-        tables, device_tags = self._tables(sequence.block_ids), tags.to(self._device)
-        for layer in self._layers:
-            layer.values.write(tables[layer.group], device_tags, start, stop)
+        self._scheduled.append((self._tables(sequence.block_ids), tags.to(self._device), start, stop))
         return next_token(tags)
 
     def _tables(self, block_ids: list[list[int]]) -> list[torch.Tensor]:

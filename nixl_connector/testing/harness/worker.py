@@ -47,6 +47,10 @@ class Controls:
     check: bool = True
     # Called with the scheduler's output in the middle of each rank's forward pass.
     during_forward: Callable[[Any], None] | None = None
+    # Called with a layer's number and the step's tokens, when a rank has written it and before the hook.
+    after_layer: Callable[[int, int], None] | None = None
+    # Called when a rank's step has been queued whole, where a GPU's output would be waited for.
+    before_output: Callable[[], None] | None = None
 
 
 class Worker:
@@ -156,6 +160,8 @@ class Worker:
         output.kv_connector_output = self._driver.post_forward(self._finished_request_ids)
         if self._device.type != "cpu":
             torch.accelerator.current_stream().synchronize()
+        if self._controls.before_output is not None:
+            self._controls.before_output()
         if take_results is not None:
             take_results(output)
         return output
@@ -183,10 +189,12 @@ class Worker:
     def _run_layers(self, step: Any) -> dict[str, list[int]]:
         if self._controls.during_forward is not None:
             self._controls.during_forward(step)
-        for name in self._layers:
-            self.connector.wait_for_layer_load(name)
         sampled = self.forward.run(step, write=self._controls.write)
-        for name in self._layers:
+        for name, layer in self._layers.items():
+            self.connector.wait_for_layer_load(name)
+            self.forward.write_layer(name)
+            if self._controls.after_layer is not None:
+                self._controls.after_layer(layer, step.total_num_scheduled_tokens)
             self.connector.save_kv_layer(name, self.caches[name], None)
         # After the writes: a request may hit blocks that another computes in this very step.
         if self._controls.check:
@@ -198,6 +206,7 @@ class Worker:
         first_head = 0 if model.mla else self.tp_rank * model.kv_heads // self._options.tp
         return [
             Layer(
+                name,
                 group_index,
                 model.window_of(self._layers[name]),
                 LayerValues(self.caches[name], kv_config.num_blocks, self._layers[name], first_head),

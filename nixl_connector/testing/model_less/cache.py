@@ -23,6 +23,7 @@ class Stretch:
     seed: int
     tables: Tables
     tokens: Sequence[range]  # By group. A recurrent state is the one at the end of its range.
+    layers: frozenset[str] | None = None  # None: all.
 
 
 class AnyCache(Protocol):
@@ -81,7 +82,8 @@ class Cache:
     def _tagged(self, stretch: Stretch) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """(runs, index, tags) for each field, where `runs[index]` should equal `tags`."""
         for field in self._geometry.fields:
-            if tokens := stretch.tokens[field.group]:
+            is_wanted = stretch.layers is None or field.layer in stretch.layers
+            if is_wanted and (tokens := stretch.tokens[field.group]):
                 found = places(self._geometry, field, stretch.tables[field.group], tokens)
                 if self._geometry.groups[field.group].kind is Kind.STATE:
                     found = found._replace(token=found.token + tokens.stop)

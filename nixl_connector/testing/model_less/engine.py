@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,6 +12,7 @@ from nixl_connector.config import read_settings
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.handoff.control.context import travelling_groups
+from nixl_connector.handoff.layer_groups import MAX_GROUPS, LayerGroups
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -36,6 +37,9 @@ class _Prefill:
     tables: Tables
     final_at: int  # How many tokens the core takes to be the whole prefill.
     computed: int = 0
+    # Of a step that is under way: the layers that it has yet to write, and its fences.
+    unwritten: frozenset[str] | None = None
+    fences: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -61,6 +65,7 @@ class ModelLessEngine:
         make_cache: Callable[[RankGeometry, torch.device, int], AnyCache] = Cache,
     ) -> None:
         settings, self._groups = read_settings(spec.config), spec.ranks[0].groups
+        self._layers = [{field.layer for field in rank.refined().fields} for rank in spec.ranks]
         poison = TARGET_POISON if spec.receives else SOURCE_POISON
         self._caches = [
             make_cache(geometry, place(device, rank, receives=spec.receives), poison)
@@ -102,8 +107,11 @@ class ModelLessEngine:
         self._stray_bytes = 0
         self._totals = Stats()
 
-    def prefill(self, request: Request, computed: int) -> Params | None:
-        """Compute the prompt up to `computed`. Returns the ticket at its end, unless there is no room."""
+    def prefill(self, request: Request, computed: int, layers: Sequence[str] = ()) -> Params | None:
+        """Compute the prompt up to `computed`. Returns the ticket at its end, unless there is no room.
+
+        With `layers`, the step computes only those, and goes on with the next call.
+        """
         held = request.tokens - self._core.kept_back_tokens
         if request.id not in self._prefills:
             if (tables := self._allocate(request.tokens)) is None:
@@ -117,14 +125,19 @@ class ModelLessEngine:
             else range(prefill.computed, _block_end(group, computed) if done else computed)
             for group in self._groups
         ]
-        for cache in self._caches:
-            cache.write(Stretch(request.seed, prefill.tables, tokens))
-        prefill.computed = computed
+        stretch = Stretch(request.seed, prefill.tables, tokens, prefill.unwritten)
         if self._core.saves.is_saving(request.id):
             # A recurrent state is written only with the last chunk, so no earlier one may count as final.
             tokens_done = computed if done else min(computed, prefill.final_at - 1)
             self._core.save(request.id, tokens_done, lambda _: prefill.tables)
-            self._end_step()
+            prefill.fences += self._take_fences()
+        if layers:
+            self._compute_layers(prefill, stretch, layers)
+            return None
+        for cache in self._caches:
+            cache.write(stretch)
+        self._set_fences(prefill.fences)
+        prefill.computed, prefill.unwritten, prefill.fences = computed, None, []
         if not done:
             return None
         ticket = self._finish_prefill(request.id, completed=True) or self._core.ticket(NO_HOLD, 0, 0)
@@ -155,16 +168,17 @@ class ModelLessEngine:
             load.tables = None
         for load in [load for load in self._loads.values() if load.tables is None]:
             self._schedule(load)
-        self._end_step()
+        self._set_fences(self._take_fences())
 
-    def has_landed(self, request_id: str, tokens: int) -> bool:
+    def has_landed(self, request_id: str, tokens: int, layers: frozenset[str] | None = None) -> bool:
         """Whether a load that is under way has brought all that it needs of the first `tokens` tokens."""
         load = self._loads.get(request_id)
         if load is None or load.tables is None:
             return False
         wanted = [_wanted(group, load) for group in self._groups]
         early = [range(span.start, min(span.stop, tokens)) for span in wanted]
-        return not any(c.count_wrong(Stretch(load.request.seed, load.tables, early)) for c in self._caches)
+        stretch = Stretch(load.request.seed, load.tables, early, layers)
+        return not any(cache.count_wrong(stretch) for cache in self._caches)
 
     def state(self, *, audit: bool = False) -> State:
         """Step and report. With `audit`, also search the whole cache for stray writes, if it is unused."""
@@ -180,6 +194,16 @@ class ModelLessEngine:
         counts = (self._pool.used_blocks, quarantined, self._stray_bytes)
         is_moving = any(self.control_thread.writes())
         return State(self.control_thread.address.port, *counts, is_moving, results, totals.samples)
+
+    def _compute_layers(self, prefill: _Prefill, stretch: Stretch, layers: Sequence[str]) -> None:
+        for cache, agent, own in zip(self._caches, self.agents, self._layers, strict=True):
+            groups = LayerGroups(written := [layer for layer in layers if layer in own])
+            groups.begin_step((fence, MAX_GROUPS) for fence in prefill.fences)
+            for layer in written:
+                cache.write(replace(stretch, layers=frozenset([layer])))
+                if reports := groups.note_written(layer):
+                    agent.report_when_done(reports)
+        prefill.unwritten = frozenset().union(*self._layers).difference(layers)
 
     def _finish_prefill(self, request_id: str, *, completed: bool) -> Ticket | None:
         ticket = self._core.finish(request_id, completed=completed)
@@ -232,11 +256,13 @@ class ModelLessEngine:
     def _wipe(self, blocks: Sequence[int]) -> int:
         return sum(cache.wipe(blocks) for cache in self._caches)
 
-    def _end_step(self) -> None:
+    def _take_fences(self) -> list[int]:
         saves, recvs = self._core.end_step(len(self._pool.free), is_empty=False)
-        if fences := [save.fence for save in saves] + [recv.fence for recv in recvs]:
-            for agent in self.agents:
-                agent.fence(fences)
+        return [save.fence for save in saves] + [recv.fence for recv in recvs]
+
+    def _set_fences(self, fences: list[int]) -> None:
+        for agent in self.agents if fences else ():
+            agent.fence(fences)
 
 
 def device_name(device: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
-# Empty in every contender and called for each layer, so that timing them would measure the timer.
+# Next to empty in every contender and called for each layer, so that timing them would measure the timer.
 PER_LAYER_HOOKS = ("wait_for_layer_load", "save_kv_layer")
 
 

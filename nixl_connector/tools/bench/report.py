@@ -85,6 +85,7 @@ def tables(results: Results) -> list[Table]:
         _overlaps(results),
         Table("Summary", "Above 1 is in our favour.", ["measure", "cells", "value"], list(_summary(rows))),
         *fabric.tables(results.fabric),
+        fabric.overlap_table(results.fabric_overlaps),
         Table("Failures", "These have no figures above.", ["failure"], [[text] for text in results.failures]),
     ]
     return [table for table in found if table.rows]

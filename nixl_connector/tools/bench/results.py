@@ -8,7 +8,7 @@ import msgspec
 
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench.cells import OURS, Cell
-from nixl_connector.tools.bench.fabric.records import FabricTiming
+from nixl_connector.tools.bench.fabric.records import FabricOverlap, FabricTiming
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -81,6 +81,7 @@ class Results(msgspec.Struct):
     failures: list[str] = []
     fabric: list[FabricTiming] = []  # From a model.
     overlaps: list[Overlap] = []
+    fabric_overlaps: list[FabricOverlap] = []
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")

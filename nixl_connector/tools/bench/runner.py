@@ -11,12 +11,13 @@ from typing import TypeVar
 from rich.console import Console
 
 from nixl_connector.tools.bench import measures
-from nixl_connector.tools.bench.cells import CONTENDERS, RAW, Cell, by_engine_pair, scaling_cells
+from nixl_connector.tools.bench.cells import CONTENDERS, OURS, RAW, Cell, by_engine_pair, scaling_cells
 from nixl_connector.tools.bench.engines import launch, model
 from nixl_connector.tools.bench.fabric import measure as fabric
-from nixl_connector.tools.bench.fabric.cells import SHAPES
+from nixl_connector.tools.bench.fabric.cells import SHAPES, FabricCell
 from nixl_connector.tools.bench.fabric.figures import worst_cells
 from nixl_connector.tools.bench.fabric.plan import FabricPlan
+from nixl_connector.tools.bench.fabric.records import Link
 from nixl_connector.tools.bench.hosts import Hosts, start_hosts
 from nixl_connector.tools.bench.results import Figure, Results
 from nixl_connector.tools.rpc import RemoteError
@@ -89,6 +90,9 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
     def engines(contender: str, link: str, chunks: int) -> Callable[[], None]:
         return lambda: launch.measure(contender, link, chunks, plan.device, plan.output, results)
 
+    def overlaps(modelled: Link, cells: list[FabricCell]) -> Callable[[], None]:
+        return lambda: results.fabric_overlaps.extend(fabric.time_overlaps(hosts, modelled, cells))
+
     links = list(dict.fromkeys(cell.link for cell in plan.cells))
     if section in ("matrix", "scaling"):
         cells, into = (
@@ -111,6 +115,9 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
             if of_shape and not CONTENDERS[name].event_driven:  # The model has no progress thread.
                 task = timings(results.fabric, fabric.time_cells, name, modelled, of_shape)
                 yield f"{section} model: {modelled}, {shape}: {name}", task
+            lone = [cell for cell in of_shape if cell == FabricCell(shape, cell.tokens)]
+            if lone and name == OURS and not modelled.varied:
+                yield f"{section} model: {modelled}, {shape}: overlap", overlaps(modelled, lone)
     elif section == "engines":
         for link, chunks, name in itertools.product(links, model.CHUNKS, plan.contenders):
             # Only the overlap depends on the chunks, and only TCP can be shaped.

@@ -48,6 +48,7 @@ class Case:
     local_tokens: int = 0  # The target has these already.
     added_tokens: int = 0  # To the prompt, between the legs.
     chunk_tokens: int = 0  # The load starts with the prefill, which goes a chunk at a time.
+    first_layers: tuple[str, ...] = ()  # They must arrive before a chunk's other layers are computed.
     replicas: int = 1  # Of each side. Every source serves every target at once, under one request id.
     refusal: tuple[str, object, object] | None = None  # The field, and its value on each side.
 
@@ -172,6 +173,12 @@ def _prefixes() -> list[Case]:
     ]
 
 
+def _by_layer() -> list[Case]:
+    layers = (*_WINDOWED, Recurrent(), Attention())
+    sides = _varied(layers) | {"PP 2, TP 2": _side(layers, pp_cuts=(2,), tp=2)}
+    return _cross(sides, chunk_tokens=96, first_layers=("layers.0.kv", "layers.1.kv", "layers.5.kv"))
+
+
 def _refusals() -> list[Case]:
     def of(layer: Layer) -> Side:
         return _side([layer])
@@ -225,6 +232,7 @@ SECTIONS = {
     "draft": Section("Draft layers", _drafts()),
     "verify": Section("Checksums (verify)", _cross(_varied(_HYBRID, verify=True))),
     "streaming": Section("Streaming, chunk by chunk", _cross(_varied(_HYBRID), chunk_tokens=40)),
+    "layers": Section("Streaming, layer by layer", _by_layer()),
     "prefix": Section("Prefix hits", _prefixes()),
     "refusals": Section("Refusals", _refusals()),
     "volume": Section("Long prompts", _volumes()),

@@ -47,8 +47,8 @@ class Engines(Service):
         self._engines[number] = ModelLessEngine(spec, self._trust, wake, self._device, host)
         return number
 
-    def prefill(self, number: int, request: Request, computed: int) -> Params | None:
-        return self._engines[number].prefill(request, computed)
+    def prefill(self, number: int, request: Request, computed: int, layers: list[str]) -> Params | None:
+        return self._engines[number].prefill(request, computed, layers)
 
     def load(self, number: int, request: Request, params: Params) -> None:
         self._engines[number].load(request, params)

@@ -1,5 +1,7 @@
 """The caller's end of a model-less engine that runs in a `conformance --listen` process."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from nixl_connector.testing.model_less.records import Params, Request, Spec, State
@@ -13,8 +15,8 @@ class RemoteEngine:
         self._remote = remote
         self._number = remote.call("start", spec)
 
-    def prefill(self, request: Request, computed: int) -> Params | None:
-        ticket: Params | None = self._remote.call("prefill", self._number, request, computed)
+    def prefill(self, request: Request, computed: int, layers: Sequence[str] = ()) -> Params | None:
+        ticket: Params | None = self._remote.call("prefill", self._number, request, computed, layers)
         return ticket
 
     def load(self, request: Request, params: Params) -> None:

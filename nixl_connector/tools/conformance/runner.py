@@ -94,17 +94,25 @@ class Runner:
         params = {"remote_host": address.host, "remote_port": address.port}
         target.engine.load(decode, params | {"remote_signature": self._trust.sign(address)})
         stride = lcm(case.source.deployment.block_tokens, case.target.deployment.block_tokens)
-        for computed in range(case.chunk_tokens, case.tokens, case.chunk_tokens):
-            source.prefill(prefill, computed)
 
-            def has_landed(tokens: int = computed - computed % stride) -> bool:
+        def prefill_and_wait(computed: int, layers: tuple[str, ...] = ()) -> None:
+            def has_landed() -> bool:
                 target.look()
-                return bool(target.results) or target.engine.has_landed(decode.id, tokens)
+                tokens, wanted = computed - computed % stride, frozenset(layers) or None
+                return bool(target.results) or target.engine.has_landed(decode.id, tokens, wanted)
 
-            self._wait(has_landed, f"the first {computed} tokens did not arrive while the prefill went on")
+            source.prefill(prefill, computed, layers)
+            what = f"{'some layers of ' if layers else ''}the first {computed} tokens"
+            self._wait(has_landed, f"{what} did not arrive while the prefill went on")
             if target.results:
                 _check_result(case, target.results[0])
                 raise Failure("the load ended before the prefill")
+
+        for computed in (*range(case.chunk_tokens, case.tokens, case.chunk_tokens), case.tokens):
+            if case.first_layers:
+                prefill_and_wait(computed, case.first_layers)
+            if computed < case.tokens:
+                prefill_and_wait(computed)
         _ticket(source, prefill)
 
     def _judge(self, case: Case, path: TransferPath, target: _Target) -> int:

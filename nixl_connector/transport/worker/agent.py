@@ -19,7 +19,7 @@ from nixl_connector.handoff import notifications, orders, wire
 from nixl_connector.handoff.data.io import IsPassed, Peer, TransportError
 from nixl_connector.handoff.data.loader import Loader
 from nixl_connector.handoff.data.outgoing import Link
-from nixl_connector.handoff.data.polling import STALLED_POLL_S, poll_s
+from nixl_connector.handoff.data.polling import SETTLED_S, STALLED_POLL_S, poll_s
 from nixl_connector.handoff.data.writer import Writer
 from nixl_connector.layout.extents import page_extents
 from nixl_connector.layout.geometry import RankGeometry
@@ -188,6 +188,8 @@ class WorkerAgent:
         while self._fences and self._fences[0][0]():
             for report in self._fences.popleft()[1]:
                 self._report(report)
+            # The device is not stuck, but its next group is no nearer for that.
+            self._tasks_moved_at = max(self._tasks_moved_at, now - SETTLED_S)
         self._has_fences = bool(self._fences)
 
     def _take_notification(self, notification: notifications.Notification | None, now: float) -> None:

@@ -33,6 +33,8 @@ class Constants(msgspec.Struct, frozen=True):
     model_gil_hold_us: float = 300
     scheduler_python_ms: float = 2
     python_time_factor: float = 1
+    prefill_token_us: float = 240
+    layer_python_us: float = 200
 
     @property
     def link_bytes_per_s(self) -> float:
@@ -95,9 +97,14 @@ FACTS = {
     "python_time_factor": Fact(
         "Multiplies the measured processor time of all real code", "1 is the machine of the run", high=100
     ),
+    "prefill_token_us": Fact(
+        "One GPU's time to prefill a token, in the table of overlap", "assumed: 70B at 60% of an H100's peak"
+    ),
+    "layer_python_us": Fact("Python that launches one layer of that prefill", "assumed"),
 }
-# Halving or doubling a switch means nothing.
-VARIABLE = tuple(name for name in FACTS if name != "notifications_queue")
+# Halving or doubling a switch means nothing, and no hand-off's time depends on the prefill's.
+_FIXED = ("notifications_queue", "prefill_token_us", "layer_python_us")
+VARIABLE = tuple(name for name in FACTS if name not in _FIXED)
 FACTORS = (0.5, 2.0)
 
 MAIN_PRESET = "400g"

@@ -54,7 +54,10 @@ class Engine:
 
     def run(self, start: Callable[[], object], until: Callable[[], object], timeout_s: float) -> list[float]:
         """Have the engine call `start` between steps. Returns when it did, and when `until` first held."""
+        self.begin(start, until)
+        return self.wait(timeout_s)
 
+    def begin(self, start: Callable[[], object], until: Callable[[], object]) -> None:
         def begin() -> None:
             self._answers.put(time.monotonic())
             start()
@@ -63,6 +66,8 @@ class Engine:
         self._clock.catch_up()
         self._calls.append(begin)
         self.harness.core.input_queue.put(None)
+
+    def wait(self, timeout_s: float) -> list[float]:
         return [self._answers.get(timeout_s) for _ in range(2)]
 
     def set_phase(self, share_of_step: float) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from nixl_connector.tools.bench.cells import CONTENDERS
+from nixl_connector.tools.bench.cells import CONTENDERS, OURS
 from nixl_connector.tools.bench.fabric.cells import FabricCell
-from nixl_connector.tools.bench.fabric.records import FabricTiming, Link, Wave
+from nixl_connector.tools.bench.fabric.records import Dispatch, FabricOverlap, FabricTiming, Link, Wave
 from nixl_connector.tools.bench.hosts import SPARE_BLOCKS, Hosts
 from nixl_connector.values import MIB
 
@@ -27,6 +27,18 @@ def time_cells(
             phases = [(number * GOLDEN_SHARE % 1, (number + 0.5) / count) for number in range(count)]
             waves = [msgspec.convert(side.call("hand_off", cell, *phase), Wave) for phase in phases]
             yield FabricTiming(link, cell, contender, waves)
+
+
+def time_overlaps(hosts: Hosts, link: Link, cells: Sequence[FabricCell]) -> Iterator[FabricOverlap]:
+    """Ours alone, with lone prompts."""
+    num_blocks = max(MIN_CACHE_BLOCKS, *(cell.wave_blocks for cell in cells)) + SPARE_BLOCKS
+    with hosts.process_here("fabric") as side:
+        side.call("start", link.constants, CONTENDERS[OURS].connector, cells[0].shape, num_blocks)
+        for cell in cells:
+            both = (
+                msgspec.convert(side.call("dispatch", cell, at_once), Dispatch) for at_once in (False, True)
+            )
+            yield FabricOverlap(link, cell, *both)
 
 
 def waves_of(cell: FabricCell, link: Link, at_least: int) -> int:

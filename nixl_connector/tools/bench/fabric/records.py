@@ -46,6 +46,27 @@ class Link(msgspec.Struct, frozen=True):
         return f"{self.preset}, {self.varied} x {self.factor:g}" if self.varied else self.preset
 
 
+class Dispatch(msgspec.Struct, frozen=True):
+    """Means over requests whose legs were sent in one way."""
+
+    prefill_s: float  # From the request's arrival on P to its answer.
+    copies_s: float  # Of our kernels meanwhile, on the busiest of P's GPUs.
+    wait_s: float  # From then until D's first token.
+    writes: float  # Over all ranks.
+
+
+class FabricOverlap(msgspec.Struct, frozen=True):
+    link: Link
+    cell: FabricCell
+    in_turn: Dispatch
+    at_once: Dispatch
+
+    @property
+    def slowdown_percent(self) -> float:
+        """Of the prefill, if every copy of ours stops the model's kernels."""
+        return 100 * ((self.at_once.prefill_s + self.at_once.copies_s) / self.in_turn.prefill_s - 1)
+
+
 class FabricTiming(msgspec.Struct, frozen=True):
     link: Link
     cell: FabricCell

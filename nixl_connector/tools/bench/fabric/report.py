@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from nixl_connector.tools.bench.cells import CONTENDERS, OURS
 from nixl_connector.tools.bench.fabric.constants import FACTS
 from nixl_connector.tools.bench.fabric.figures import MEASURES, by_cell, speed_up, worst_cells
-from nixl_connector.tools.bench.fabric.records import FabricTiming, Link, ThreadTime
+from nixl_connector.tools.bench.fabric.records import FabricOverlap, FabricTiming, Link, ThreadTime
 from nixl_connector.tools.bench.table import Table, number, ratio
 
 TITLE = "A MODEL of a fabric"
@@ -17,6 +17,25 @@ def tables(timings: Sequence[FabricTiming]) -> list[Table]:
     plain = [timing for timing in timings if not timing.link.varied]
     names = [name for name in CONTENDERS if any(timing.contender == name for timing in timings)]
     return [_constants(plain), _cells(plain, names), _threads(plain), _varied(timings), _worst(plain, names)]
+
+
+def overlap_table(overlaps: Sequence[FabricOverlap]) -> Table:
+    note = (
+        "Ours, for one prompt in scattered blocks, with the two legs sent in turn and at once. Times are "
+        'mean modelled milliseconds. "slower" is how much longer the prefill lasts with both at once, in percent, '
+        "if each of our copies stops the model. The \"wait\" lasts from P's answer to D's first token."
+    )
+    lines = [
+        [found.link.preset, found.cell.shape, f"{found.cell.tokens:,}"]
+        + [number(1e3 * found.cell.link_bytes / found.link.constants.link_bytes_per_s)]
+        + [number(1e3 * found.in_turn.prefill_s), f"{found.slowdown_percent:.2f}"]
+        + [number(1e3 * way.wait_s) for way in (found.in_turn, found.at_once)]
+        + [f"{way.writes:,.0f}" for way in (found.in_turn, found.at_once)]
+        for found in overlaps
+    ]
+    ways = [f"{what} {way}" for what in ("wait", "writes") for way in ("in turn", "at once")]
+    header = ["preset", "shape", "tokens", "wire", "prefill", "slower", *ways]
+    return Table(f"{TITLE}: overlap", note, header, lines, 2)
 
 
 def _constants(timings: Sequence[FabricTiming]) -> Table:

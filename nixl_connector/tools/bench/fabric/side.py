@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -28,7 +27,9 @@ from nixl_connector.tools.bench.fabric.model import waiting
 from nixl_connector.tools.bench.fabric.model.clock import Process
 from nixl_connector.tools.bench.fabric.model.ledger import Kind
 from nixl_connector.tools.bench.fabric.model.machines import Machines
-from nixl_connector.tools.bench.fabric.records import ThreadTime, Wave
+from nixl_connector.tools.bench.fabric.prefills import Prefills
+from nixl_connector.tools.bench.fabric.records import Dispatch, ThreadTime, Wave
+from nixl_connector.tools.bench.fabric.waves import TIMEOUT_S, check, finish, prepare, settle, timeout_s_for
 from nixl_connector.tools.rpc import Service
 
 # What tells vLLM's code which rank it runs in, and which step.
@@ -38,7 +39,6 @@ PROCESS_GLOBALS = (
     (forward_context, "_forward_context"),
 )
 PORTS = {"P": 5600, "D": 5700}  # Of modelled sockets, so nothing is bound.
-TIMEOUT_S = 30  # Modelled, and beyond what the bytes would take at a tenth of the slower rate.
 FILLER_TOKENS = 512
 WARM_UP_WAVES, WARM_UP_TOKENS = 2, 512
 GIB = 2**30
@@ -68,6 +68,7 @@ class FabricSide(Service):
         decode = replace(common, role="kv_consumer", tp=shape.decode_tp, port=PORTS["D"])
         self._prefiller = Engine(self._machines, "P", prefill)
         self._decoder = Engine(self._machines, "D", decode)
+        self._prefills = Prefills(self._machines, self._prefiller, self._decoder)
         # Pays for first contact, whose probe also crosses the link, and for the first use of all code.
         for _ in range(WARM_UP_WAVES):
             self._run(FabricCell(shape_name, min(WARM_UP_TOKENS, (num_blocks - 2) * BLOCK_SIZE)), 0, 0)
@@ -76,35 +77,37 @@ class FabricSide(Service):
     def hand_off(self, cell: FabricCell, prefill_phase: float, decode_phase: float) -> Wave:
         """Hand off a wave as a sequential router would. The phases are the shares of a step then gone."""
         jobs, arrived_s, answered_s = self._run(cell, prefill_phase, decode_phase)
-        self._check(cell, jobs, answered_s)
+        check(cell, jobs, self._machines.ledger, self._prefiller, self._decoder, answered_s)
         return self._wave(cell, arrived_s, answered_s)
+
+    def dispatch(self, cell: FabricCell, at_once: bool) -> Dispatch:
+        return self._prefills.measure(cell, at_once=at_once)
 
     def _run(
         self, cell: FabricCell, prefill_phase: float, decode_phase: float
     ) -> tuple[list[Job], float, float]:
         prefiller, decoder, ledger = self._prefiller, self._decoder, self._machines.ledger
         constants, seed = self._machines.constants, next(self._seeds)
-        slowest_gb_per_s = min(constants.gpu_link_gb_per_s, constants.host_link_gb_per_s)
-        timeout_s = TIMEOUT_S + 10 * cell.link_bytes / (slowest_gb_per_s * 1e9)
+        timeout_s = timeout_s_for(cell, constants)
         gc.collect()
         prompts = np.random.default_rng(seed).integers(VOCAB_SIZE, size=(cell.concurrency, cell.tokens))
-        jobs = _prepare(prefiller, cell, 2 * seed, prompts, [PREFILL_LEG] * cell.concurrency, seed)
+        jobs = prepare(prefiller, cell, 2 * seed, prompts, [PREFILL_LEG] * cell.concurrency, seed)
         self._take_times()
-        _finish(prefiller, jobs, timeout_s)
-        jobs = _prepare(decoder, cell, 2 * seed + 1, prompts, [job.ticket for job in jobs], seed)
+        finish(prefiller, jobs, timeout_s)
+        jobs = prepare(decoder, cell, 2 * seed + 1, prompts, [job.ticket for job in jobs], seed)
         time.sleep(ROUTER_HOP_S)
         filler = self._start_decoding() if cell.decoding else None
 
         ledger.reopen()
         prefiller.set_phase(prefill_phase)
         decoder.set_phase(decode_phase)
-        arrived_s, answered_s = _finish(decoder, jobs, timeout_s)
+        arrived_s, answered_s = finish(decoder, jobs, timeout_s)
         if filler is not None:
             decoder.harness.controls.during_forward = None
             decoder.run(lambda: decoder.harness.abort(filler), lambda: True, timeout_s)
             time.sleep(constants.step_ms / 1e3)
         for engine in decoder, prefiller:
-            _settle(engine, timeout_s)
+            settle(engine, timeout_s)
         return jobs, arrived_s, answered_s
 
     def _keep_caches_unbacked(self) -> None:
@@ -129,15 +132,6 @@ class FabricSide(Service):
     def _take_times(self) -> list[tuple[Process, ThreadTime]]:
         return [*self._prefiller.take_times(), *self._decoder.take_times()]
 
-    def _check(self, cell: FabricCell, jobs: Sequence[Job], answered_s: float) -> None:
-        for job in jobs:
-            if job.finish_reason != "length" or job.external_tokens < cell.tokens - 1:
-                raise ValueError(
-                    f"a request loaded {job.external_tokens} of {cell.tokens - 1} tokens, "
-                    f"then: {job.finish_reason}"
-                )
-        self._machines.ledger.check(cell, self._prefiller.ranks, self._decoder.ranks, answered_s)
-
     def _wave(self, cell: FabricCell, arrived_s: float, answered_s: float) -> Wave:
         ledger, times = self._machines.ledger, self._take_times()
         python_s: dict[bool, dict[Process, float]] = {True: {}, False: {}}
@@ -158,31 +152,3 @@ class FabricSide(Service):
             kernels=ledger.kernels,
             threads=[spent for process, spent in times if process in shown or not spent.in_worker],
         )
-
-
-def _prepare(
-    engine: Engine, cell: FabricCell, order_seed: int, prompts: Any, params: Sequence[Any], wave: int
-) -> list[Job]:
-    harness = engine.harness
-    harness.scheduler.reset_prefix_cache()
-    harness.order_free_blocks(order_seed if cell.blocks == "scattered" else None)
-    harness.connector_stats.clear()
-    for rank in harness.workers:
-        rank.unchecked.clear()
-    return [
-        harness.prepare(prompt, leg, name=f"wave{wave}.{index}")
-        for index, (prompt, leg) in enumerate(zip(prompts.tolist(), params, strict=True))
-    ]
-
-
-def _finish(engine: Engine, jobs: Sequence[Job], timeout_s: float) -> list[float]:
-    return engine.run(
-        lambda: [engine.harness.submit(job) for job in jobs],
-        lambda: all(job.finished for job in jobs),
-        timeout_s,
-    )
-
-
-def _settle(engine: Engine, timeout_s: float) -> None:
-    harness = engine.harness
-    engine.run(lambda: None, lambda: not harness.has_work and not harness.used_blocks, timeout_s)

@@ -24,6 +24,8 @@ class Gpus:
         self._idle_at_s: defaultdict[tuple[Process, bool], float] = defaultdict(float)
         self._adopted: set[object] = set()  # The threads on the connector's stream.
         self.run_step = clock.modelled(self._run_step)
+        self.launch_layer = clock.modelled(self._launch_layer)
+        self.wait_for_stream = clock.modelled(self._wait_for_stream)
 
     def install(self) -> None:
         modelled, make_device = self._clock.modelled, Device.__init__
@@ -58,9 +60,18 @@ class Gpus:
 
     def _run_step(self) -> None:
         """Queue a decode step once the one before has ended, so that one is always under way."""
+        self._wait_for_stream()
+        self._idle_at_s[self._stream()] = self._clock.now_s() + self._constants.step_ms / 1e3
+
+    def _launch_layer(self, python_s: float, kernels: int, device_s: float) -> None:
+        """Each launch lets the GIL go, so the layer is late by whatever our threads then do with it."""
+        self._clock.hold(python_s)
+        self._clock.release(kernels * self._constants.launch_us * US)
         stream = self._stream()
-        self._clock.sleep(max(0, self._idle_at_s[stream] - self._clock.now_s()))
-        self._idle_at_s[stream] = self._clock.now_s() + self._constants.step_ms / 1e3
+        self._idle_at_s[stream] = max(self._idle_at_s[stream], self._clock.now_s()) + device_s
+
+    def _wait_for_stream(self) -> None:
+        self._clock.sleep(max(0, self._idle_at_s[self._stream()] - self._clock.now_s()))
 
     def _stream(self) -> tuple[Process, bool]:
         return self._clock.current.process, self._clock.current in self._adopted
@@ -95,6 +106,8 @@ class Gpus:
             began_s = self._clock.now_s()
             rate = self._constants.pcie_gb_per_s if on_host else self._constants.kernel_gb_per_s
             ends_s = self._launch(nbytes, rate)
+            if not on_host:  # A copy engine does those, beside the model's kernels.
+                self._ledger.kernel_s[self._clock.current.process] += nbytes / (rate * 1e9)
             if source is not None:
                 self._ledger.move(*areas, nbytes, began_s, ends_s)
             if target is None:

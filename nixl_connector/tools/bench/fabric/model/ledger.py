@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,6 +38,7 @@ class Ledger:
     transfers: int = 0
     descriptors: int = 0
     kernels: int = 0
+    kernel_s: defaultdict[Process, float] = field(default_factory=lambda: defaultdict(float))
     messages: int = 0
 
     def reopen(self) -> None:
