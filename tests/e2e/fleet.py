@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -149,6 +150,7 @@ class Engine(Client):
         if spec.role is not None:
             config = launcher.connector_config(spec.role) | {"kv_connector_extra_config": spec.extra}
             self.flags["--kv-transfer-config"] = config | spec.transfer
+            self.flags["--worker-extension-cls"] = "tests.e2e.late_seal.LateSeal"
         if spec.prefix:  # It may be in a network of its own, but the file system is shared.
             self.flags["--uds"] = self.log.with_suffix(".socket")
         env = {"VLLM_FORK_SERVER": fork_server(spec.vllm)} | spec.env
@@ -320,3 +322,16 @@ def hand_off(prefill, decode, prompt, moved=None, **fields):
     """Sends both legs in turn, and asserts that `moved` tokens, by default all but the last, were loaded."""
     with rises(decode.loaded_tokens, len(prompt) - 1 if moved is None else moved):
         return decode.complete(prompt, prefill.prefill(prompt, **fields), **fields)
+
+
+def hand_off_by_layer(prefill, decode, prompt, **fields):
+    """Sends both legs at once. Returns the answer, and the layers that went out before the step's seal."""
+    early = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": prefill.side_port}
+    prefill.ask_workers("delay_next_seal")
+    with rises(decode.loaded_tokens, len(prompt) - 1), ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(decode.complete, prompt, early, **fields)
+        prefill.prefill(prompt, **fields)
+        answer.result()
+    by_worker = prefill.ask_workers("layers_before_seal")
+    assert all(by_worker), by_worker
+    return answer.result(), {layer for layers in by_worker for layer in layers}

@@ -12,6 +12,7 @@ from tests.e2e.fleet import (
     assert_same,
     fleet,
     hand_off,
+    hand_off_by_layer,
     random_prompt,
     scratch,
 )
@@ -48,6 +49,10 @@ class Drafter:
         assert len(found) == length - 1
         for position, (one, other) in enumerate(zip(found, expected, strict=True)):
             assert any(one) and one == pytest.approx(other, abs=self.TOLERANCE), position
+
+    def test_its_layers_wait_for_the_seal(self, engines):
+        _, layers = hand_off_by_layer(*engines, random_prompt(100), max_tokens=1)
+        assert self.LAYER not in layers
 
 
 class TestEagle(Drafter):

@@ -20,6 +20,7 @@ from nixl_connector.tools.process import Server, wait_healthy
 from tests.e2e.fleet import FLAGS, arguments, model
 from tests.support import vllms
 from tests.support.installs import LAUNCH, run
+from tests.support.routers import llm_d_legs
 from tests.unit.router.mocks import RoutedMocks, eventually
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
@@ -133,6 +134,16 @@ def test_a_push_router_that_builds_the_ticket_from_its_own_flags(fleet, lone):
         answer = pool.submit(logprobs, fleet.d, body | {"kv_transfer_params": params}, header)
         leg = body | {"max_tokens": 1, "stream": True, "kv_transfer_params": PREFILL_PARAMS}
         fetch(f"{fleet.p}/v1/completions", leg, header)
+        assert answer.result() == lone
+        expected.tokens = len(PROMPT) - 1
+
+
+def test_llm_ds_concurrent_mode(fleet, lone):
+    for_p, for_d = llm_d_legs(str(uuid.uuid4()), prefill(fleet, completion())["remote_port"])
+    body = completion()
+    with receiving(fleet.d) as expected, ThreadPoolExecutor() as pool:
+        answer = pool.submit(logprobs, fleet.d, body | {"kv_transfer_params": for_d})
+        fetch(f"{fleet.p}/v1/completions", body | {"max_tokens": 1, "kv_transfer_params": for_p})
         assert answer.result() == lone
         expected.tokens = len(PROMPT) - 1
 

@@ -15,6 +15,7 @@ from tests.e2e.fleet import (
     assert_same,
     fleet,
     hand_off,
+    hand_off_by_layer,
     model,
     random_prompt,
     rises,
@@ -82,6 +83,10 @@ class ByLogprobs:
     def test_the_answer_is_right(self, pair, length):
         prompt = random_prompt(length, seed=f"{length} {pair[0].spec.flags} {pair[0].spec.env}")
         assert_same(hand_off(*pair, prompt), pair[1].alone(prompt))
+
+    def test_layers_go_out_in_mid_step(self, engines):
+        prompt = random_prompt(60)
+        assert_same(hand_off_by_layer(*engines[::-1], prompt)[0], engines[0].alone(prompt))
 
 
 class TestMlaAcrossTp(ByLogprobs):
@@ -156,6 +161,12 @@ class Recurrent:
         answer = hand_off(prefill, decode, prompt, **self.DISTRIBUTION)
         self.assert_alike(answer, decode.alone(prompt, **self.DISTRIBUTION))
 
+    def test_only_its_attention_layers_go_out_in_mid_step(self, engines):
+        prompt = random_prompt(70)
+        answer, layers = hand_off_by_layer(*engines, prompt, **self.DISTRIBUTION)
+        self.assert_alike(answer, engines[1].alone(prompt, **self.DISTRIBUTION))
+        assert all(layer.endswith("self_attn.attn") for layer in layers)
+
     def assert_alike(self, *answers):
         found, expected = (answer["choices"][0]["logprobs"]["top_logprobs"][0] for answer in answers)
         errors = [abs(found[token] - expected[token]) for token in found.keys() & expected.keys()]
@@ -198,6 +209,14 @@ class TestGatedDeltaNetAcrossTpAndConvolutionLayout(Recurrent):
             yield started
 
 
+def hand_off_from(prefill, decode, headers):
+    """Returns the ticket."""
+    ticket = prefill.prefill(prompt := random_prompt(20), headers=headers)
+    with rises(decode.loaded_tokens, 19):
+        decode.complete(prompt, ticket, max_tokens=1)
+    return ticket
+
+
 class TestDataParallelAndSpeculation:
     """The two ranks share a host and a configured engine id. Only the third engine speculates."""
 
@@ -221,6 +240,13 @@ class TestDataParallelAndSpeculation:
         with rises(parallel.metric("vllm:prompt_tokens_by_source_total", **labels), len(prompt) - 1):
             answer = parallel.complete(prompt, ticket, headers={"X-data-parallel-rank": str(target)})
         assert_same(answer, parallel.alone(prompt))
+
+    def test_a_router_is_told_to_push_only_if_it_chooses_the_rank(self, engines):
+        (parallel, other), pinned = engines, {"X-data-parallel-rank": "0"}
+        for rank in "01":
+            hand_off_from(parallel, other, {"X-data-parallel-rank": rank})
+        assert hand_off_from(parallel, other, pinned).get("transfer_mode") == "push"
+        assert "transfer_mode" not in hand_off_from(parallel, other, {})
 
     @pytest.mark.parametrize("dispatch", ["sequential", "concurrent"])
     def test_chunked_prefill_and_prefix_hits_across_ranks(self, engines, dispatch):

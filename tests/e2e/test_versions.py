@@ -12,6 +12,7 @@ from tests.e2e.fleet import (
     fleet,
     fork_server,
     hand_off,
+    hand_off_by_layer,
     model,
     random_prompt,
 )
@@ -48,3 +49,10 @@ def test_kv_goes_both_ways(engines, version):
         prompt = random_prompt(150)
         assert_same(hand_off(prefill, decode, prompt), decode.alone(prompt))
     assert_clean(older, newest)
+
+
+@pytest.mark.parametrize("version", vllms.OFFICIAL)
+def test_its_hooks_send_layers_in_mid_step(engines, version):
+    prefill, prompt = engines[version], random_prompt(150)
+    decode = next(engine for engine in engines.values() if engine is not prefill)
+    assert_same(hand_off_by_layer(prefill, decode, prompt)[0], decode.alone(prompt))

@@ -119,7 +119,11 @@ def test_every_connector_runs_over_the_modelled_link(tmp_path, capsys):
     step_s = idle["ours"].link.constants.step_ms / 1e3
     assert decoding["ours"].mean("landed_s") < step_s < decoding["ours"].mean("hand_off_s")
     assert "fabric_worst_fixed_cost_ms" in {figure.name for figure in results.figures}
-    assert "A MODEL of a fabric: hand-off time" in capsys.readouterr().out
+    (overlap,) = results.fabric_overlaps
+    assert 0 < overlap.at_once.wait_s < overlap.in_turn.wait_s < overlap.in_turn.prefill_s
+    assert overlap.at_once.writes == overlap.in_turn.writes  # A short prompt on a fast link is one group.
+    printed = capsys.readouterr().out
+    assert "A MODEL of a fabric: hand-off time" in printed and "A MODEL of a fabric: overlap" in printed
 
 
 @pytest.mark.slow

@@ -112,6 +112,7 @@ def reached():
                 monkeypatch.setattr(module, name, spy)
         unwrapped = inspect.unwrap(KVConnectorFactory.get_connector_class_by_name)  # By an earlier test.
         monkeypatch.setattr(KVConnectorFactory, "get_connector_class_by_name", unwrapped)
+        importlib.import_module("vllm.entrypoints.generate.base.serving")  # As an API server has.
         monkeypatch.setitem(CONNECTORS, "multi", {"kv_connector": "MultiConnector"})
         with harness("kv_both", children("ours-first", model_id="harness"), connector="multi") as engine:
             engine.metrics()

@@ -5,7 +5,7 @@ import pytest
 from nixl_connector.cli import main
 from nixl_connector.tools.bench import report
 from nixl_connector.tools.bench.cells import whole_cell
-from nixl_connector.tools.bench.results import Figure, Results, Timeline, Timing
+from nixl_connector.tools.bench.results import Figure, Overlap, Results, Timeline, Timing, Waits
 
 SMALL_PAGES = whole_cell("shard", "tcp", 8192)
 LARGE_PAGES = whole_cell("llama", "native", 8192, blocks="contiguous")
@@ -30,7 +30,19 @@ def results():
             Timing(whole_cell("shard", "tcp", 256, 16), "ours", [0.1]),
         ],
         figures=[Figure("idle_cpu_percent", "pull", 99.0)],
-        timelines=[Timeline("ours", [1.0, 2.0], [(0.0, 0), (2.1, 2**27)], 2.2)],
+        timelines=[
+            Timeline("ours", [1.0, 2.0], [(0.0, 0), (2.1, 2**27)], 2.2, [0.5, 1.0, 1.5, 2.0], "$route")
+        ],
+        overlaps=[
+            Overlap(
+                "ours",
+                1,
+                "route",
+                wire_s=0.5,
+                lone=[Waits(last_s, 0.01, 0.02) for last_s in (1.0, 3.0, 2.0)],
+                split=[Waits(last_s, 0.03, 0.05) for last_s in (1.1, 3.1, 9.0)],
+            )
+        ],
     )
 
 
@@ -56,6 +68,12 @@ def test_the_peer_is_the_faster_one_in_each_cell_and_a_loss_is_shown(results):
 
 def test_descriptors_are_ours_and_those_of_the_peer_that_used_fewer(results):
     assert table(results, "Descriptors").rows[0][7:] == ["16", "16,000"]
+
+
+def test_overlap_is_the_median_of_the_pairs_and_is_split_at_the_last_layer(results):
+    assert table(results, "Overlap").rows == [
+        ["route", "ours", "1", "2,010", "500", "24.0", "26.0", "20.0", "4.0"]
+    ]
 
 
 def test_text_keeps_each_row_whole_on_a_narrow_terminal(results, monkeypatch):

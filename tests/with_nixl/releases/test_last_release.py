@@ -11,7 +11,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from nixl_connector.handoff.ticket import read_ticket, write_ticket
 from nixl_connector.metrics import Metric
+from nixl_connector.router import bodies
 from nixl_connector.testing.model_less.records import Request, State
 from nixl_connector.testing.shapes import Attention, Deployment, Recurrent
 from tests.with_nixl.processes import OVER_TCP, results_of, spec, wait_for
@@ -103,6 +105,30 @@ def test_kv_crosses_byte_for_byte(pair, path, verify):
     assert (result.tokens, result.wrong_bytes, result.reason) == (TOKENS - 1, 0, None)
     wait_for(lambda: target.state().metric(Metric.RECEIVED) == {path: result.right_bytes})
     assert_clean(source, target)
+
+
+def test_a_ticket_that_says_push_is_read_like_any_other(pair):
+    source, target = pair()
+    request = Request("r", next(_numbers), TOKENS)
+    ticket = read_ticket(source.prefill(request, TOKENS))
+    target.load(request, write_ticket(ticket, for_decode=True, engine_id="p", tp_size=2, push=True))
+    (result,) = results_of(target, 1)
+    assert (result.tokens, result.wrong_bytes) == (TOKENS - 1, 0)
+
+
+def test_both_legs_at_once_with_whatever_layers_the_source_offers(pair):
+    source, target = pair()
+    known, request = (
+        source.prefill(Request("first", next(_numbers), 5), 5),
+        Request("r", next(_numbers), TOKENS),
+    )
+    target.load(request, bodies.early_ticket(known))
+    if not isinstance(source, OldEngine):
+        source.prefill(request, TOKENS, ["layers.0.kv"])
+        wait_for(lambda: source.state() and target.state().used_blocks)
+    source.prefill(request, TOKENS)
+    (result,) = results_of(target, 1)
+    assert (result.tokens, result.wrong_bytes) == (TOKENS - 1, 0)
 
 
 def test_loads_that_are_aborted_at_any_point_leave_nothing_behind(pair):

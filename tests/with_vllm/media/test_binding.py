@@ -9,6 +9,7 @@ import pytest
 from nixl_connector.errors import SetupError
 from nixl_connector.testing.harness.options import CONNECTORS
 from tests.support.models import build_seeing
+from tests.support.routers import as_vllm_router_passes_on, vllm_router_id
 from tests.with_vllm.harnesses import (
     SOON_S,
     assert_clean,
@@ -90,6 +91,21 @@ def test_a_leg_without_its_media_fails_even_if_the_hold_is_gone(p, d, cat):
     ticket = prefill(p, **cat)
     finish(d.add(params=ticket, **cat), p, d)
     assert finish(d.add(cat["prompt"], ticket), p, d).finish_reason == "error"
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+@pytest.mark.parametrize("kept", [(), ("cat",)], ids=["none", "one of two"])
+def test_the_source_notices_missing_media_where_the_router_wrote_the_ticket(start, seeing, p, policy, kept):
+    d, both = (
+        start("kv_consumer", load_failure_policy=policy),
+        seeing.compose("cat", range(5), "dog", range(5)),
+    )
+    name = vllm_router_id()
+    ticket = as_vllm_router_passes_on(prefill(p, name=name, **both), name)
+    job = finish(d.add(params=ticket, **both | {"mm_features": both["mm_features"][: len(kept)]}), p, d)
+    assert (job.finish_reason, job.tokens, fallbacks(d)) == ("error", [], {"mismatch": 1})
+    job = finish(d.add(params=ticket, **both), p, d)
+    assert (job.external_tokens, job.tokens) == (len(both["prompt"]) - 1, seeing.right_answer(job))
 
 
 def test_a_text_prompt_with_the_ticket_of_an_image_is_an_ordinary_miss(seeing, p, d, cat):

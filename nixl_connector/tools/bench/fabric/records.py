@@ -63,7 +63,7 @@ class FabricOverlap(msgspec.Struct, frozen=True):
 
     @property
     def slowdown_percent(self) -> float:
-        """Of the prefill, if every copy of ours stops the model's kernels."""
+        """Of the prefill, if every kernel of ours stops the model's."""
         return 100 * ((self.at_once.prefill_s + self.at_once.copies_s) / self.in_turn.prefill_s - 1)
 
 

@@ -22,8 +22,9 @@ def tables(timings: Sequence[FabricTiming]) -> list[Table]:
 def overlap_table(overlaps: Sequence[FabricOverlap]) -> Table:
     note = (
         "Ours, for one prompt in scattered blocks, with the two legs sent in turn and at once. Times are "
-        'mean modelled milliseconds. "slower" is how much longer the prefill lasts with both at once, in percent, '
-        "if each of our copies stops the model. The \"wait\" lasts from P's answer to D's first token."
+        'mean modelled milliseconds. "slower" is how much longer the prefill lasts with both at once, in '
+        'percent, if each of our kernels stops the model. The "wait" lasts from the answer of P to the first '
+        "token of D."
     )
     lines = [
         [found.link.preset, found.cell.shape, f"{found.cell.tokens:,}"]
