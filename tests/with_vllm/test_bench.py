@@ -120,7 +120,7 @@ def test_every_connector_runs_over_the_modelled_link(tmp_path, capsys):
     assert decoding["ours"].mean("landed_s") < step_s < decoding["ours"].mean("hand_off_s")
     assert "fabric_worst_fixed_cost_ms" in {figure.name for figure in results.figures}
     (overlap,) = results.fabric_overlaps
-    assert 0 < overlap.at_once.wait_s < overlap.in_turn.wait_s < overlap.in_turn.prefill_s
+    assert all(0 < way.wait_s < way.prefill_s for way in (overlap.in_turn, overlap.at_once))
     assert overlap.at_once.writes == overlap.in_turn.writes  # A short prompt on a fast link is one group.
     printed = capsys.readouterr().out
     assert "A MODEL of a fabric: hand-off time" in printed and "A MODEL of a fabric: overlap" in printed

@@ -9,13 +9,15 @@ from functools import partial
 from http.client import HTTPResponse
 from typing import NamedTuple
 
+from nixl_connector.tools.bench.cells import OURS
 from nixl_connector.tools.bench.engines import link, model
 from nixl_connector.tools.bench.engines.answers import Answers
 from nixl_connector.tools.bench.engines.deployment import Deployment, Json, post
 from nixl_connector.tools.bench.results import Overlap, Timeline, Waits
 
 WIRE_SHARE_OF_PREFILL = 0.6
-RUNS, RUNS_FOR_THE_RATE = 21, 9
+# A prefill's time varies by about as much as our hand-off adds to it. The others' add far more.
+OUR_RUNS, RUNS = 21, 7
 SAMPLE_PERIOD_S = 0.005
 TWO_TOKENS: Json = {"stream": True, "max_tokens": 2, "ignore_eos": True}
 
@@ -38,17 +40,16 @@ class OverlapMeasurements:
         self._engines, self._answers = engines, answers
 
     def usual_wire_s(self) -> float:
-        return WIRE_SHARE_OF_PREFILL * statistics.median(
-            self._lone().tokens_s[0] for _ in range(RUNS_FOR_THE_RATE)
-        )
+        return WIRE_SHARE_OF_PREFILL * statistics.median(self._lone().tokens_s[0] for _ in range(RUNS))
 
     def measure(self, wire_s: float) -> tuple[list[Overlap], list[Timeline]]:
         """`wire_s` is how long the transfer is to take."""
         routers = self._engines.router_names
+        runs = OUR_RUNS if self._engines.contender == OURS else RUNS
         lone: list[Waits] = []
         split: dict[str, list[Waits]] = {router: [] for router in routers}
         with link.shaped(model.KV_BYTES / wire_s):
-            for _ in range(RUNS):  # In turn, so that a drift of the machine's speed hits all.
+            for _ in range(runs):  # In turn, so that a drift of the machine's speed hits all.
                 lone.append(self._lone().waits)
                 for router in routers:
                     split[router].append(self._split(router).waits)
