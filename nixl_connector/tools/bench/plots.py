@@ -106,7 +106,8 @@ def _timelines(timelines: list[Timeline]) -> Figure:
         axes.axvline(timeline.first_token_s, color="black", linestyle="--", label="first token")
         axes.set(xlim=(0, end_s), ylim=(0, None), ylabel="MiB")
         behind = f", behind {timeline.router}" if timeline.router else ""
-        axes.set_title(LABELS[timeline.contender] + behind, loc="left", fontsize="medium", parse_math=False)
+        title = f"{LABELS[timeline.contender]}{behind} (chunks: {len(timeline.chunk_ends_s)})"
+        axes.set_title(title, loc="left", fontsize="medium", parse_math=False)
     panels[-1].set_xlabel("seconds since the request")
     _legend(figure)
     return figure
