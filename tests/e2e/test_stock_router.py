@@ -31,7 +31,11 @@ P_TOKENS = 512  # The decode engine takes longer prompts.
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     env = {SECRET_VARIABLE: "a secret for these two engines", "VLLM_SERVER_DEV_MODE": "1"}
-    specs = Spec("kv_producer", flags={"--max-model-len": P_TOKENS}, env=env), Spec("kv_consumer", env=env)
+    specs = (
+        Spec("kv_producer", flags={"--max-model-len": P_TOKENS}, env=env),
+        # So that a request's tokens cannot come from another of the same prompt.
+        Spec("kv_consumer", flags={"--no-enable-prefix-caching": True}, env=env),
+    )
     with fleet(*specs) as (p, d):
         sides = replace(p.plan, side="prefill"), replace(d.plan, side="decode")
         plan = launcher.plan_router("vllm-router", sides, "127.0.0.1", free_port(), admin=False)
@@ -74,7 +78,8 @@ def test_a_client_that_hangs_up_costs_another_of_the_same_prompt_nothing(site):
     body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0}
     waiting = d.metric("vllm:num_requests_waiting")
     p.post("/pause?mode=keep", {})  # So that both queue on P.
-    with ThreadPoolExecutor(1) as pool, rises(d.loaded_tokens, 199), rises(d.fallbacks(), 0):
+    # The request that leaves may count as a fallback, if D hears of its end from P before the router.
+    with ThreadPoolExecutor(1) as pool, rises(d.loaded_tokens, 199):
         with contextlib.closing(router.send("/v1/completions", body)):
             eventually(waiting.read, 1)
             staying = pool.submit(complete, router, prompt)
