@@ -78,7 +78,7 @@ def test_a_client_that_hangs_up_costs_another_of_the_same_prompt_nothing(site):
     body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0}
     waiting = d.metric("vllm:num_requests_waiting")
     p.post("/pause?mode=keep", {})  # So that both queue on P.
-    # The request that leaves may count as a fallback, if D hears of its end from P before the router.
+    fallbacks, aborted = d.fallbacks().read(), d.fallbacks(reason="aborted").read()
     with ThreadPoolExecutor(1) as pool, rises(d.loaded_tokens, 199):
         with contextlib.closing(router.send("/v1/completions", body)):
             eventually(waiting.read, 1)
@@ -87,6 +87,8 @@ def test_a_client_that_hangs_up_costs_another_of_the_same_prompt_nothing(site):
         eventually(waiting.read, 1)
         p.post("/resume", {})
         answer = staying.result()
+    # The request that left counts as a fallback, if D heard of its end from P before the router.
+    assert d.fallbacks().read() - fallbacks == d.fallbacks(reason="aborted").read() - aborted <= 1
     assert_same(answer, d.alone(prompt))
     assert_clean(p, d)
 
