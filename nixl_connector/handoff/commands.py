@@ -200,6 +200,7 @@ class AskEnded(Struct, frozen=True):
     quarantined: tuple[int, ...] = ()
     to_accept: str | None = None  # The request, if it is to ask again. It counts as arrived until `Accepted`.
     lacks_media: bool = False
+    was_stalled: bool = False  # For the request's next `OpenAsk`.
 
 
 class QuarantineShrunk(Struct, frozen=True):

@@ -227,8 +227,11 @@ class Target:
 
     def _cause(self, ask: Ask, given: Reason) -> Reason:
         """The reason that the source gave for a miss, unless our own stall is what lies behind it."""
-        was_stalled = ask.command.was_stalled or self._pulse.has_delayed(ask.asked_at)
-        return Reason.STALLED if was_stalled and given in _GIVEN_UP else given
+        return Reason.STALLED if self._was_stalled(ask) and given in _GIVEN_UP else given
+
+    def _was_stalled(self, ask: Ask) -> bool:
+        """Whether our own stall may have held up this ask, or an earlier one of its request."""
+        return ask.command.was_stalled or self._pulse.has_delayed(ask.asked_at)
 
     def _status(self, ask: Ask, status: wire.Status, now: float) -> None:
         known = ask.admitted
@@ -395,7 +398,9 @@ class Target:
             self._pass_on_status(ask)
             again = ask.request_id if outcome is AskOutcome.ASK_AGAIN else None
             self._context.io.emit(
-                commands.AskEnded(ask.id, outcome, reason, detail, quarantined, again, lacks_media)
+                commands.AskEnded(
+                    ask.id, outcome, reason, detail, quarantined, again, lacks_media, self._was_stalled(ask)
+                )
             )
         if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED):
             # It too may be behind a long step, like a request that has just come.

@@ -70,8 +70,8 @@ class Recv:
     phase: RecvPhase = RecvPhase.ASKING
     ask: int = -1
     attempts: int = 0
-    was_stalled: bool = False  # An earlier attempt ended because of this engine.
-    was_cut_off: bool = False  # Or with the connection, in mid-prefill.
+    was_stalled: bool = False  # This engine held up an earlier attempt.
+    was_cut_off: bool = False  # One ended with the connection, in mid-prefill.
     must_fail: bool = False  # Whatever the policy. The engine ends it, without a load.
     tokens: int = 0  # How many the source can supply. Before it answers this is a guess, or 0 for unknown.
     weights: str = ""  # Of the KV on offer.
@@ -81,9 +81,9 @@ class Recv:
     reason: Reason | None = None  # Why it missed.
     detail: str = ""
 
-    def start_over(self, reason: Reason | None) -> None:
-        self.was_stalled |= reason is Reason.STALLED
-        self.was_cut_off |= reason is Reason.PEER_LOST
+    def start_over(self, ended: commands.AskEnded) -> None:
+        self.was_stalled = ended.was_stalled
+        self.was_cut_off |= ended.reason is Reason.PEER_LOST
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
         self.tokens, self.blocks = 0, []
 
@@ -319,7 +319,7 @@ class RecvSet:
         elif ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS:
             if was_loading:
                 self.results[request_id] = LoadResult.RECOMPUTE
-            recv.start_over(ended.reason)
+            recv.start_over(ended)
             self._ask_again(recv)
         else:
             self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now, ended.lacks_media)

@@ -141,6 +141,12 @@ def test_a_paused_engine_asks_again_when_it_resumes_and_for_the_weights_that_it_
     assert [ask.weights for ask in recorder.posted(OpenAsk)] == ["''", "'new'"]
 
 
+def test_the_next_ask_knows_of_a_stall_whatever_ended_the_last():
+    recvs, recorder = asking()
+    recvs.take_event(AskEnded(0, AskOutcome.ASK_AGAIN, Reason.TIMEOUT, was_stalled=True), 0)
+    assert [ask.was_stalled for ask in recorder.posted(OpenAsk)] == [False, True]
+
+
 @pytest.mark.parametrize("reason", [Reason.PREEMPTED, Reason.TIMEOUT])
 def test_a_request_asks_sixteen_times_at_most_and_misses_for_the_last_reason(reason):
     recvs, recorder = asking()

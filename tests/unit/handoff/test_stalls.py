@@ -133,7 +133,18 @@ def test_a_ticket_that_ran_out_during_our_stall_is_our_fault(was_frozen, asked_a
     assert endings(target) == [(AskOutcome.MISSED, reason)]
 
 
-def test_that_holds_for_a_request_that_asks_again_much_later():
+@pytest.mark.parametrize(("asked_at", "was_stalled"), [(4, True), (6, False)])
+def test_an_ask_that_ends_for_another_reason_still_tells_of_the_stall(asked_at, was_stalled):
+    target = idle_target()
+    target.controller.was_frozen(40, target.now)
+    run(target, asked_at, answer=answering(target))
+    target.ask(1)
+    target.hear(wire.Miss(target.session, 1, Reason.PREEMPTED))
+    (ended,) = target.take(AskEnded)
+    assert (ended.outcome, ended.was_stalled) == (AskOutcome.ASK_AGAIN, was_stalled)
+
+
+def test_a_stall_stays_our_fault_for_a_request_that_asks_again_much_later():
     target = idle_target()
     target.command(commands.OpenAsk(1, "r", Ticket(ADDRESS), PROMPT, 128, None, was_stalled=True))
     target.hear(wire.Miss(target.session, 1, Reason.EXPIRED))
