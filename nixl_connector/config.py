@@ -67,6 +67,11 @@ class Settings:
     kv_recompute_threshold: int = _key(64, values.count(0, 2**31))
     decoder_kv_blocks_ttl: float = _key(480.0, values.seconds(0.5, _YEAR_S))
 
+    share_prefixes: bool = _key(False, values.flag)
+    prefix_peers: tuple[Address, ...] = _key((), values.addresses(DEFAULT_PORT))
+    prefix_lookup_timeout: float = _key(0.05, values.seconds(0.001, 60))
+    always_load_prefixes: bool = _key(False, values.flag)
+
     report_all_hash_boundaries: bool = _key(False, values.flag)
 
     allowed_peers: tuple[AllowedPeers, ...] = _key(
@@ -86,6 +91,9 @@ RETIRED_KEYS = {
     "mamba_checkpoint_backoff": "recurrent state is handed over just before the prompt's last token",
 }
 
+
+# Dynamo reads it from whichever connector there is, and only then sends an engine its hints.
+_DYNAMO_KEY = "secondary_tiers"
 
 # What people put in kv_connector_extra_config by mistake, and where it belongs.
 _UP_A_LEVEL = "Move it up a level, beside kv_connector"
@@ -113,7 +121,7 @@ def read_settings(extra_config: object) -> Settings:
                 found[key] = read_value(f"{key} in kv_connector_extra_config", value, readers[key])
         elif key in RETIRED_KEYS:
             log.info("%s no longer applies: %s.", key, RETIRED_KEYS[key])
-        else:
+        elif key != _DYNAMO_KEY:
             log.warning("Ignoring the unknown key %s. %s", reprlib.repr(key), _advice_for(str(key), readers))
     if found.get("kv_grace_period", 0) > Settings().kv_arrival_timeout:
         # Configurations from before that key existed lengthen its wait with the grace period.
@@ -121,6 +129,8 @@ def read_settings(extra_config: object) -> Settings:
     settings = Settings(**found)
     if not settings.backends:
         raise SetupError('backends in kv_connector_extra_config is empty. Remove it, or give ["UCX"].')
+    if settings.prefix_peers and not settings.share_prefixes:
+        log.warning('prefix_peers has no effect without "share_prefixes": true.')
     return settings
 
 
@@ -145,6 +155,9 @@ def read_trust(settings: Settings, environ: Mapping[str, str]) -> Trust:
     for peers in trust.allowed:
         if isinstance(peers.hosts, str) or not peers.hosts.is_loopback:
             require_secret(trust, f"allowed_peers lists {peers.hosts}")
+    for peer in settings.prefix_peers if settings.share_prefixes else ():
+        if not peer.is_loopback:
+            require_secret(trust, f"prefix_peers lists {peer}")
     return trust
 
 

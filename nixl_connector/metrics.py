@@ -50,6 +50,14 @@ class Metric(Enum):
     STALE = Series("stale_loads", _COUNTER, "Loads of another weight version, under allow_stale_kv.")
     DROPPED = Series("dropped_messages", _COUNTER, "Control messages and connections dropped.", "reason")
 
+    PREFIX_LOADED = Series("prefix_loaded_tokens", _COUNTER, "Tokens loaded from peers' prefix caches.")
+    PREFIX_SERVED = Series("prefix_served_tokens", _COUNTER, "Tokens written to peers from the prefix cache.")
+    PREFIX_DECLINED = Series(
+        "prefix_declined_tokens", _COUNTER, "Tokens that a peer had cached, and were not loaded.", "reason"
+    )
+    PREFIX_LOOKUPS = Series("prefix_lookups", _COUNTER, "Prompts looked up in peers' caches.", "result")
+    PREFIX_PEERS = Series("prefix_peers", _GAUGE, "The other engines in prefix_peers.", "state")
+
     HELD = Series("held_blocks", _GAUGE, "Blocks held for peers.")
     QUARANTINED = Series("quarantined_blocks", _GAUGE, "Blocks of ended loads that a peer may still write.")
     STAGING = Series("staging_used_bytes", _GAUGE, "Staging memory granted to peers, over all workers.")

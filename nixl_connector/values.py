@@ -6,9 +6,10 @@ Each raises a ValueError whose text describes a valid value, such as "true or fa
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import TypeVar
 
-from nixl_connector.trust import MAX_PORT, Address, parse_host, parse_host_to_dial
+from nixl_connector.trust import LOOPBACK, MAX_PORT, Address, is_host_name, parse_host, parse_host_to_dial
 
 T = TypeVar("T")
 MIB = 2**20
@@ -95,6 +96,31 @@ def address(value: object, default_host: str = "0.0.0.0") -> Address:
     if match := re.fullmatch(r"((?P<host>\[.+\]|[^:]*):)?(?P<port>\d+)", given):
         return Address(listening_host(match["host"] or default_host), count(0, MAX_PORT)(match["port"]))
     return Address(listening_host(given), 0)
+
+
+def addresses(default_port: int) -> Callable[[object], tuple[Address, ...]]:
+    """Make a parser for a list of addresses to dial. One with a range of ports stands for several."""
+
+    def read_item(item: str) -> list[Address]:
+        match = re.fullmatch(r"(tcp://)?(?P<first>.+?)((?<=\d)-(?P<last>\d+))?", item)
+        if match is None or not re.search(r"(^|:)\d+$", match["first"]):  # A name can end like a range.
+            first, last = address(item.removeprefix("tcp://"), LOOPBACK), None
+        else:
+            first, last = address(match["first"], LOOPBACK), match["last"]
+        host, port = parse_host_to_dial(first.host), first.port or default_port
+        if Address(host, port).ip is None and not is_host_name(host):
+            raise ValueError("an IP address or a host name")
+        last_port = count(port, min(port + _MAX_ITEMS, MAX_PORT))(last or port)
+        return [Address(host, one) for one in range(port, last_port + 1)]
+
+    def read(value: object) -> tuple[Address, ...]:
+        found = tuple(dict.fromkeys(chain.from_iterable(list_of(read_item, expected)(value))))
+        if len(found) > _MAX_ITEMS:
+            raise ValueError(f"a list of at most {_MAX_ITEMS} {expected}")
+        return found
+
+    expected = 'side channels, such as "10.0.0.7:5600", "10.0.0.7:5600-5607" or "engines.llm.svc"'
+    return read
 
 
 def words(value: str) -> list[str]:
