@@ -111,6 +111,22 @@ _CHOSEN = {
 }
 
 
+class Declined(StrEnum):
+    """Why a prefix that a peer had cached was not loaded. That is no fallback, as none was promised."""
+
+    COST = "cost"
+    EVICTED = "evicted"
+    WEIGHTS = "weights"
+    OVERLOADED = "overloaded"
+    RESET = "reset"
+    TIMEOUT = "timeout"
+    FAILED = "failed"
+
+    @classmethod
+    def of(cls, reason: Reason) -> "Declined":
+        return cls.__members__.get(reason.name, cls.FAILED)
+
+
 class Warnings:
     """Logs each reason with its remedy at most once in an interval, so that clients cannot flood the log."""
 

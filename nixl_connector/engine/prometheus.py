@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from nixl_connector.config import TransferPath
-from nixl_connector.fallbacks import Reason
+from nixl_connector.fallbacks import Declined, Reason
 from nixl_connector.log import log
 from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.values import MIB
@@ -20,6 +20,9 @@ _LABEL_VALUES: dict[Metric, list[str]] = {
     Metric.BANDWIDTH: [TransferPath.DIRECT, TransferPath.STAGED, TransferPath.HOST],
     Metric.PHASE: ["queue", "wire", "exposed"],
     Metric.PEERS: ["source", "target"],
+    Metric.PREFIX_DECLINED: list(Declined),
+    Metric.PREFIX_LOOKUPS: ["found", "none", "late", "untrusted"],
+    Metric.PREFIX_PEERS: ["ready", "unready"],
 }
 _RECORD = {MetricType.COUNTER: "inc", MetricType.GAUGE: "set", MetricType.HISTOGRAM: "observe"}
 

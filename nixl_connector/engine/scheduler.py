@@ -15,6 +15,7 @@ from nixl_connector.engine.kv_cache import describe, fingerprint
 from nixl_connector.engine.kv_cache.specs import free_unread_blocks
 from nixl_connector.engine.lifecycle import EngineLifecycle, VllmCachedKV
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
+from nixl_connector.engine.prefix_cache import VllmPrefixCache, why_not_served
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.vllm_types import (
     KVCacheBlock,
@@ -28,6 +29,7 @@ from nixl_connector.engine.vllm_types import (
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import routers
 from nixl_connector.handoff.names import Media, Prompt
+from nixl_connector.handoff.offers import Leads
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -71,6 +73,7 @@ class NixlConnectorScheduler:
         weights = Weights(engine.weight_version, engine=secrets.token_hex(8))
         self._cached = VllmCachedKV(engine, weights, allow_stale=setup.settings.allow_stale_kv)
         self._workers = workers
+        self._prefix_cache = self._prefix_cache_to_serve() if setup.settings.share_prefixes else None
         self.control_thread = self._start_control_thread()
         self.core = SchedulerCore(
             self.control_thread,
@@ -94,7 +97,7 @@ class NixlConnectorScheduler:
         patches.listen_to_arrivals(engine.core, self.on_arrival)
         self._parking.install(engine.scheduler)  # First, so that it sees the news of the step's poll.
         engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
-        engine.sleep_while_loading(lambda: self.core.recvs.awaiting_peers, self.core.note_idle)
+        engine.sleep_while_loading(lambda: self.core.awaiting_peers, self.core.note_idle)
 
     # A request's life.
 
@@ -103,6 +106,12 @@ class NixlConnectorScheduler:
         params = request.kv_transfer_params
         if self._setup.reads_llm_d_keys:
             routers.translate_llm_d(params)
+        # A decode leg needs no prefix, and the scheduler has yet to learn an adapter's version.
+        looks_ahead = self._may_share(request) and not (
+            is_set(params, "do_remote_prefill") or request.lora_request
+        )
+        if looks_ahead and not self._engine.is_shutting_down and (leads := self._leads(request)) is not None:
+            self.core.look_ahead(request.request_id, prompt_of(request), leads)
         if request.abort_immediately and is_set(params, patches.REJECTED_KEY):
             self.core.reject(str(params[patches.REJECTED_KEY]))
         elif _is_leg(request) and not (request.abort_immediately or self._engine.is_shutting_down):
@@ -126,6 +135,14 @@ class NixlConnectorScheduler:
                 self.core.decline(params)
             return
         self._adapters.use(request)
+        if self._may_share(request):  # Ahead of `_offer`, which may shorten the prompt.
+            self.core.share(
+                request.request_id,
+                self._prompt_of(request),
+                self._leads(request),
+                adapter=adapter_of(request),
+                expects_hand_off=is_set(params, "do_remote_prefill"),
+            )
         if _is_leg(request):
             self._add_leg(request)
         self._cached.outdate_superseded([request])  # Last, as it changes the salt that a leg is named by.
@@ -157,7 +174,8 @@ class NixlConnectorScheduler:
         if self.core.recvs.must_fail(request.request_id):
             self._engine.fail(request)
             return None
-        if tokens is None:
+        # Parking would cost a request its place in the queue, which the short wait for a prefix must not.
+        if tokens is None and self.core.recvs.is_put_off(request.request_id):
             self._parking.put_off(request)
         return tokens
 
@@ -170,7 +188,7 @@ class NixlConnectorScheduler:
             self._loads[request] = recv
             self._load(request, blocks, recv.local_tokens, external_tokens)
             return
-        if recv is not None and recv.source_hit_tokens is not None and not recv.spec.is_earlier_turn:
+        if recv is not None and recv.source_hit_tokens is not None and not recv.is_cache_hit:
             patches.report_cached_tokens(request, recv.source_hit_tokens)
         self.core.compute_here(request.request_id)
 
@@ -186,6 +204,8 @@ class NixlConnectorScheduler:
                 self._save(self._engine.request(request_id), output)
             if self._engine.is_shutting_down:
                 core.saves.evict_all()
+        if core.prefix_reports.prefilling:
+            self._report_prefills(output)
         saves, recvs = core.end_step(self._engine.free_blocks, is_empty=not output.num_scheduled_tokens)
         if not core.recvs.is_active:
             return NixlConnectorMetadata(saves, recvs)
@@ -201,7 +221,7 @@ class NixlConnectorScheduler:
                 recv = self._loads.pop(request)
                 if result is LoadResult.RECOMPUTE:
                     self._engine.recompute(request_id)
-                elif not recv.spec.is_earlier_turn:
+                elif not recv.is_cache_hit:
                     patches.report_cached_tokens(request, recv.source_hit_tokens)
 
     def request_finished(self, request: Request, block_ids: _BlockIds) -> dict[str, Any] | None:
@@ -211,10 +231,13 @@ class NixlConnectorScheduler:
         if request.kv_transfer_params:  # A streamed input's end marker arrives, but is no new request.
             self.core.accept(request.request_id)
         was_saving = request.request_id in self.core.saves.requests
-        conversation = partial(self._conversation, request, block_ids)
+        self._report_end(request, completed=completed)
+        # The next turn finds such a conversation in the prefix cache, and its ticket only says where.
+        is_cached_turn = self._is_turn(request) and self._caches_whole_turns
+        conversation = None if is_cached_turn else partial(self._conversation, request, block_ids)
         ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)
         is_prefill = was_saving or is_set(request.kv_transfer_params, "do_remote_decode")
-        if ticket is None and completed and is_prefill:
+        if ticket is None and completed and (is_prefill or is_cached_turn):
             ticket = self.core.ticket(NO_HOLD, 0, len(request.mm_features))  # Routers expect one anyway.
         if ticket is None:
             return None
@@ -280,6 +303,7 @@ class NixlConnectorScheduler:
             where=setup.side_channel,
             lookahead_tokens=self._lookahead_tokens,
             on_news=self._engine.wake,
+            stamp_of=self._prefix_cache.stamp_of if self._prefix_cache else None,
         )
         guard = "with a secret" if setup.trust.secrets else "without a secret"
         log.info(
@@ -324,12 +348,18 @@ class NixlConnectorScheduler:
             return False
         return len(output.num_scheduled_tokens) == 1 or all(map(self._engine.has_one_user, block_ids))
 
-    def _conversation(self, request: Request, block_ids: _BlockIds) -> Conversation | None:
-        """What a finished decode leg can keep for the next turn, if anything."""
+    def _is_turn(self, request: Request) -> bool:
+        """Whether the request is a decode leg whose KV is to go back for the conversation's next turn."""
         params = request.kv_transfer_params
         if not self._setup.keeps_conversations or not is_set(params, "do_remote_prefill"):
-            return None
-        if is_set(params, "do_remote_decode") or request.prompt_embeds is not None or request.resumable:
+            return False
+        return not (
+            is_set(params, "do_remote_decode") or request.prompt_embeds is not None or request.resumable
+        )
+
+    def _conversation(self, request: Request, block_ids: _BlockIds) -> Conversation | None:
+        """What a finished decode leg can keep for the next turn, if anything."""
+        if not self._is_turn(request):
             return None
         return Conversation(
             self._prompt_of(request, with_output=True),
@@ -338,6 +368,66 @@ class NixlConnectorScheduler:
             partial(self._tables, block_ids),
             adapter_of(request),
         )
+
+    # Sharing prefixes.
+
+    def _prefix_cache_to_serve(self) -> VllmPrefixCache | None:
+        if cause := why_not_served(
+            self._groups,
+            is_caching=self._vllm_config.cache_config.enable_prefix_caching,
+            is_causal=all(worker.endpoint.info.geometry.causal for worker in self._workers),
+        ):
+            log.warning("This engine serves no prefixes to its peers, since %s.", cause)
+            return None
+        return VllmPrefixCache(self._engine.manager, self._groups)
+
+    @property
+    def _caches_whole_turns(self) -> bool:
+        """vLLM caches a window or a recurrent state at the end of a prompt, but not at the end of a reply."""
+        is_full = all(group.kind is Kind.FULL for group in self._groups.values())
+        return self._prefix_cache is not None and is_full
+
+    def _may_share(self, request: Request) -> bool:
+        return self._setup.settings.share_prefixes and not (request.resumable or request.abort_immediately)
+
+    def _leads(self, request: Request) -> Leads | None:
+        """None for a request that takes no KV from a connector."""
+        if patches.wants_all_computed(request):
+            return None
+        params, actions = request.kv_transfer_params, request.kv_hints.actions if request.kv_hints else ()
+        return self.core.leads(
+            params, routers.prefix_hints(params, actions) if self._setup.reads_llm_d_keys else ()
+        )
+
+    def _report_prefills(self, output: SchedulerOutput) -> None:
+        reports, scheduled = self.core.prefix_reports, output.num_scheduled_tokens
+        step_tokens = sum(scheduled.values())
+        for request in map(self._engine.request, reports.prefilling & scheduled.keys()):
+            request_id = request.request_id
+            # vLLM caches what another connector loads within a step, and hears of a failure only after it.
+            is_served = self.core.is_worth_serving(request_id) and not self._engine.siblings
+            cache = self._prefix_cache if is_served else None
+            reports.note_step(
+                request_id,
+                request.num_computed_tokens + scheduled[request_id],
+                partial(cache.stamped, request) if cache else None,
+                self.core.weights.of(request_id, adapter_of(request)),
+                step_tokens,
+            )
+
+    def _report_end(self, request: Request, *, completed: bool) -> None:
+        """An aborted request counts too, as that is how vLLM ends one that has reached a stop string."""
+        cache, request_id = self._prefix_cache, request.request_id
+        if cache is None or request_id not in self.core.prefix_reports.requests:
+            return
+        if self.core.is_worth_serving(request_id) and (completed or not self._engine.siblings):
+            self.core.prefix_reports.note_end(
+                request_id,
+                self.core.links(self._prompt_of(request, with_output=request.prompt_embeds is None)),
+                request.num_computed_tokens - request.num_in_flight_tokens,
+                partial(cache.stamped, request),
+                self.core.weights.of(request_id, adapter_of(request)),
+            )
 
     # As a target.
 

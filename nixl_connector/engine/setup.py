@@ -108,12 +108,12 @@ def check_while_configuring() -> None:
 
 
 def receives(transfer: Any, settings: Settings) -> bool:
-    """Whether the engine loads KV. With bidirectional_kv_xfer a producer does too.
+    """Whether the engine loads KV. With bidirectional_kv_xfer or share_prefixes a producer does too.
 
     vLLM keeps the blocks of a step in flight from being reused only on a consumer. On a producer each load's
     fence waits for that step instead: see `Engine.frees_only_idle_blocks`.
     """
-    return bool(transfer.is_kv_consumer or settings.bidirectional_kv_xfer)
+    return bool(transfer.is_kv_consumer or settings.bidirectional_kv_xfer or settings.share_prefixes)
 
 
 def transfer_path(transfer: Any, cache_device: str, path: TransferPath) -> TransferPath:

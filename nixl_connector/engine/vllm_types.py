@@ -56,6 +56,7 @@ class Request(Protocol):
     abort_immediately: bool
     kv_transfer_params: Any  # As the client sent them.
     ec_transfer_params: Any
+    kv_hints: Any
     cache_salt: str | None
     lora_request: LoRARequest | None
     mm_features: Sequence[MultiModalFeatureSpec]
@@ -72,7 +73,7 @@ class Request(Protocol):
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
-    block_hashes: list[object]
+    block_hashes: list[bytes]
     _all_token_ids: list[int]
     _prompt_embeds_per_block_hashes: dict[object, bytes]
 
@@ -82,7 +83,7 @@ class Request(Protocol):
 
 class KVCacheBlock(Protocol):
     block_id: int
-    block_hash: object
+    block_hash: bytes | None
     ref_cnt: int
     is_null: bool
 
@@ -97,6 +98,7 @@ class BlockPool(Protocol):
     blocks: Sequence[KVCacheBlock]
     null_block: KVCacheBlock
     kv_event_queue: list[Any]
+    hash_block_size: int
 
     def get_num_free_blocks(self) -> int: ...
     def touch(self, blocks: Sequence[KVCacheBlock]) -> None: ...

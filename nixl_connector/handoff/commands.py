@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.names import Links, Prompt
+from nixl_connector.handoff.offers import Leads, Offer
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.trust import Address
 
@@ -108,7 +109,46 @@ class EvictHolds(Struct, frozen=True):
     down_to_blocks: int
 
 
+class CachedBlocks(NamedTuple):
+    """Some of one prompt's blocks that are in the prefix cache."""
+
+    links: Links
+    weights: str
+    blocks: list[
+        tuple[int, int, int, object]
+    ]  # Of each: its group, the token at which it ends, its id, its stamp.
+
+
+class IndexBlocks(Struct, frozen=True):
+    """These blocks may be served to peers once the workers pass `fence`."""
+
+    fence: int
+    cached: tuple[CachedBlocks, ...]
+    step_tokens: int = 0  # If the fence ends a prefill step: all the tokens of that step.
+
+
+class StopServing(Struct, frozen=True):
+    """The prefix cache is being emptied, so end the leases on it."""
+
+
 # Commands for the engine as a target.
+
+
+class SetPrefixPeers(Struct, frozen=True):
+    """From the resolver's thread."""
+
+    addresses: frozenset[Address]
+
+
+class LookUp(Struct, frozen=True):
+    """Find the best of the peers' cached prefixes, up to `tokens`. vLLM's input thread may send this too."""
+
+    request_id: str
+    links: Links
+    tokens: int
+    weights: str | None
+    leads: Leads
+    skips_own: bool  # Peers are not asked about what this engine has itself.
 
 
 class OpenAsk(Struct, frozen=True):
@@ -121,6 +161,8 @@ class OpenAsk(Struct, frozen=True):
     tokens: int
     weights: str | None
     was_stalled: bool = False  # If its hold has gone since, this engine is to blame.
+    links: Links | None = None  # The ask is for that engine's prefix cache, and not for the ticket's hold.
+    worth_s: float = float("inf")  # How long computing those tokens would take.
 
 
 class LoadBlocks(Struct, frozen=True):
@@ -155,6 +197,10 @@ Command = (
     | KeepHold
     | RevokeHold
     | EvictHolds
+    | IndexBlocks
+    | StopServing
+    | SetPrefixPeers
+    | LookUp
     | OpenAsk
     | LoadBlocks
     | CancelAsk
@@ -183,6 +229,15 @@ class KVAvailable(Struct, frozen=True):
     hit_tokens: int | None = None  # The source's own prefix-cache hit, if it says.
 
 
+class PrefixFound(Struct, frozen=True):
+    """Answers a `LookUp`."""
+
+    request_id: str
+    start: int  # Peers were asked only about the tokens from here on.
+    offer: Offer | None = None
+    links: bytes = b""  # Those that the offer covers.
+
+
 class AskOutcome(Enum):
     LOADED = auto()
     CANCELLED = auto()
@@ -208,7 +263,7 @@ class QuarantineShrunk(Struct, frozen=True):
     blocks: tuple[int, ...] = ()  # Those that stay in it.
 
 
-Event = HoldReleased | TargetsChanged | KVAvailable | AskEnded | QuarantineShrunk
+Event = HoldReleased | TargetsChanged | PrefixFound | KVAvailable | AskEnded | QuarantineShrunk
 
 
 class Writes(NamedTuple):

@@ -1,13 +1,48 @@
-"""What stock routers put in a request when they send both of its legs at once."""
+"""What stock routers put in a request when they send both of its legs at once, or know who has its prefix."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Protocol
 
+from nixl_connector import values
+from nixl_connector.trust import LOOPBACK, Address, parse_host_to_dial
+
+MAX_HINTS = 4
 _MAX_ID_CHARS = 1024
 # vllm-router's X-Request-Id, which vLLM builds into the id of the request.
 _VLLM_ROUTER_ID = re.compile(r"___decode_addr_.{0,300}?_([0-9a-f]{32})(?![0-9a-f])")
 _LLM_D_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _LLM_D_PREFILL, LLM_D_DECODE = "remote_decoder", "remote_prefiller"
+
+
+class HintAction(Protocol):
+    """One of those in a request's `kv_hints`, which Dynamo sets."""
+
+    action_type: str
+    action_version: str
+    payload: Mapping[str, object]
+
+
+def prefix_hints(params: object, actions: Iterable[HintAction] = ()) -> tuple[Address, ...]:
+    """The side channels at which a router expects the request's prefix. A malformed hint is no hint."""
+    given = [
+        action.payload.get("source_control_endpoint")
+        for action in actions
+        if action.action_type == "kv.fetch" and action.action_version.partition(".")[0] == "1"
+    ][:MAX_HINTS]
+    if isinstance(params, Mapping) and isinstance(source := params.get("remote_kv_source"), Mapping):
+        host, port = source.get("remote_host"), source.get("remote_port")
+        if isinstance(host, str):  # Routers written in Go turn 5 into 5.0.
+            given.insert(
+                0, str(Address(host.strip("[]"), 0)).removesuffix("0") + str(port).removesuffix(".0")
+            )
+    found = []
+    for text in given[:MAX_HINTS]:
+        with suppress(ValueError):
+            host, port = values.address(values.text(text).removeprefix("tcp://"), LOOPBACK)
+            found += [Address(parse_host_to_dial(host), port)] if port else []
+    return tuple(found)
 
 
 def vllm_router_id(request_id: object) -> str:

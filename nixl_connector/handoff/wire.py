@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import DIGEST_BYTES, Name
+from nixl_connector.handoff.names import DIGEST_BYTES, MAX_LINKS, Name
 from nixl_connector.layout.geometry import MAX_FIELDS, RankGeometry
 from nixl_connector.layout.planner import Part
 
@@ -34,6 +34,7 @@ Token = Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
 Fingerprint = Annotated[dict[Text, Text], Meta(max_length=256)]
 Layers = Annotated[frozenset[Text], Meta(max_length=MAX_FIELDS)]  # By name.
+LinkBytes = Annotated[bytes, Meta(max_length=MAX_LINKS * DIGEST_BYTES)]  # One after another.
 
 # The fields that go by another name on the wire. Like each message's tag, these can never change.
 _WIRE_NAMES = {"info": "card", "fingerprint": "facts", "resolved_fingerprint": "resolved_facts"}
@@ -135,10 +136,22 @@ class Announce(Message, frozen=True, tag="announce"):
     is_only_ticket: bool = False
     text: Annotated[bytes, Meta(max_length=DIGEST_BYTES)] = b""  # The prompt's digest without its media,
     media: Count = 0  # and how many items it has.
+    # In place of a name and a hold: the ask is for the prefix cache of a source that shares it.
+    links: LinkBytes = b""
 
     @property
     def names(self) -> tuple[Name, ...]:
         return (self.name,) if self.alias is None else (self.alias, self.name)
+
+
+class LookUp(Message, frozen=True, tag="lookup"):
+    """Asks how much of a prompt is in the prefix cache. Only for a source that has said that it shares it."""
+
+    number: Count
+    first_link: Count  # The target has the tokens before it.
+    links: LinkBytes
+    tokens: Count  # The most that is asked about.
+    weights: Text | None = None
 
 
 class Renew(Message, frozen=True, tag="renew"):
@@ -203,6 +216,7 @@ class Welcome(Message, frozen=True, tag="welcome"):
     cost: LinkCost
     lease_s: Amount
     takes_samples: bool = False  # An earlier release renews only the leases that a `Renew` names.
+    shares_prefixes: bool = False
 
 
 class Refusal(Message, frozen=True, tag="refusal"):
@@ -224,6 +238,17 @@ class Alive(Message, frozen=True, tag="alive"):
 class InquiryReply(Message, frozen=True, tag="profile"):
     versions: Annotated[tuple[int, ...], Meta(max_length=64)]
     info: EngineInfo  # Without NIXL's metadata or any address: those are for paired peers.
+
+
+class Found(Message, frozen=True, tag="found"):
+    """Answers a `LookUp`. Nothing is kept for it."""
+
+    number: Count
+    tokens: Count  # Where the prefix ends, or 0.
+    may_go_on: bool = False  # Further links could find more.
+    refusal: Reason | None = None  # Why it would not be served.
+    token_wire_s: Amount = 0.0
+    token_s: Amount = 0.0  # How long the source takes to compute a token. 0 if it does not know.
 
 
 class Stage(StrEnum):
@@ -291,8 +316,10 @@ class Closed(Message, frozen=True, tag="closed"):
     lease: Count | None = None
 
 
-FromTarget = Hello | Announce | Renew | Grant | Claim | Close | Decline | Bye | Inquiry
-FromSource = Welcome | Refusal | UnknownSession | Alive | Status | Miss | Written | Closed | InquiryReply
+FromTarget = Hello | Announce | LookUp | Renew | Grant | Claim | Close | Decline | Bye | Inquiry
+FromSource = (
+    Welcome | Refusal | UnknownSession | Alive | Found | Status | Miss | Written | Closed | InquiryReply
+)
 
 encode = msgspec.msgpack.encode
 _from_target: msgspec.msgpack.Decoder[FromTarget] = msgspec.msgpack.Decoder(FromTarget)

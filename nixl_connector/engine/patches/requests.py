@@ -77,7 +77,7 @@ def check_requests() -> None:
         shorten_prompt(request, 1)
         set_salt(request, "salt")
         request.num_computed_tokens = 0
-        outcome = wanted_all, wants_all_computed(request), list(request.block_hashes)
+        outcome: object = wanted_all, wants_all_computed(request), list(request.block_hashes)
     except (AttributeError, TypeError) as error:
         raise unsupported(f"vLLM's request cannot be made or changed as it used to be: {error}") from error
     if outcome != (True, False, [(1, "salt")]):

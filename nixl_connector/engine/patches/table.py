@@ -124,6 +124,11 @@ class Patch(Enum):
         "keep blocks for a peer, apart from the life of their request",
         "calls by which a connector pins and unpins blocks",
     )
+    READ_PREFIX_CACHE = Uses(
+        "KVCacheBlock.block_hash, BlockPool.hash_block_size, Request.block_hashes",
+        "serve cached blocks to peers, and know that none was reused meanwhile, for `share_prefixes`",
+        "a look-up of computed blocks that any thread may make, and a count of each block's reuse",
+    )
     RECOMPUTE = Uses(
         "Scheduler.failed_recving_kv_req_ids, Request.num_computed_tokens, KVCacheManager.free",
         "recompute a load that a reset or an update has voided, under either failure policy",

@@ -50,6 +50,10 @@ class Ask:
         return self.command.request_id
 
     @property
+    def is_for_prefix(self) -> bool:
+        return self.command.links is not None
+
+    @property
     def loading_ranks(self) -> set[int]:
         """The workers whose memory may yet be written for it."""
         return self.load.loading_ranks if self.load is not None else set()

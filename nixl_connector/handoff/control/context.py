@@ -1,11 +1,13 @@
 """What an engine's source and target sides share: its description, settings, state and I/O."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from nixl_connector.config import Settings
 from nixl_connector.handoff.commands import Event
 from nixl_connector.handoff.control.arrivals import Arrivals
+from nixl_connector.handoff.control.prefill_rate import PrefillRate
 from nixl_connector.handoff.control.pulse import Pulse
 from nixl_connector.handoff.orders import Order
 from nixl_connector.handoff.wire import EngineInfo, FromSource, FromTarget
@@ -44,6 +46,8 @@ class Context:
     stats: Stats = field(default_factory=Stats)
     pulse: Pulse = field(default_factory=Pulse)
     arrivals: Arrivals = field(default_factory=Arrivals)
+    prefill_rate: PrefillRate = field(default_factory=PrefillRate)
+    stamp_of: Callable[[int], object] | None = None  # See prefix_index.py. None: the cache is not shared.
 
     def order_all(self, order: Order) -> None:
         for rank in range(len(self.info.ranks)):

@@ -1,24 +1,27 @@
 """The protocol of one engine, as source and as target. The control thread hands it every input."""
 
 from nixl_connector.handoff import commands, orders
-from nixl_connector.handoff.control.context import Context
+from nixl_connector.handoff.control.context import Context, travelling_groups
+from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.control.watchdog import Watchdog
 from nixl_connector.metrics import Metric
 
 TICK_S = 0.1  # Deadlines are checked this often.
-_Fenced = commands.SaveBlocks | commands.LoadBlocks
+_Fenced = commands.SaveBlocks | commands.LoadBlocks | commands.IndexBlocks
+_FROM_OTHER_THREADS = (commands.Arrived, commands.RejectLeg, commands.LookUp, commands.SetPrefixPeers)
 
 
 class Controller:
     def __init__(self, context: Context) -> None:
         self.context, self._pulse, self._arrivals = context, context.pulse, context.arrivals
-        self.as_source = Source(context)
-        self.as_target = Target(context)
+        self.index = PrefixIndex(travelling_groups(context.info), context.stamp_of or (lambda block: None))
+        self.as_source = Source(context, self.index)
+        self.as_target = Target(context, self.index)
         self._watchdog = Watchdog(context, self.as_target)
-        # By fence: how many workers have yet to pass it, and the command that waits for that.
-        self._fences: dict[int, tuple[int, _Fenced]] = {}
+        # By fence: how many workers have yet to pass it, the command that waits for that, and since when.
+        self._fences: dict[int, tuple[int, _Fenced, float]] = {}
         # A fence is the workers' to pass only once its step has been scheduled, which can itself take long.
         # Only the last step's are watched, so that one that vLLM loses with a failed step is not for good.
         self._unsent_fences: set[int] = set()
@@ -30,7 +33,7 @@ class Controller:
             context.io.order(rank, orders.AssignRank(rank, geometries))
 
     def command(self, command: commands.Command, now: float) -> None:
-        if not isinstance(command, commands.Arrived | commands.RejectLeg):
+        if not isinstance(command, _FROM_OTHER_THREADS):
             self._pulse.hear_scheduler()
         try:
             self._obey(command, now)
@@ -40,6 +43,8 @@ class Controller:
                 self.as_source.abandon(hold)
             elif (ask := getattr(command, "ask", None)) is not None:
                 self.as_target.abandon(ask, now)
+            elif isinstance(command, commands.LookUp):
+                self.as_target.look_ups.abandon(command.request_id)
             raise
 
     def _obey(self, command: commands.Command, now: float) -> None:
@@ -61,7 +66,7 @@ class Controller:
             case commands.RejectLeg():
                 self.as_source.reject_leg(command, now)
             case commands.SaveBlocks():
-                self._await_fence(command.fence, command)
+                self._await_fence(command.fence, command, now)
                 self.as_source.save_blocks(command, now)
             case commands.KeepHold():
                 self.as_source.keep_hold(command, now)
@@ -69,10 +74,18 @@ class Controller:
                 self.as_source.revoke_hold(command)
             case commands.EvictHolds():
                 self.as_source.evict_holds(command, now)
+            case commands.IndexBlocks():
+                self._await_fence(command.fence, command, now)
+            case commands.StopServing():
+                self.as_source.stop_serving(now)
+            case commands.SetPrefixPeers():
+                self.as_target.prefix_peers.set_listed(command.addresses, now)
+            case commands.LookUp():
+                self.as_target.look_ups.open(command, now)
             case commands.OpenAsk():
                 self.as_target.open_ask(command, now)
             case commands.LoadBlocks(fence=int(fence)):
-                self._await_fence(fence, command)
+                self._await_fence(fence, command, now)
                 self.as_target.load_blocks(command, now)
             case commands.LoadBlocks():
                 self.as_target.load_blocks(command, now)
@@ -120,6 +133,7 @@ class Controller:
             self.as_target.open_placeholder(arrived, now)
         self.as_source.tick(now)
         self._watchdog.tick(now)
+        self.as_target.look_ups.tick(now)
         self._note_gauges()
 
     def was_frozen(self, frozen_s: float, now: float) -> None:
@@ -133,6 +147,10 @@ class Controller:
             (Metric.PEERS, "source"): len(self.as_target.sources),
             (Metric.PEERS, "target"): len(self.as_source.targets),
         }
+        if self.context.settings.share_prefixes:
+            peers = self.as_target.prefix_peers
+            gauges[Metric.PREFIX_PEERS, "ready"] = ready = peers.count_ready()
+            gauges[Metric.PREFIX_PEERS, "unready"] = len(peers.asked) - ready
         for (metric, label), value in gauges.items() - self._gauges.items():
             self.context.stats.add(metric, value, label)
         self._gauges = gauges
@@ -143,8 +161,8 @@ class Controller:
             outgoing=sum(target.writes for target in self.as_source.targets),
         )
 
-    def _await_fence(self, fence: int, command: _Fenced) -> None:
-        self._fences[fence] = len(self.context.info.ranks), command
+    def _await_fence(self, fence: int, command: _Fenced, now: float) -> None:
+        self._fences[fence] = len(self.context.info.ranks), command, now
         self._unsent_fences.add(fence)
 
     def _saves_of(self, fences: tuple[int, ...]) -> list[commands.SaveBlocks]:
@@ -154,14 +172,18 @@ class Controller:
     def _pass_fence(self, fence: int, now: float) -> None:
         if fence not in self._fences:  # It was set for a control thread that has been replaced.
             return
-        ranks_left, command = self._fences.pop(fence)
+        ranks_left, command, set_at = self._fences.pop(fence)
         if ranks_left > 1:
-            self._fences[fence] = ranks_left - 1, command
+            self._fences[fence] = ranks_left - 1, command, set_at
             return
         self._unsent_fences.discard(fence)
         self._due_fences.discard(fence)
         self._pulse.hear_workers()
         if isinstance(command, commands.SaveBlocks):
             self.as_source.save_fence_passed(command, now)
-        else:
+        elif isinstance(command, commands.LoadBlocks):
             self.as_target.load_fence_passed(command, now)
+        else:
+            self.context.prefill_rate.note_step(command.step_tokens, set_at, now)
+            for cached in command.cached:
+                self.index.add(cached)

@@ -27,6 +27,7 @@ class Write:
     """A grant that the workers are writing."""
 
     shares: dict[int, orders.WriteShare]  # By rank, those that have yet to be reported.
+    tokens: int  # From the first that any lane carries to the last.
     receipts: list[wire.Receipt] = field(default_factory=list)
 
     def end_share(self, rank: int, receipt: wire.Receipt | None) -> None:
@@ -69,7 +70,9 @@ class Lease:
 
     def begin_write(self, number: int, shares: dict[int, orders.WriteShare], now: float) -> None:
         self.last_grant, self.renewed_at, self.awaits_closed = number, now, True
-        self.writes[number] = Write(shares)
+        parts = [span.part for share in shares.values() for span in share.spans]
+        tokens = max(part.end_token for part in parts) - min(part.first_token for part in parts)
+        self.writes[number] = Write(shares, tokens)
         self.target.count_writes(+1)
 
     def end_share(self, rank: int, report: orders.ShareWritten) -> Write | None:

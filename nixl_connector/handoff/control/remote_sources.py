@@ -65,6 +65,10 @@ class RemoteSource:
         return self.welcome is not None and self.welcome.takes_samples
 
     @property
+    def shares_prefixes(self) -> bool:
+        return self.phase is SourcePhase.OPEN and self.welcome is not None and self.welcome.shares_prefixes
+
+    @property
     def is_relayed(self) -> bool:
         return self.welcome is not None and self.welcome.version == 1
 
@@ -141,6 +145,10 @@ class RemoteSources:
     def at(self, address: Address) -> list[RemoteSource]:
         return list(self._by_address.get(address, ()))
 
+    def current(self, address: Address) -> RemoteSource | None:
+        known = self._by_address.get(address)
+        return known[-1] if known and known[-1].phase is not SourcePhase.RETIRED else None
+
     def lease_s(self, source: RemoteSource) -> float:
         """The length of its leases. Until it has said, ours is the best guess."""
         return source.welcome.lease_s if source.welcome else self._context.settings.kv_lease_duration
@@ -150,10 +158,9 @@ class RemoteSources:
 
     def reach(self, address: Address, now: float, *, to_ask: bool) -> RemoteSource | None:
         """The peer now at `address`, greeted if it is new. None if there are too many peers."""
-        known = self.at(address)
-        if known and known[-1].phase is not SourcePhase.RETIRED:
-            known[-1].use(now)
-            return known[-1]
+        if (known := self.current(address)) is not None:
+            known.use(now)
+            return known
         if len(self) >= wire.MAX_PEERS:
             if (spare := next((source for source in self if source.is_only_remembered), None)) is None:
                 return None

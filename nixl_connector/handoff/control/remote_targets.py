@@ -218,11 +218,17 @@ class RemoteTargets:
         )
 
     def _welcome(self, target: RemoteTarget) -> None:
-        info, lease_s = self._context.info, self._context.settings.kv_lease_duration
-        self.tell(
-            target,
-            wire.Welcome(target.session, target.version, info, target.cost, lease_s, takes_samples=True),
+        context = self._context
+        welcome = wire.Welcome(
+            target.session,
+            target.version,
+            context.info,
+            target.cost,
+            context.settings.kv_lease_duration,
+            takes_samples=True,
+            shares_prefixes=context.stamp_of is not None and target.version > 1,
         )
+        self.tell(target, welcome)
 
     def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:
         self._context.io.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))

@@ -3,7 +3,8 @@
 To vouch is to send `Written`, and the source does so only if the lease is still bound when the last worker
 reports its share done. The scheduler revokes a hold before it frees the blocks, and the control thread
 takes the scheduler's commands before any report. So a write that might have read reused blocks is never
-vouched for, and revoking a hold need not wait for anyone.
+vouched for, and revoking a hold need not wait for anyone. A hold of the prefix cache has no pins to revoke,
+so its blocks' stamps are checked at that moment instead.
 """
 
 import itertools
@@ -15,7 +16,9 @@ from nixl_connector.handoff.control.awaited import AwaitedLegs
 from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context, travelling_groups
 from nixl_connector.handoff.control.holds import Hold, HoldPhase, Holds
 from nixl_connector.handoff.control.leases import Lease, LeasePhase
+from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
+from nixl_connector.handoff.control.served_prefixes import ServedPrefixes
 from nixl_connector.handoff.control.shares import shares_of
 from nixl_connector.handoff.control.timers import Timers
 from nixl_connector.handoff.names import alias_of, name_of, text_digest
@@ -27,11 +30,12 @@ OWN_HOLD_S = 2.0
 
 
 class Source:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, index: PrefixIndex) -> None:
         self._context = context
         causal = all(rank.geometry.causal for rank in context.info.ranks)
         self.holds = Holds(travelling_groups(context.info), context.lookahead_tokens, causal=causal)
         self.targets = RemoteTargets(context)
+        self.prefixes = ServedPrefixes(context, index)
         self.leases: dict[int, Lease] = {}
         self._awaited = AwaitedLegs(context.arrivals, context.settings.kv_arrival_timeout)
         self._timers: Timers[int] = Timers()  # When to look at each lease next.
@@ -109,6 +113,10 @@ class Source:
                 self._context.stats.add(Metric.EVICTED)
                 self._release(hold, Reason.EVICTED)
 
+    def stop_serving(self, now: float) -> None:
+        for number in list(self.prefixes.by_lease):
+            self._fail(self.leases[number], Reason.RESET, now)
+
     def abandon(self, hold_id: str) -> None:
         """A command for this hold has raised."""
         if (hold := self.holds.get(hold_id)) is not None:
@@ -136,6 +144,8 @@ class Source:
             match message:
                 case wire.Announce():
                     self._announce(target, message, now)
+                case wire.LookUp():
+                    self.targets.tell(target, self.prefixes.answer(target, message))
                 case wire.Renew():
                     self._renew(target, message, now)
                 case wire.Grant() | wire.Claim():
@@ -155,8 +165,9 @@ class Source:
         lease = Lease(next(self._lease_numbers), target, announce, opened_at=now, renewed_at=now)
         self.leases[lease.number] = lease
         target.add_lease(announce.ask, lease.number)
-        self.targets.note_ask(target, is_early=not announce.hold)
         self._timers.start(lease.number, now + RETRY_S)
+        if not announce.links:
+            self.targets.note_ask(target, is_early=not announce.hold)
         self._find_hold(lease, now)
         if lease.phase is LeasePhase.AWAITING:
             self._awaited.add(lease)
@@ -168,6 +179,9 @@ class Source:
         It stays unbound if its prefill leg may still come.
         """
         announce = lease.announce
+        if announce.links:
+            self._bind_to_prefix(lease, now)
+            return
         named, ticketed = self.holds.named(announce.names), self.holds.get(announce.hold)
         usable = [hold for hold in named if hold.may_be_of(announce.weights)]
         why_absent = self.holds.why_absent(announce.hold, announce.names)
@@ -192,6 +206,14 @@ class Source:
             self._fail(lease, why_absent, now)
         elif not self._awaited.may_still_come(lease, now):
             self._fail(lease, Reason.UNKNOWN if announce.hold else Reason.NOT_ARRIVED, now)
+
+    def _bind_to_prefix(self, lease: Lease, now: float) -> None:
+        found = self.prefixes.hold(lease.number, lease.target, lease.announce)
+        if isinstance(found, Reason):
+            self._fail(lease, found, now)
+        else:
+            lease.bind(found, found.tokens)
+            self._answer(lease, now)
 
     def _refuse_bare_placeholders(self, lease: Lease, now: float) -> None:
         """The target would compute them as text, and answer wrongly. An early ticket cannot tell it that.
@@ -234,6 +256,8 @@ class Source:
             self._context.stats.add(Metric.DROPPED, label="repeated")
         elif target.writes >= wire.MAX_GRANTS:
             self._fail(lease, Reason.OVERLOADED, now)
+        elif self.prefixes.is_evicted(lease.number):
+            self._fail(lease, Reason.EVICTED, now)
         else:
             try:
                 shares = shares_of(lease, lease.hold, grant)
@@ -277,8 +301,12 @@ class Source:
             self._drop_if_quiet(lease)
         elif report.receipt is None:
             self._fail(lease, Reason.INTERNAL, now, report.error)
+        elif write is not None and self.prefixes.is_evicted(lease.number):
+            self._fail(lease, Reason.EVICTED, now)
         elif write is not None:
             self.targets.tell(target, wire.Written(target.session, report.ask, report.grant, write.receipt))
+            if lease.announce.links and not write.receipt.spoiled:
+                self._context.stats.add(Metric.PREFIX_SERVED, write.tokens)
 
     def tick(self, now: float) -> None:
         settings = self._context.settings
@@ -372,7 +400,7 @@ class Source:
     ) -> None:
         hold = lease.hold
         self._unbind(lease)
-        if hold is None:
+        if hold is None or lease.announce.links:  # A hold of the prefix cache was this lease's alone.
             return
         if not hold.leases:
             if close is not None and close.keep:
@@ -389,6 +417,7 @@ class Source:
             self._context.order_all(orders.CancelWrites(lease.target.session, lease.number))
         self._awaited.remove(lease)
         self._timers.cancel(lease.number)
+        self.prefixes.end(lease.number)
         lease.end()
         self._drop_if_quiet(lease)
 

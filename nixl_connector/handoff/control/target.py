@@ -15,9 +15,12 @@ from nixl_connector.handoff.control.asks import Ask, AskPhase, Asks
 from nixl_connector.handoff.control.context import RETRY_S, Context
 from nixl_connector.handoff.control.grants import MAX_SPOILED_GRANTS, Load
 from nixl_connector.handoff.control.load_metrics import LoadMetrics
+from nixl_connector.handoff.control.look_ups import LookUps
+from nixl_connector.handoff.control.prefix_index import PrefixIndex
+from nixl_connector.handoff.control.prefix_peers import PrefixPeers
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.handoff.control.timers import Timers
-from nixl_connector.handoff.names import alias_of, name_of, text_digest
+from nixl_connector.handoff.names import Name, alias_of, name_of, text_digest
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.trust import Address
 
@@ -30,10 +33,12 @@ _GIVEN_UP = (Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN, Reason.NOT_ARRIVED,
 
 
 class Target:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, index: PrefixIndex) -> None:
         self._context, self._pulse = context, context.pulse
         self.sources = RemoteSources(context)
         self.asks = Asks()
+        self.prefix_peers = PrefixPeers(context, self.sources, self.asks)
+        self.look_ups = LookUps(context, self.sources, self.prefix_peers, index)
         self.relay = version_1.Relay(context, self.asks)
         self._metrics = LoadMetrics(context)
         self.timers: Timers[int] = Timers()  # When the watchdog is to look at each ask next.
@@ -61,24 +66,10 @@ class Target:
 
     def _open(self, command: commands.OpenAsk, now: float, *, is_placeholder: bool) -> bool:
         """Returns False if there are too many peers or asks."""
-        ticket, prompt, also_at = command.ticket, command.prompt, [command.ticket.prompt_tokens]
-        name = name_of(prompt, also_at)
-        # An alias leaves it to the weights' version to tell two adapters of one name apart.
-        alias = alias_of(prompt, also_at) if command.weights is not None or is_placeholder else None
-        source = self.sources.reach(ticket.address, now, to_ask=True)
+        source = self.sources.reach(command.ticket.address, now, to_ask=command.links is None)
         if source is None or self.asks.count_open(source) + self.asks.count_ended(source) >= wire.MAX_ASKS:
             return False
-        announce = wire.Announce(
-            source.session, command.ask, name, command.tokens, ticket.hold, command.weights, alias
-        )
-        if ticket.is_early:
-            announce = replace(
-                announce,
-                shared_id=ticket.shared_id,
-                is_only_ticket=ticket.is_only,
-                text=text_digest(prompt),
-                media=len(prompt.media),
-            )
+        announce = _announcement(source.session, command, is_placeholder=is_placeholder)
         ask = Ask(command, source, announce, now, now, now, is_placeholder=is_placeholder)
         self.asks.enter(ask)
         self.timers.start(ask.id, now + RETRY_S)
@@ -90,8 +81,10 @@ class Target:
             self.miss(ask, now, *source.refusal)
         elif self.is_still_stalled(source):
             self.miss(ask, now, Reason.PEER_STALLED)
+        elif ask.is_for_prefix and self.prefix_peers.has_lapsed(source.address):
+            self.miss(ask, now, Reason.TIMEOUT)
         elif source.phase is SourcePhase.OPEN and (is_placeholder or not is_stuck):
-            self.sources.tell(source, announce)
+            self.announce(ask, now)
         return True
 
     def is_still_stalled(self, source: RemoteSource) -> bool:
@@ -141,6 +134,8 @@ class Target:
                 self._refused(source, message.reason, message.detail, now)
             case wire.UnknownSession() if source.welcome is not None:
                 self._unknown_session(source, message, now)
+            case wire.Found():
+                self.look_ups.found(source, message, now)
             case wire.Alive() if message.step_s >= self._context.settings.kv_load_timeout:
                 self._ask_after_unfinished(source, now)
             case wire.Status() | wire.Miss() | wire.Written() | wire.Closed() if source.welcome is not None:
@@ -153,6 +148,7 @@ class Target:
         """The connection has closed, or cannot be made."""
         for source in self.sources.at(address):
             source.retire(hung_up=True)
+            self.prefix_peers.note_lapse(address, now)
             for ask in self.asks.open_with(source):
                 # Another call shows whether the source has died with the leg, or only the connection has.
                 if ask.command.ticket.needs_prefill and ask.awaits_prefill:
@@ -165,6 +161,7 @@ class Target:
         except Incompatible as difference:
             self._refused(source, Reason.INCOMPATIBLE, str(difference), now)
             return
+        self.look_ups.welcomed(source)
         cancelled = self.asks.ended_with(source)
         for ask in (*self.asks.open_with(source), *cancelled):
             self.announce(ask, now)
@@ -185,6 +182,7 @@ class Target:
         """The source has forgotten us, or another engine has taken its address."""
         same_engine = source.welcome is not None and unknown.engine == source.welcome.info.engine
         source.retire(hung_up=not same_engine)
+        self.look_ups.give_up(source)
         for ask in self.asks.open_with(source):
             # A new session with that address may find the KV of an ask that had no answer.
             outcome = AskOutcome.ASK_AGAIN if ask.phase is AskPhase.ASKING else AskOutcome.MISSED
@@ -299,6 +297,9 @@ class Target:
     # Moving a load on, and ending it.
 
     def announce(self, ask: Ask, now: float) -> None:
+        if ask.is_for_prefix and not ask.source.shares_prefixes:
+            self.miss(ask, now, Reason.NOT_HELD)
+            return
         ask.note_sent(now)
         self.sources.tell(ask.source, ask.announce)
 
@@ -311,7 +312,12 @@ class Target:
         load, status = ask.load, ask.admitted
         if load is None or ask.status is None:
             return
-        if status is None or status.tokens < load.command.end:  # The ticket promised more than there is.
+        # A ticket or an offer may have promised more than there is. A cached prefix is whole only at its end.
+        if (
+            status is None
+            or status.tokens < load.command.end
+            or (ask.is_for_prefix and status.tokens > load.command.end)
+        ):
             self.end(ask, now, AskOutcome.ASK_AGAIN, Reason.MISMATCH)
             return
         if status.is_rewritten and load.ahead_tokens:
@@ -367,6 +373,7 @@ class Target:
             self.miss(ask, now, Reason.CHECKSUM)
 
     def _miss_all(self, source: RemoteSource, now: float, reason: Reason, detail: str = "") -> None:
+        self.look_ups.give_up(source)
         for ask in self.asks.open_with(source):
             self.miss(ask, now, reason, detail)
 
@@ -384,6 +391,8 @@ class Target:
         *,
         lacks_media: bool = False,
     ) -> None:
+        if ask.is_for_prefix and outcome is AskOutcome.ASK_AGAIN and reason is not Reason.MISMATCH:
+            outcome = AskOutcome.MISSED  # Computing it is quicker than waiting for things to mend.
         keep_hold = outcome is AskOutcome.ASK_AGAIN or ask.is_placeholder
         self.asks.end(ask, keep_hold=keep_hold, evictable=reason is Reason.STALLED)
         quarantined: tuple[int, ...] = ()
@@ -402,7 +411,7 @@ class Target:
                     ask.id, outcome, reason, detail, quarantined, again, lacks_media, self._was_stalled(ask)
                 )
             )
-        if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED):
+        if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED) and not ask.is_for_prefix:
             # It too may be behind a long step, like a request that has just come.
             self._context.arrivals.note_arrival(ask.as_arrival(), now)
         # An ask that is cancelled during pairing is closed in `_welcome`, when the source can be told.
@@ -446,3 +455,26 @@ class Target:
     def _unended(self, ask_id: int) -> Ask | None:
         ask = self.asks.get(ask_id)
         return ask if ask is not None and ask.phase is not AskPhase.ENDED else None
+
+
+def _announcement(session: str, command: commands.OpenAsk, *, is_placeholder: bool) -> wire.Announce:
+    ticket, prompt, also_at = command.ticket, command.prompt, [command.ticket.prompt_tokens]
+    if command.links is not None:
+        links = command.links.between(0, command.tokens)
+        return wire.Announce(
+            session, command.ask, Name(0, b"", {}), command.tokens, "", command.weights, links=links
+        )
+    # An alias leaves it to the weights' version to tell two adapters of one name apart.
+    alias = alias_of(prompt, also_at) if command.weights is not None or is_placeholder else None
+    announce = wire.Announce(
+        session, command.ask, name_of(prompt, also_at), command.tokens, ticket.hold, command.weights, alias
+    )
+    if not ticket.is_early:
+        return announce
+    return replace(
+        announce,
+        shared_id=ticket.shared_id,
+        is_only_ticket=ticket.is_only,
+        text=text_digest(prompt),
+        media=len(prompt.media),
+    )

@@ -9,6 +9,9 @@ from nixl_connector.handoff.control.remote_sources import RemoteSource, SourcePh
 from nixl_connector.handoff.control.target import ANSWER_S, Target
 from nixl_connector.handoff.orders import Awaited
 
+# For a peer that has offered a prefix and then stops. Workers report a load's progress each second.
+PREFIX_STALL_S = 2.0
+
 
 def _seems_gone(source: RemoteSource, ask: Ask, now: float) -> bool:
     """A source answers a first greeting or an ask at once, however busy its engine. Only pairing is slow."""
@@ -83,6 +86,9 @@ class Watchdog:
         if ask.only_waits:
             self._timers.cancel(ask.id)
             return
+        if ask.is_for_prefix:
+            self._check_prefix(ask, now)
+            return
         if now >= ask.silent_since + timeout_s:
             self._time_out(ask, now)
         elif ask.phase is AskPhase.LEASED:
@@ -93,6 +99,21 @@ class Watchdog:
             self._target.end(ask, now, AskOutcome.ASK_AGAIN, Reason.TIMEOUT)
         elif source.welcome is not None and now >= ask.sent_at + RETRY_S:
             self._target.announce(ask, now)
+
+    def _check_prefix(self, ask: Ask, now: float) -> None:
+        """Its request can do without it, so the wait is short, and does not stall the source's hand-offs."""
+        load, stall_s = ask.load, max(PREFIX_STALL_S, self._context.settings.prefix_lookup_timeout)
+        if ask.status is None:
+            due_at = ask.asked_at + stall_s
+        elif load is not None and load.first_grant_at is not None:
+            due_at = min(load.progress_at, load.first_grant_at + ask.command.worth_s) + stall_s
+        else:  # It waits for our own step.
+            return
+        if now < due_at:
+            self._timers.start(ask.id, min(due_at, now + RETRY_S))
+        else:
+            self._target.prefix_peers.note_lapse(ask.source.address, now)
+            self._target.miss(ask, now, Reason.TIMEOUT)
 
     def _time_out(self, ask: Ask, now: float) -> None:
         load, since = ask.load, now - self._context.settings.kv_load_timeout / 2

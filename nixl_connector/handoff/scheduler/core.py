@@ -18,12 +18,15 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import Tables
 from nixl_connector.handoff.layer_groups import count_groups
-from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.names import Links, Prompt
+from nixl_connector.handoff.offers import Leads
 from nixl_connector.handoff.scheduler.pins import Pins
+from nixl_connector.handoff.scheduler.prefix_loads import PrefixLoads
+from nixl_connector.handoff.scheduler.prefix_reports import PrefixReports
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.save_set import Save, SaveSet
 from nixl_connector.handoff.scheduler.weights import Weights
-from nixl_connector.handoff.ticket import Ticket, read_ticket
+from nixl_connector.handoff.ticket import NO_HOLD, Ticket, read_ticket
 from nixl_connector.layout.geometry import Group, Kind
 from nixl_connector.metrics import Metric, Samples, Stats
 from nixl_connector.trust import Address, Trust
@@ -100,10 +103,13 @@ class SchedulerCore:
         self.control, self.weights, self.stats = control, weights, Stats()
         self.saves = SaveSet(pins, self._post, self.stats, groups, lookahead_tokens, new_hold_id)
         self.recvs = RecvSet(pins, self._post, self.stats, weights, on_news)
+        self.prefix_loads = PrefixLoads(self.recvs, self._post, self.stats, weights, settings)
+        self.prefix_reports = PrefixReports(groups, lookahead_tokens)
         self.is_recurrent = any(group.kind is Kind.STATE for group in groups.values())
         # Not handed over: the prompt's last token, which the target samples from, or a drafter's lookahead.
         self.kept_back_tokens = max(1, lookahead_tokens)
         self._groups, self._settings, self._trust = groups, settings, trust
+        self._lookahead_tokens = lookahead_tokens
         self._receives, self._misses_fail = receives, misses_fail
         self.targets = commands.TargetsChanged()
         self._is_paused = False
@@ -120,6 +126,15 @@ class SchedulerCore:
         tokens = len(prompt.token_ids) - self.kept_back_tokens
         ticket = self._trusted_ticket(params) if params and self._receives and tokens > 0 else None
         self._post(commands.Arrived(request_id, prompt, tokens, ticket))
+
+    def look_ahead(self, request_id: str, prompt: Prompt, leads: Leads) -> None:
+        """Have peers' answers ready by the time of `share`. Any thread may call this, but not with a LoRA."""
+        if (spec := self._prefix_spec(prompt, None)).tokens >= spec.least_tokens:
+            self.prefix_loads.look_ahead(request_id, spec, leads)
+
+    def leads(self, params: object, hints: tuple[Address, ...] = ()) -> Leads:
+        ticket = self._trusted_ticket(params) if isinstance(params, Mapping) else None
+        return Leads(hints, None if ticket is None else ticket.address)
 
     def accept(self, request_id: str) -> None:
         """The scheduler has that leg now. Call this after its `offer`, and before its `ask` or `decline`."""
@@ -163,6 +178,7 @@ class SchedulerCore:
             adapter=adapter,
             any_weights=self._settings.allow_stale_kv,
             is_earlier_turn=is_earlier_turn,
+            links=self.links(prompt) if self._settings.share_prefixes else None,
         )
         miss = partial(self.recvs.add_missed, request_id, now=now)
         try:
@@ -170,6 +186,8 @@ class SchedulerCore:
         except BadInput as problem:
             miss(spec, Reason.BAD_TICKET, str(problem))
             return True
+        if is_earlier_turn and ticket.hold == NO_HOLD and self._settings.share_prefixes:
+            return True  # The turn is in that engine's prefix cache, and the ticket is only a lead.
         if not is_earlier_turn and ticket.finds_media_missing(prompt):
             # Computing it here would read the placeholders as text, and answer wrongly.
             miss(replace(spec, required=True), Reason.MISMATCH, "it came without its media")
@@ -187,6 +205,39 @@ class SchedulerCore:
         elif spec.tokens > 0:
             self.recvs.add(request_id, spec, ticket)
         return True
+
+    def share(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        leads: Leads | None,
+        *,
+        adapter: int | None = None,
+        expects_hand_off: bool = False,
+    ) -> None:
+        """Serve the request's KV once it is cached. With `leads`, also let it load a prefix from a peer."""
+        spec = self._prefix_spec(prompt, adapter)
+        assert spec.links is not None
+        self.prefix_reports.add(request_id, spec.links)
+        if leads is not None and spec.tokens >= spec.least_tokens:
+            self.prefix_loads.add(request_id, spec, leads, expects_hand_off=expects_hand_off)
+
+    def links(self, prompt: Prompt) -> Links:
+        return Links(prompt, self._lookahead_tokens)
+
+    def _prefix_spec(self, prompt: Prompt, adapter: int | None) -> RecvSpec:
+        # A recurrent model's prefill may stop early, and must still be left something to compute.
+        tokens = len(prompt.token_ids) - self.kept_back_tokens * (2 if self.is_recurrent else 1)
+        links = self.links(prompt)
+        return RecvSpec(
+            prompt,
+            tokens=min(tokens, links.tokens),
+            required=False,
+            least_tokens=max(1, self._settings.kv_recompute_threshold),
+            adapter=adapter,
+            any_weights=self._settings.allow_stale_kv,
+            links=links,
+        )
 
     def decline(self, params: Mapping[str, Any]) -> None:
         """Tell the source that a ticket's request will never run, so that it can release the hold."""
@@ -210,6 +261,8 @@ class SchedulerCore:
         """How many of a waiting request's tokens to load after its local hit. None if not known yet."""
         self.take_events(now)
         external_tokens = self.recvs.match(request_id, local_tokens)
+        if external_tokens == 0 and self.recvs.is_left_to_compute(request_id):
+            external_tokens = self.prefix_loads.match(request_id, local_tokens)
         self._unplaced_tokens = None if external_tokens is None else tokens - local_tokens
         return external_tokens
 
@@ -217,6 +270,8 @@ class SchedulerCore:
         """The request has got blocks, and loads nothing into them."""
         self._unplaced_tokens = None
         self.recvs.remove(request_id)
+        self.prefix_loads.note_running(request_id)
+        self.prefix_reports.start(request_id)
 
     def load(
         self,
@@ -257,6 +312,10 @@ class SchedulerCore:
             groups = count_groups(tokens * self.targets.token_wire_s) if is_exposed else 1
             self._save_fences.append(SaveFence(fence, cached, groups))
 
+    def is_worth_serving(self, request_id: str) -> bool:
+        """False for KV that several sets of weights went into, unless peers may use stale KV."""
+        return request_id not in self.weights.outdated or self._settings.allow_stale_kv
+
     def preempted(self, request_ids: Iterable[str]) -> bool:
         """These requests have lost their blocks. Returns whether that unpins any."""
         return sum(map(self.saves.restart, request_ids)) > 0
@@ -276,12 +335,20 @@ class SchedulerCore:
             # With blocks to spare the request may have met the token budget instead, unless nothing runs.
             if needed > free_blocks or is_empty:
                 self.saves.make_room(max(needed - free_blocks, 1))
+        for report in self.prefix_reports.take(self._fence_numbers.__next__):
+            self._post(report)
+            self._save_fences.append(SaveFence(report.fence, cached=not report.step_tokens))
         self.saves.end_step()
         self.recvs.end_step()
         self._post(commands.Stepped())
         fences = self._save_fences, self._recv_fences
         self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None
         return fences
+
+    @property
+    def awaiting_peers(self) -> int:
+        """How many requests can go no further until the control thread has news of them."""
+        return self.recvs.awaiting_peers + self.prefix_loads.awaiting_peers
 
     def note_idle(self) -> None:
         """The scheduler is sleeping for want of work, which must not pass for a long step."""
@@ -296,6 +363,8 @@ class SchedulerCore:
                 self._unplaced_tokens = None  # It may fit now.
             elif isinstance(event, commands.TargetsChanged):
                 self.targets = event
+            elif isinstance(event, commands.PrefixFound):
+                self.prefix_loads.take_answer(event)
             else:
                 self.recvs.take_event(event, now)
 
@@ -319,6 +388,8 @@ class SchedulerCore:
     ) -> Ticket | None:
         """Take a request out of both sets, whatever its phase. Returns the ticket for KV that stays held."""
         self.recvs.remove(request_id)
+        self.prefix_loads.remove(request_id)
+        self.prefix_reports.remove(request_id)
         save = self.saves.remove(request_id, self._settings.kv_lease_duration if completed else None)
         if completed and save is None and conversation is not None and (found := conversation()):
             save = self._keep_conversation(request_id, found)
@@ -335,8 +406,7 @@ class SchedulerCore:
         prompt, computed = conversation.prompt, conversation.computed_tokens
         tokens = min(computed - conversation.in_flight_tokens, len(prompt.token_ids) - self.kept_back_tokens)
         state_moved_on = self.is_recurrent and computed != tokens
-        is_useless = request_id in self.weights.outdated and not self._settings.allow_stale_kv
-        if tokens <= 0 or state_moved_on or is_useless:
+        if tokens <= 0 or state_moved_on or not self.is_worth_serving(request_id):
             return None
         self.saves.add(request_id, prompt, tokens, tokens)
         self.save(request_id, tokens, conversation.tables, conversation.adapter, cached=True)
@@ -362,6 +432,8 @@ class SchedulerCore:
         # Restarting comes first, so that those requests' targets hear `preempted` and ask again.
         self.preempted(list(self.saves.requests))
         self.saves.revoke_saved(Reason.RESET)
+        if self._settings.share_prefixes:
+            self._post(commands.StopServing())
         self._discard_loads(cached, Reason.RESET, now)
 
     def weights_changed(self, cached: CachedKV, now: float, adapter_name: str | None = None) -> None:
@@ -381,6 +453,7 @@ class SchedulerCore:
         """Go on with a new control thread, once the old one has stopped."""
         self.stats.merge(self.control.take_samples())
         self.control = control
+        self.prefix_loads.forget_look_ups()  # Only now, as the input thread may have asked the old one.
         if self._is_paused:
             self._post(commands.SetPaused(is_paused=True))
         self.saves.offer_again()

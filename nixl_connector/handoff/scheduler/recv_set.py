@@ -8,19 +8,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from nixl_connector.fallbacks import Reason, Warnings
+from nixl_connector.fallbacks import Declined, Reason, Warnings
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import AskOutcome, Tables
-from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.names import LINK_TOKENS, Links, Prompt
 from nixl_connector.handoff.phases import move
 from nixl_connector.handoff.scheduler.load_window import LoadWindow
 from nixl_connector.handoff.scheduler.pins import Pins
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import NO_HOLD, Ticket
 from nixl_connector.metrics import Metric, Stats
+from nixl_connector.trust import Address
 
 MAX_ATTEMPTS = 16
 _USUAL_BETWEEN_TURNS = (Reason.MISMATCH, Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN)
+# The source has let the hold go, and may still have its blocks in the prefix cache.
+_LAPSED = (Reason.EVICTED, Reason.EXPIRED, Reason.UNKNOWN, Reason.STALLED)
+_OUR_OWN_DOING = (Reason.RESET, Reason.WEIGHTS, Reason.STALLED)
 
 
 class LoadResult(Enum):
@@ -60,6 +64,11 @@ class RecvSpec:
     adapter: int | None = None
     any_weights: bool = True  # KV of any version will do.
     is_earlier_turn: bool = False  # A conversation's KV, which the source may well have let go.
+    links: Links | None = None  # With `share_prefixes`.
+
+    def weights_of_prefix(self, ours: Weights) -> str | None:
+        """Links leave it to the version to tell two adapters of one name apart."""
+        return None if self.any_weights and self.prompt.alias_scope is None else ours.version(self.adapter)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +89,30 @@ class Recv:
     blocks: list[int] = field(default_factory=list)  # Those being loaded.
     reason: Reason | None = None  # Why it missed.
     detail: str = ""
+    is_for_prefix: bool = False  # It asks the source's prefix cache, and not for a hold.
+    lapse: commands.AskEnded | None = None  # If it does so because its ticket's hold was gone: that miss.
+    worth_s: float = float("inf")
+
+    @property
+    def is_optional(self) -> bool:
+        """Nothing was promised, so a miss is no fallback."""
+        return self.is_for_prefix and self.lapse is None
+
+    @property
+    def is_cache_hit(self) -> bool:
+        """Whether the client is to count what it loads as cached, which a hand-off is not."""
+        return self.is_optional or self.spec.is_earlier_turn
+
+    def may_turn_to_prefix(self, ended: commands.AskEnded) -> bool:
+        links, ticket = self.spec.links, self.ticket
+        if links is None or ticket is None or min(links.tokens, self.spec.tokens) < LINK_TOKENS:
+            return False
+        is_lapse = ended.outcome is AskOutcome.MISSED and ended.reason in _LAPSED and not self.is_for_prefix
+        # Our own router follows an early ticket's miss with the real one, which can tell of missing media.
+        return is_lapse and (ticket.is_only or not ticket.is_early)
+
+    def turn_to_prefix(self, ended: commands.AskEnded) -> None:
+        self.is_for_prefix, self.lapse = True, ended
 
     def start_over(self, ended: commands.AskEnded) -> None:
         self.was_stalled = ended.was_stalled
@@ -87,28 +120,38 @@ class Recv:
         self.phase = move(RECV_MOVES, self.phase, RecvPhase.ASKING)
         self.tokens, self.blocks = 0, []
 
-    def open_ask(self, ask: int, weights: str | None) -> commands.OpenAsk:
+    def open_ask(self, ask: int, ours: Weights) -> commands.OpenAsk:
         assert self.ticket is not None
         # Waiting for the source's answer would cost a whole engine step. So the first attempt believes a
         # ticket whose length fits, and vLLM allocates at once. A wrong guess costs only another attempt.
         fits = not self.ticket.is_early and self.ticket.prompt_tokens == len(self.spec.prompt.token_ids)
-        self.tokens = self.spec.tokens if fits and not self.attempts else 0
+        self.tokens = self.spec.tokens if (fits or self.is_for_prefix) and not self.attempts else 0
         self.ask = ask
         self.attempts += 1
-        spec = self.spec
+        spec, links = self.spec, self.spec.links if self.is_for_prefix else None
+        weights = None if spec.any_weights else ours.version(spec.adapter)
         return commands.OpenAsk(
-            ask, self.request_id, self.ticket, spec.prompt, spec.tokens, weights, self.was_stalled
+            ask,
+            self.request_id,
+            self.ticket,
+            spec.prompt,
+            spec.tokens,
+            spec.weights_of_prefix(ours) if self.is_for_prefix else weights,
+            self.was_stalled,
+            links,
+            self.worth_s,
         )
 
     def take_answer(self, available: commands.KVAvailable) -> None:
         self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
-        self.source_hit_tokens, self.was_cut_off = available.hit_tokens, False
+        self.source_hit_tokens, self.was_cut_off = None if self.is_for_prefix else available.hit_tokens, False
         if self.phase is RecvPhase.ASKING:
             self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
 
     def match(self, local_tokens: int) -> int | None:
         # With nothing to load, an early ticket still waits to hear what usage to report to the client.
-        lacks_usage = self.phase is RecvPhase.ASKING and self.ticket is not None and self.ticket.is_early
+        is_early = self.ticket is not None and self.ticket.is_early and not self.is_for_prefix
+        lacks_usage = self.phase is RecvPhase.ASKING and is_early
         if self.spec.tokens - local_tokens < self.spec.least_tokens and not lacks_usage:
             return 0
         self.local_tokens = local_tokens
@@ -172,6 +215,13 @@ class RecvSet:
         self.requests[request_id] = Recv(request_id, spec, ticket)
         self._ask(self.requests[request_id])
 
+    def add_prefix(self, request_id: str, spec: RecvSpec, source: Address, worth_s: float) -> None:
+        """Load a prefix that a peer has offered. It takes the place of a hand-off that has missed."""
+        self.requests[request_id] = Recv(
+            request_id, spec, Ticket(source), is_for_prefix=True, worth_s=worth_s
+        )
+        self._ask(self.requests[request_id])
+
     def add_missed(
         self,
         request_id: str,
@@ -197,6 +247,16 @@ class RecvSet:
             tokens = None
         (self._put_off.add if tokens is None else self._put_off.discard)(request_id)
         return tokens
+
+    def is_put_off(self, request_id: str) -> bool:
+        return request_id in self._put_off
+
+    def is_left_to_compute(self, request_id: str) -> bool:
+        return request_id not in self.requests or self.requests[request_id].phase is RecvPhase.MISSED
+
+    def may_load(self, request_id: str) -> bool:
+        """Whether KV may yet come for the request, or has come and vLLM has yet to hear."""
+        return not self.is_left_to_compute(request_id) or request_id in self.results
 
     def must_fail(self, request_id: str) -> bool:
         return request_id in self.requests and self.requests[request_id].must_fail
@@ -283,8 +343,7 @@ class RecvSet:
         return taken
 
     def _ask(self, recv: Recv) -> None:
-        weights = None if recv.spec.any_weights else self._weights.version(recv.spec.adapter)
-        command = recv.open_ask(next(self._ask_numbers), weights)
+        command = recv.open_ask(next(self._ask_numbers), self._weights)
         self._asks[command.ask] = recv
         self._post(command)
 
@@ -315,13 +374,21 @@ class RecvSet:
             self.results[request_id] = LoadResult.LOADED
             if self._weights.accept(recv.weights, recv.spec.adapter):
                 self._stats.add(Metric.STALE)
+            if recv.is_for_prefix:
+                self._stats.add(Metric.PREFIX_LOADED, recv.tokens - recv.local_tokens)
             del self.requests[request_id]
-        elif ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS:
+        elif (
+            ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS
+        ) or recv.may_turn_to_prefix(ended):
+            if ended.outcome is AskOutcome.MISSED:
+                recv.turn_to_prefix(ended)
             if was_loading:
                 self.results[request_id] = LoadResult.RECOMPUTE
             recv.start_over(ended)
             self._ask_again(recv)
         else:
+            if recv.lapse is not None and ended.reason not in _OUR_OWN_DOING:
+                ended = recv.lapse
             self._miss(recv, ended.reason or Reason.INTERNAL, ended.detail, now, ended.lacks_media)
             if was_loading:
                 self._give_up_load(recv)
@@ -331,6 +398,9 @@ class RecvSet:
             reason = Reason.NOT_HELD
         recv.miss(reason, detail, lacks_media=lacks_media)
         self._note_news(recv.request_id)
+        if recv.is_optional:
+            self._decline(recv, reason, detail, now)
+            return
         self._stats.add(Metric.FALLBACKS, label=reason.value)
         if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
             return
@@ -341,6 +411,13 @@ class RecvSet:
         source = f" from {recv.ticket.address}" if recv.ticket else ""
         fate = "fails" if recv.phase is RecvPhase.DOOMED else "is computed here"
         self._warnings.warn(reason, now, f"Request {recv.request_id!r} got no KV{source} and {fate}", detail)
+
+    def _decline(self, recv: Recv, reason: Reason, detail: str, now: float) -> None:
+        assert recv.ticket is not None
+        declined = Declined.of(reason)
+        self._stats.add(Metric.PREFIX_DECLINED, max(0, recv.spec.tokens - recv.local_tokens), declined.value)
+        if declined is Declined.FAILED:
+            self._warnings.warn(reason, now, f"A prefix from {recv.ticket.address} is computed here", detail)
 
     def _give_up_load(self, recv: Recv) -> None:
         is_doomed = recv.phase is RecvPhase.DOOMED

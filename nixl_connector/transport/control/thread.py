@@ -23,6 +23,7 @@ from nixl_connector.log import log
 from nixl_connector.metrics import Metric, Samples, Stats
 from nixl_connector.transport import endpoints
 from nixl_connector.transport.control.address import SideChannelConfig
+from nixl_connector.transport.control.resolver import PeerResolver
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
@@ -47,17 +48,23 @@ class ControlThread:
         resolved_fingerprint: dict[str, str] | None = None,
         lookahead_tokens: int = 0,
         on_news: Callable[[], None] = lambda: None,
+        stamp_of: Callable[[int], object] | None = None,
     ) -> None:
         ranks = tuple(endpoint.info for endpoint in workers)
         self.info = wire.EngineInfo(
             secrets.token_hex(12), dict(fingerprint), ranks, settings.verify, resolved_fingerprint
         )
-        self._loop = _Loop(workers, self.info, settings, trust, where, lookahead_tokens, on_news)
+        self._loop = _Loop(workers, self.info, settings, trust, where, lookahead_tokens, on_news, stamp_of)
         self.address = self._loop.channel.address
         self._events = self._loop.events  # The loop appends, and the scheduler's thread takes.
         self.controller = self._loop.controller  # For tests to look at. It belongs to the control thread.
         self._thread = threading.Thread(target=self._loop.run, name="nixl-control", daemon=True)
         self._thread.start()
+        self._resolver = PeerResolver(
+            settings.prefix_peers if settings.share_prefixes else (),
+            self.address,
+            lambda addresses: self.post(commands.SetPrefixPeers(addresses)),
+        )
 
     @property
     def has_events(self) -> bool:
@@ -84,6 +91,7 @@ class ControlThread:
             return self._loop.published.take()
 
     def stop(self) -> None:
+        self._resolver.stop()
         self._loop.stop()
         self._thread.join(STOP_S)
 
@@ -100,6 +108,7 @@ class _Loop:
         where: SideChannelConfig,
         lookahead_tokens: int,
         on_news: Callable[[], None],
+        stamp_of: Callable[[int], object] | None,
     ) -> None:
         self._running = True
         self._read_at, self._frozen_s = time.monotonic(), 0.0
@@ -113,7 +122,9 @@ class _Loop:
         self._workers = [endpoints.connect(endpoint) for endpoint in workers]
         for rank, socket in enumerate(self._workers):
             self.reactor.watch(socket, partial(self._from_worker, rank))
-        self.controller = Controller(Context(info, settings, self, lookahead_tokens, self.stats))
+        self.controller = Controller(
+            Context(info, settings, self, lookahead_tokens, self.stats, stamp_of=stamp_of)
+        )
 
     def post(self, item: commands.Command | Future[commands.Writes]) -> None:
         """From any thread, like `stop`."""
@@ -126,7 +137,7 @@ class _Loop:
         self.reactor.wake()
 
     def run(self) -> None:
-        tick_at = 0.0
+        tick_at, look_ups = 0.0, self.controller.as_target.look_ups
         while self._running:
             try:
                 self._take_commands()
@@ -135,7 +146,8 @@ class _Loop:
                     self.channel.tick(time.monotonic())
                     self.controller.tick(now)
                     self._publish()
-                self.reactor.run_once(tick_at - now)
+                look_ups.expire(now)
+                self.reactor.run_once(min(tick_at, look_ups.due_at) - now)
             except Exception:
                 _log_bug()
         self.channel.close()

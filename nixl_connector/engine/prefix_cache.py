@@ -1,0 +1,44 @@
+"""Reads vLLM's prefix cache, for `share_prefixes`.
+
+A block's stamp is its `block_hash`, compared by identity. vLLM makes a new object each time that it caches a
+block, and takes it away before it reuses the block, at an eviction and at a reset.
+"""
+
+from nixl_connector.engine.vllm_types import KVCacheManager, Request
+from nixl_connector.handoff.names import LINK_TOKENS
+from nixl_connector.layout.geometry import Group
+
+
+class VllmPrefixCache:
+    def __init__(self, manager: KVCacheManager, groups: dict[int, Group]) -> None:
+        self._manager, self._pool, self._groups = manager, manager.block_pool, groups
+
+    def stamp_of(self, block: int) -> object:
+        """Any thread may call this."""
+        return self._pool.blocks[block].block_hash
+
+    def stamped(self, request: Request, group: int, positions: range) -> list[tuple[int, int, object]]:
+        """Those of the request's blocks that are cached as whole blocks of its own tokens.
+
+        That leaves out a running recurrent state, and one that vLLM has cached from the middle of a block.
+        """
+        table, hashes = self._manager.get_blocks(request.request_id).blocks[group], request.block_hashes
+        per_block = self._groups[group].block_tokens // self._pool.hash_block_size
+        return [
+            (position, block.block_id, stamp)
+            for position, block in zip(
+                positions, table[positions.start : len(hashes) // per_block], strict=False
+            )
+            if (stamp := block.block_hash) is not None
+            and stamp.startswith(hashes[(position + 1) * per_block - 1])
+        ]
+
+
+def why_not_served(groups: dict[int, Group], *, is_caching: bool, is_causal: bool) -> str | None:
+    if not is_caching:
+        return "prefix caching is off"
+    if not is_causal:
+        return "a token's KV depends on later ones in this model"
+    if any(group.block_tokens % LINK_TOKENS for group in groups.values()):
+        return f"--block-size is not a multiple of {LINK_TOKENS}"
+    return None
