@@ -4,14 +4,19 @@ A block's stamp is its `block_hash`, compared by identity. vLLM makes a new obje
 block, and takes it away before it reuses the block, at an eviction and at a reset.
 """
 
+from typing import Any
+
 from nixl_connector.engine.vllm_types import KVCacheManager, Request
 from nixl_connector.handoff.names import LINK_TOKENS
-from nixl_connector.layout.geometry import Group
+from nixl_connector.layout.geometry import Group, Kind
+from nixl_connector.log import log
 
 
 class VllmPrefixCache:
     def __init__(self, manager: KVCacheManager, groups: dict[int, Group]) -> None:
         self._manager, self._pool, self._groups = manager, manager.block_pool, groups
+        # vLLM caches a window or a recurrent state at the end of a prompt, but not at the end of a reply.
+        self.has_replies = all(group.kind is Kind.FULL for group in groups.values())
 
     def stamp_of(self, block: int) -> object:
         """Any thread may call this."""
@@ -34,11 +39,19 @@ class VllmPrefixCache:
         ]
 
 
-def why_not_served(groups: dict[int, Group], *, is_caching: bool, is_causal: bool) -> str | None:
-    if not is_caching:
-        return "prefix caching is off"
-    if not is_causal:
-        return "a token's KV depends on later ones in this model"
-    if any(group.block_tokens % LINK_TOKENS for group in groups.values()):
-        return f"--block-size is not a multiple of {LINK_TOKENS}"
+def cache_to_serve(
+    vllm_config: Any, manager: KVCacheManager, groups: dict[int, Group], *, is_causal: bool
+) -> VllmPrefixCache | None:
+    """If there is none, it logs why."""
+    if not vllm_config.cache_config.enable_prefix_caching:
+        cause = "prefix caching is off"
+    elif not (
+        is_causal and all(group.kind is not Kind.WINDOW or group.prefix_cached for group in groups.values())
+    ):
+        cause = "this model's KV cannot be reused for another prompt as it stands"
+    elif any(group.block_tokens % LINK_TOKENS for group in groups.values()):
+        cause = f"--block-size is not a multiple of {LINK_TOKENS}"
+    else:
+        return VllmPrefixCache(manager, groups)
+    log.warning("This engine serves no prefixes to its peers, since %s.", cause)
     return None

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import torch
-
 from nixl_connector.engine import next_token, patches, prometheus
 from nixl_connector.engine.adapters import AdapterTracker, adapter_of
 from nixl_connector.engine.kv_cache import describe, fingerprint
 from nixl_connector.engine.kv_cache.specs import free_unread_blocks
 from nixl_connector.engine.lifecycle import EngineLifecycle, VllmCachedKV
 from nixl_connector.engine.metadata import NixlConnectorMetadata, NixlHandshakeMetadata
-from nixl_connector.engine.prefix_cache import VllmPrefixCache, why_not_served
+from nixl_connector.engine.prefix_cache import cache_to_serve
+from nixl_connector.engine.prefix_sharing import PrefixSharing
+from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.setup import Setup
 from nixl_connector.engine.vllm_types import (
     KVCacheBlock,
@@ -28,8 +28,7 @@ from nixl_connector.engine.vllm_types import (
 )
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import routers
-from nixl_connector.handoff.names import Media, Prompt
-from nixl_connector.handoff.offers import Leads
+from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -39,7 +38,6 @@ from nixl_connector.log import log
 from nixl_connector.transport.control.thread import ControlThread
 
 _BlockIds = Sequence[Sequence[int]]  # By cache group.
-_EMBEDDED = -1  # In place of a token id.
 
 
 class NixlConnectorScheduler:
@@ -73,7 +71,12 @@ class NixlConnectorScheduler:
         weights = Weights(engine.weight_version, engine=secrets.token_hex(8))
         self._cached = VllmCachedKV(engine, weights, allow_stale=setup.settings.allow_stale_kv)
         self._workers = workers
-        self._prefix_cache = self._prefix_cache_to_serve() if setup.settings.share_prefixes else None
+        self._prefix_cache = self._sharing = None
+        if setup.settings.share_prefixes:
+            is_causal = all(worker.endpoint.info.geometry.causal for worker in workers)
+            self._prefix_cache = cache_to_serve(
+                vllm_config, engine.manager, self._groups, is_causal=is_causal
+            )
         self.control_thread = self._start_control_thread()
         self.core = SchedulerCore(
             self.control_thread,
@@ -88,6 +91,10 @@ class NixlConnectorScheduler:
             on_news=self._parking.wake,
         )
         self._adapters = AdapterTracker(self.core, self._cached)
+        if setup.settings.share_prefixes:
+            self._sharing = PrefixSharing(
+                self.core, engine, self._prefix_cache, self._prompt_of, reads_hints=setup.reads_llm_d_keys
+            )
         try:
             patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
             patches.listen_to_adapters(engine.core, self._adapters.add, self._adapters.remove)
@@ -106,12 +113,8 @@ class NixlConnectorScheduler:
         params = request.kv_transfer_params
         if self._setup.reads_llm_d_keys:
             routers.translate_llm_d(params)
-        # A decode leg needs no prefix, and the scheduler has yet to learn an adapter's version.
-        looks_ahead = self._may_share(request) and not (
-            is_set(params, "do_remote_prefill") or request.lora_request
-        )
-        if looks_ahead and not self._engine.is_shutting_down and (leads := self._leads(request)) is not None:
-            self.core.look_ahead(request.request_id, prompt_of(request), leads)
+        if self._sharing is not None:
+            self._sharing.on_arrival(request)
         if request.abort_immediately and is_set(params, patches.REJECTED_KEY):
             self.core.reject(str(params[patches.REJECTED_KEY]))
         elif _is_leg(request) and not (request.abort_immediately or self._engine.is_shutting_down):
@@ -135,14 +138,8 @@ class NixlConnectorScheduler:
                 self.core.decline(params)
             return
         self._adapters.use(request)
-        if self._may_share(request):  # Ahead of `_offer`, which may shorten the prompt.
-            self.core.share(
-                request.request_id,
-                self._prompt_of(request),
-                self._leads(request),
-                adapter=adapter_of(request),
-                expects_hand_off=is_set(params, "do_remote_prefill"),
-            )
+        if self._sharing is not None:  # Ahead of `_offer`, which may shorten the prompt.
+            self._sharing.on_new_request(request)
         if _is_leg(request):
             self._add_leg(request)
         self._cached.outdate_superseded([request])  # Last, as it changes the salt that a leg is named by.
@@ -204,8 +201,8 @@ class NixlConnectorScheduler:
                 self._save(self._engine.request(request_id), output)
             if self._engine.is_shutting_down:
                 core.saves.evict_all()
-        if core.prefix_reports.prefilling:
-            self._report_prefills(output)
+        if self._sharing is not None:
+            self._sharing.on_step(output)
         saves, recvs = core.end_step(self._engine.free_blocks, is_empty=not output.num_scheduled_tokens)
         if not core.recvs.is_active:
             return NixlConnectorMetadata(saves, recvs)
@@ -231,9 +228,12 @@ class NixlConnectorScheduler:
         if request.kv_transfer_params:  # A streamed input's end marker arrives, but is no new request.
             self.core.accept(request.request_id)
         was_saving = request.request_id in self.core.saves.requests
-        self._report_end(request, completed=completed)
+        if self._sharing is not None:
+            self._sharing.on_finish(request, completed=completed)
         # The next turn finds such a conversation in the prefix cache, and its ticket only says where.
-        is_cached_turn = self._is_turn(request) and self._caches_whole_turns
+        is_cached_turn = self._is_turn(request) and bool(
+            self._prefix_cache and self._prefix_cache.has_replies
+        )
         conversation = None if is_cached_turn else partial(self._conversation, request, block_ids)
         ticket = self.core.finish(request.request_id, completed=completed, conversation=conversation)
         is_prefill = was_saving or is_set(request.kv_transfer_params, "do_remote_decode")
@@ -369,66 +369,6 @@ class NixlConnectorScheduler:
             adapter_of(request),
         )
 
-    # Sharing prefixes.
-
-    def _prefix_cache_to_serve(self) -> VllmPrefixCache | None:
-        if cause := why_not_served(
-            self._groups,
-            is_caching=self._vllm_config.cache_config.enable_prefix_caching,
-            is_causal=all(worker.endpoint.info.geometry.causal for worker in self._workers),
-        ):
-            log.warning("This engine serves no prefixes to its peers, since %s.", cause)
-            return None
-        return VllmPrefixCache(self._engine.manager, self._groups)
-
-    @property
-    def _caches_whole_turns(self) -> bool:
-        """vLLM caches a window or a recurrent state at the end of a prompt, but not at the end of a reply."""
-        is_full = all(group.kind is Kind.FULL for group in self._groups.values())
-        return self._prefix_cache is not None and is_full
-
-    def _may_share(self, request: Request) -> bool:
-        return self._setup.settings.share_prefixes and not (request.resumable or request.abort_immediately)
-
-    def _leads(self, request: Request) -> Leads | None:
-        """None for a request that takes no KV from a connector."""
-        if patches.wants_all_computed(request):
-            return None
-        params, actions = request.kv_transfer_params, request.kv_hints.actions if request.kv_hints else ()
-        return self.core.leads(
-            params, routers.prefix_hints(params, actions) if self._setup.reads_llm_d_keys else ()
-        )
-
-    def _report_prefills(self, output: SchedulerOutput) -> None:
-        reports, scheduled = self.core.prefix_reports, output.num_scheduled_tokens
-        step_tokens = sum(scheduled.values())
-        for request in map(self._engine.request, reports.prefilling & scheduled.keys()):
-            request_id = request.request_id
-            # vLLM caches what another connector loads within a step, and hears of a failure only after it.
-            is_served = self.core.is_worth_serving(request_id) and not self._engine.siblings
-            cache = self._prefix_cache if is_served else None
-            reports.note_step(
-                request_id,
-                request.num_computed_tokens + scheduled[request_id],
-                partial(cache.stamped, request) if cache else None,
-                self.core.weights.of(request_id, adapter_of(request)),
-                step_tokens,
-            )
-
-    def _report_end(self, request: Request, *, completed: bool) -> None:
-        """An aborted request counts too, as that is how vLLM ends one that has reached a stop string."""
-        cache, request_id = self._prefix_cache, request.request_id
-        if cache is None or request_id not in self.core.prefix_reports.requests:
-            return
-        if self.core.is_worth_serving(request_id) and (completed or not self._engine.siblings):
-            self.core.prefix_reports.note_end(
-                request_id,
-                self.core.links(self._prompt_of(request, with_output=request.prompt_embeds is None)),
-                request.num_computed_tokens - request.num_in_flight_tokens,
-                partial(cache.stamped, request),
-                self.core.weights.of(request_id, adapter_of(request)),
-            )
-
     # As a target.
 
     def _load(self, request: Request, blocks: KVCacheBlocks, local_tokens: int, external_tokens: int) -> None:
@@ -461,24 +401,6 @@ def _is_leg(request: Request) -> bool:
     params = request.kv_transfer_params
     is_marked = is_set(params, "do_remote_decode") or is_set(params, "do_remote_prefill")
     return is_marked and not request.resumable  # A streamed input has no whole prompt to name.
-
-
-def prompt_of(request: Request, *, with_output: bool = False, has_alias: bool = False) -> Prompt:
-    """The request's tokens, media, salt and adapter. The control thread hashes them later."""
-    token_ids, embeddings = request.prompt_token_ids or [], None
-    if request.prompt_embeds is not None:
-        is_id = request.prompt_is_token_ids or [False] * request.num_prompt_tokens
-        token_ids = [token_ids[at] if given else _EMBEDDED for at, given in enumerate(is_id)]
-        embeddings = request.prompt_embeds.contiguous().view(torch.uint8).numpy().reshape(-1).data
-    if with_output:
-        token_ids = [*token_ids, *request.output_token_ids]
-    lora = request.lora_request
-    scope = (request.cache_salt, *((lora.lora_name, lora.lora_path) if lora else ()))
-    media = tuple(
-        Media(item.identifier, item.mm_position.offset, item.mm_position.length)
-        for item in request.mm_features
-    )
-    return Prompt(token_ids, scope, media, embeddings, alias_scope=scope[:2] if lora and has_alias else None)
 
 
 def _first_new_token(blocks: Sequence[KVCacheBlock], block_tokens: int, local_tokens: int) -> int:

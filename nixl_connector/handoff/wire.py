@@ -222,6 +222,7 @@ class Welcome(Message, frozen=True, tag="welcome"):
 class Refusal(Message, frozen=True, tag="refusal"):
     reason: Reason
     detail: Text
+    is_own: bool = False  # The target has called itself.
 
 
 class UnknownSession(Message, frozen=True, tag="stranger"):

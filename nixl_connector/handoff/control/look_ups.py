@@ -90,7 +90,7 @@ class LookUps:
         self._context.io.emit(commands.PrefixFound(request_id, start))
 
     def welcomed(self, source: RemoteSource) -> None:
-        self._peers.note_welcome(source)
+        self._peers.note_welcome(source.address)
         if not source.shares_prefixes:
             self.give_up(source)
         for number, question in self._questions.items():

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nixl_connector.fallbacks import Reason, Warnings
+from nixl_connector.handoff import wire
 from nixl_connector.handoff.control.asks import Asks
-from nixl_connector.handoff.control.context import RETRY_S, Context
+from nixl_connector.handoff.control.context import RETRY_S, SILENCE_S, Context
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources, SourcePhase
 from nixl_connector.log import log
 from nixl_connector.trust import Address
@@ -35,6 +36,8 @@ class PrefixPeers:
         self._own: set[Address] = set()  # Other spellings of this engine's address.
         self.asked: list[Address] = []  # For every prompt.
         self._lapses: dict[Address, _Lapse] = {}
+        # Each stands until then, since another attempt to pair would cost that peer's workers time.
+        self._refusals: dict[Address, tuple[wire.Refusal, float]] = {}
         self._warn_at: dict[Address, float] = {}
         self._call_at = float("-inf")
         self._warnings = Warnings()
@@ -60,7 +63,9 @@ class PrefixPeers:
 
     def reach(self, address: Address, now: float) -> RemoteSource | None:
         """The session with that peer, if it is worth waiting for. It may still be pairing."""
-        if address in self._own or (source := self._sources.reach(address, now, to_ask=False)) is None:
+        if address in self._listed and self.has_lapsed(address):
+            return None  # `tick` calls it, so that a dead peer costs a request nothing.
+        if (source := self._call_one(address, now)) is None:
             return None
         is_usable = source.phase is SourcePhase.PAIRING or source.shares_prefixes
         return source if is_usable and source.stalled_at is None and not self.has_lapsed(address) else None
@@ -79,11 +84,14 @@ class PrefixPeers:
         if address in self._lapses:
             self._lapses[address].end()
 
-    def note_welcome(self, source: RemoteSource) -> None:
-        assert source.welcome is not None
-        self._lapses.pop(source.address, None)
-        if source.welcome.info.engine == self._context.info.engine:
-            self._own.add(source.address)
+    def note_welcome(self, address: Address) -> None:
+        self._lapses.pop(address, None)
+        self._refusals.pop(address, None)
+
+    def note_refusal(self, address: Address, refusal: wire.Refusal, now: float) -> None:
+        self._refusals[address] = refusal, now + SILENCE_S
+        if refusal.is_own and address in self._listed:
+            self._own.add(address)
             self._choose()
 
     def due_for_probe(self, now: float) -> list[RemoteSource]:
@@ -104,6 +112,9 @@ class PrefixPeers:
             is_forgiven = lapse.is_over and now >= lapse.until + MAX_REST_S
             if is_forgiven or not (address in self._listed or self._sources.at(address)):
                 del self._lapses[address]
+        for address, (_, until) in list(self._refusals.items()):
+            if now >= until and address not in self.asked:
+                del self._refusals[address]
 
     def _choose(self) -> None:
         def order(address: Address) -> bytes:  # Each engine has its own, so that every peer is asked by some.
@@ -120,16 +131,23 @@ class PrefixPeers:
         """Pair ahead of any request, and again after a peer's restart."""
         self._call_at = now + RETRY_S
         for address in self.asked:
-            source = self._sources.reach(address, now, to_ask=False)
+            source = self._call_one(address, now)
             if self._is_ready(address):
                 self._warn_at.pop(address, None)
             elif now >= self._warn_at.setdefault(address, now + WARN_AFTER_S):
                 self._warn_at[address] = float("inf")
                 self._warn(address, source, now)
 
+    def _call_one(self, address: Address, now: float) -> RemoteSource | None:
+        is_refused = address in self._refusals and now < self._refusals[address][1]
+        return None if is_refused or address in self._own else self._sources.reach(address, now, to_ask=False)
+
     def _warn(self, address: Address, source: RemoteSource | None, now: float) -> None:
         what = f"No prefixes come from {address}, which prefix_peers lists"
-        if source is not None and source.phase is SourcePhase.REFUSED:
+        if address in self._refusals:
+            refusal = self._refusals[address][0]
+            self._warnings.warn(refusal.reason, now, what, refusal.detail)
+        elif source is not None and source.phase is SourcePhase.REFUSED:
             self._warnings.warn(source.refusal[0], now, what, source.refusal[1])
         elif source is not None and source.phase is SourcePhase.OPEN and not source.shares_prefixes:
             log.warning("%s. Give it share_prefixes and prefix caching, or take it off the list.", what)

@@ -203,6 +203,10 @@ class RemoteTargets:
 
     def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:
         context = self._context
+        if hello.info.engine == context.info.engine:  # NIXL cannot connect an agent to itself.
+            detail = "that address is this engine's own"
+            context.io.to_target(route, wire.Refusal(hello.session, Reason.TRANSPORT, detail, is_own=True))
+            return
         try:
             if not (versions := set(hello.versions) & set(wire.VERSIONS)):
                 raise Incompatible("the wire version", wire.VERSIONS, hello.versions)

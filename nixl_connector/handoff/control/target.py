@@ -131,6 +131,7 @@ class Target:
             case wire.Welcome() if source.phase is SourcePhase.PAIRING:
                 self._welcome(source, message, now)
             case wire.Refusal() if source.phase is SourcePhase.PAIRING:
+                self.prefix_peers.note_refusal(address, message, now)
                 self._refused(source, message.reason, message.detail, now)
             case wire.UnknownSession() if source.welcome is not None:
                 self._unknown_session(source, message, now)

@@ -16,6 +16,7 @@ _INFO = wire.EngineInfo("e1", {"model": "m"}, (_RANK,), verify=True)
 FROM_TARGET = [
     wire.Hello("s", (1,), _INFO),
     wire.Announce("s", 1, Name(70, b"link", {70: b"tail"}), 69, "hold", "weights"),
+    wire.LookUp("s", 1, 2, b"link", 48, "weights"),
     wire.Renew("s", (1, 2)),
     wire.Grant("s", 1, 2, 3, ((4, 16, 32),)),
     wire.Claim("s", 1, 2, 3, 4, Part(16, 32, 64, 8), (5, 6), 7),
@@ -29,6 +30,7 @@ FROM_SOURCE = [
     wire.Refusal("s", Reason.INCOMPATIBLE, "why"),
     wire.UnknownSession("s", "e1", 2),
     wire.Alive("s"),
+    wire.Found("s", 1, 48, True, Reason.WEIGHTS, 0.25, 0.5),
     wire.Status("s", 1, 2, wire.Stage.ADMITTED, 69, 64, "weights"),
     wire.Miss("s", 1, Reason.EXPIRED, "why"),
     wire.Written("s", 1, 3, wire.Receipt(True, 9, 0.5, -10)),
