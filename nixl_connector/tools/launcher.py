@@ -10,10 +10,11 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nixl_connector import values
 from nixl_connector.config import HOST_VARIABLE, MODULE, MODULE_KEY, PORT_VARIABLE
 from nixl_connector.errors import CommandError
 from nixl_connector.placement import CONNECTOR_NAMES
@@ -22,7 +23,7 @@ from nixl_connector.tools.arguments import http_url
 from nixl_connector.tools.host import cpu_environment, free_port
 from nixl_connector.tools.process import Server, stop
 from nixl_connector.tools.vllm_args import DP, KV_CONFIG, PP, TP
-from nixl_connector.trust import LOOPBACK
+from nixl_connector.trust import LOOPBACK, Address
 
 # Run through our own interpreter, so that the engines find this package whatever PATH says.
 _MODULES = {
@@ -149,8 +150,11 @@ def _with_connector(side: Side) -> list[str]:
             )
     chosen, others = vllm_args.take_kv_config(side.arguments)
     role = "kv_producer" if side.name == "prefill" else "kv_consumer"
-    config = _made_ours(chosen, role)
-    return [KV_CONFIG, json.dumps(config, separators=(",", ":")), *others]
+    return [KV_CONFIG, _compact(_made_ours(chosen, role)), *others]
+
+
+def _compact(config: Mapping[str, Any]) -> str:
+    return json.dumps(config, separators=(",", ":"))
 
 
 def _made_ours(given: Mapping[str, Any], role: str) -> dict[str, Any]:
@@ -164,6 +168,64 @@ def _made_ours(given: Mapping[str, Any], role: str) -> dict[str, Any]:
         children = [_made_ours(child, role) if isinstance(child, dict) else child for child in children]
         config["kv_connector_extra_config"] = extra | {"connectors": children}
     return config
+
+
+def sharing_prefixes(engines: Sequence[Launch]) -> list[Launch]:
+    """The same engines, each set to share its prefix cache with all of them.
+
+    The user's own settings win: an engine with "share_prefixes": false stays out, and prefix_peers is kept.
+    """
+    configs = [vllm_args.take_kv_config(engine.command)[0] for engine in engines]
+    sharing = [
+        (engine, settings)
+        for engine, config in zip(engines, configs, strict=True)
+        if _shares(settings := _our_settings(config, engine.name))
+    ]
+    peers = [_side_channels(engine) for engine, _ in sharing]
+    for _, settings in sharing:
+        given = settings.get("prefix_peers") or []
+        own = values.words(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
+        settings.update(share_prefixes=True, prefix_peers=[*peers, *own])
+    return [_with_config(engine, config) for engine, config in zip(engines, configs, strict=True)]
+
+
+def _our_settings(config: dict[str, Any], engine_name: str) -> dict[str, Any]:
+    """This connector's kv_connector_extra_config, to be changed in place. It is added if it is missing."""
+    candidates = [config]
+    for candidate in candidates:  # The list grows by the children of each MultiConnector.
+        extra = candidate.get("kv_connector_extra_config") or {}
+        if not isinstance(extra, dict):
+            raise CommandError(f"kv_connector_extra_config of {engine_name} must be a JSON object")
+        if candidate.get(MODULE_KEY) == MODULE:
+            candidate["kv_connector_extra_config"] = extra
+            return extra
+        if isinstance(children := extra.get("connectors"), list):
+            candidates += [child for child in children if isinstance(child, dict)]
+    raise CommandError(
+        f"sharing prefixes needs this connector, and the {KV_CONFIG} of {engine_name} does not load it. "
+        'Name "NixlConnector" there, alone or in a MultiConnector.'
+    )
+
+
+def _shares(settings: Mapping[str, Any]) -> bool:
+    given = settings.get("share_prefixes")
+    try:
+        return given is None or values.flag(given)
+    except ValueError as expected:
+        raise CommandError(f"share_prefixes is {given!r:.200}. It must be {expected}.") from None
+
+
+def _side_channels(engine: Launch) -> str:
+    """Those of all its DP ranks, as one item of prefix_peers."""
+    port, ranks = int(engine.env[PORT_VARIABLE]), vllm_args.size(engine.command, DP)
+    first = str(Address(engine.env[HOST_VARIABLE], port))
+    return first if ranks == 1 else f"{first}-{port + ranks - 1}"
+
+
+def _with_config(engine: Launch, config: Mapping[str, Any]) -> Launch:
+    return replace(
+        engine, command=[*vllm_args.take(engine.command, KV_CONFIG)[1], KV_CONFIG, _compact(config)]
+    )
 
 
 def plan_router(program: str, engines: Sequence[Launch], host: str, port: int, *, admin: bool) -> Launch:

@@ -34,6 +34,7 @@ EXAMPLES = """\
   nixl-connector up HuggingFaceTB/SmolLM2-135M-Instruct --demo
   nixl-connector up MODEL --prefill 2 --decode 1 --decode-tp 2 --gpus 0,1,2,3
   nixl-connector up MODEL --prefill-args "--max-num-batched-tokens 8192" -- --max-model-len 32768
+  nixl-connector up MODEL --prefill 3 --share-prefixes
   nixl-connector up MODEL --router vllm-router --dry-run
 """
 
@@ -48,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_vllm_words(f"--{side}-args", help="more vLLM arguments for them")
     add_vllm_words("--vllm-args", help="for both sides; or put them after --")
     add("--gpus", metavar="IDS", type=_gpu_ids, help="such as 0,1 or 0-3; shared if too few (default: all)")
+    add(
+        "--share-prefixes", action="store_true", help="let every engine load prefixes that another has cached"
+    )
     add("--host", default="127.0.0.1", help="the router's address (default: %(default)s)")
     add(
         "--port", type=arguments.port, help=f"the router's port (default: {DEFAULT_PORT}, or else a free one)"
@@ -151,6 +155,8 @@ def _plan_engines(args: argparse.Namespace) -> list[Launch]:
     if not args.dry_run:
         env[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
     engines = launcher.plan_engines(args.model, sides, gpus)
+    if args.share_prefixes:
+        engines = launcher.sharing_prefixes(engines)
     return [dataclasses.replace(engine, env={**engine.env, **env}) for engine in engines]
 
 

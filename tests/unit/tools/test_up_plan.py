@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from nixl_connector.cli import main
+from nixl_connector.config import read_settings
 from nixl_connector.tools import host, vllm_args
 from nixl_connector.tools.up.command import USER_MAY_SET
 
@@ -80,6 +81,60 @@ def test_a_cpu_build_gets_defaults_that_the_user_can_override(dry_run, machine, 
     assert prefill.values("--dtype") == ["bfloat16"]
     assert prefill.env.items() >= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "7"}.items()
     assert "CUDA_VISIBLE_DEVICES" not in prefill.env
+
+
+def side_channel(engine, rank=0):
+    return "127.0.0.1", int(engine.env["VLLM_NIXL_SIDE_CHANNEL_PORT"]) + rank
+
+
+def test_one_flag_lets_every_rank_share_prefixes_with_every_other(dry_run):
+    *engines, _ = dry_run("--share-prefixes", "--prefill", "2", "--decode-args", "-dp 2").values()
+    everyone = (*map(side_channel, engines), side_channel(engines[-1], rank=1))
+    for engine in engines:
+        settings = read_settings(engine.config["kv_connector_extra_config"])
+        assert (settings.share_prefixes, settings.prefix_peers) == (True, everyone)
+    assert "prefix" not in str(dry_run()["prefill-0"].config)
+
+
+@pytest.mark.parametrize("own_peers", [["127.0.0.1:7", "127.0.0.1:8"], "127.0.0.1:7, 127.0.0.1:8"])
+def test_sharing_is_merged_into_our_entry_of_a_multi_connector(dry_run, own_peers):
+    own = {"verify": True, "prefix_peers": own_peers}
+    other = {"kv_connector": "OffloadingConnector"}
+    children = [other, {"kv_connector": "NixlConnector", "kv_connector_extra_config": own}]
+    multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
+    prefill, decode, _ = dry_run("--share-prefixes", "--", "--kv-transfer-config", json.dumps(multi)).values()
+    ((first, ours),) = prefill.config["kv_connector_extra_config"].values()
+    assert first == other | {"kv_role": "kv_producer"}
+    settings = read_settings(ours["kv_connector_extra_config"])
+    assert settings.verify and settings.share_prefixes
+    assert settings.prefix_peers == (
+        *map(side_channel, (prefill, decode)),
+        ("127.0.0.1", 7),
+        ("127.0.0.1", 8),
+    )
+
+
+def test_a_side_can_stay_out_of_the_sharing(dry_run):
+    out = {"share_prefixes": "False"}
+    words = shlex.join(["--kv-transfer-config", json.dumps({"kv_connector_extra_config": out})])
+    prefill, decode, _ = dry_run("--share-prefixes", "--decode-args", words).values()
+    assert decode.config["kv_connector_extra_config"] == out
+    assert read_settings(prefill.config["kv_connector_extra_config"]).prefix_peers == (side_channel(prefill),)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"kv_connector": "OffloadingConnector"}, "does not load it"),
+        ({"kv_connector_extra_config": "verify"}, "must be a JSON object"),
+        ({"kv_connector_extra_config": {"share_prefixes": "maybe"}}, "must be true or false"),
+    ],
+)
+def test_sharing_is_refused_where_it_cannot_be_merged(machine, capsys, config, message):
+    assert main(
+        ["up", "m", "--dry-run", "--share-prefixes", "--", "--kv-transfer-config", json.dumps(config)]
+    )
+    assert message in capsys.readouterr().err
 
 
 def test_the_users_connector_settings_are_laid_over_ours(dry_run):
