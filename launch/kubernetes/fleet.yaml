@@ -10,6 +10,8 @@ kind: ConfigMap
 metadata: {name: nixl-connector}
 data:
   MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
+  # "true" lets each engine load prefixes that another has cached. Pods read it when they start.
+  SHARE_PREFIXES: "false"
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -20,7 +22,7 @@ spec:
     matchLabels: {app: nixl-connector, role: prefill}
   template:
     metadata:
-      labels: {app: nixl-connector, role: prefill}
+      labels: {app: nixl-connector, role: prefill, component: engine}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # A Service named vllm would set VLLM_PORT, which vLLM reads.
@@ -29,7 +31,9 @@ spec:
           image: vllm-nixl-connector
           command: [vllm, serve, $(MODEL), --port, "8000", --kv-transfer-config]
           args:
-            - '{"kv_connector":"NixlConnector","kv_connector_module_path":"nixl_connector","kv_role":"kv_producer"}'
+            - >-
+              {"kv_connector":"NixlConnector","kv_connector_module_path":"nixl_connector","kv_role":"kv_producer",
+              "kv_connector_extra_config":{"share_prefixes":"$(SHARE_PREFIXES)","prefix_peers":["engines:5600"]}}
           envFrom:
             - configMapRef: {name: nixl-connector}
             - secretRef: {name: nixl-connector}
@@ -60,7 +64,7 @@ spec:
     matchLabels: {app: nixl-connector, role: decode}
   template:
     metadata:
-      labels: {app: nixl-connector, role: decode}
+      labels: {app: nixl-connector, role: decode, component: engine}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # A Service named vllm would set VLLM_PORT, which vLLM reads.
@@ -69,7 +73,9 @@ spec:
           image: vllm-nixl-connector
           command: [vllm, serve, $(MODEL), --port, "8000", --kv-transfer-config]
           args:
-            - '{"kv_connector":"NixlConnector","kv_connector_module_path":"nixl_connector","kv_role":"kv_consumer"}'
+            - >-
+              {"kv_connector":"NixlConnector","kv_connector_module_path":"nixl_connector","kv_role":"kv_consumer",
+              "kv_connector_extra_config":{"share_prefixes":"$(SHARE_PREFIXES)","prefix_peers":["engines:5600"]}}
           envFrom:
             - configMapRef: {name: nixl-connector}
             - secretRef: {name: nixl-connector}
@@ -90,6 +96,15 @@ spec:
               # Add your cluster's RDMA resource, such as `rdma/ib: 1`, or KV travels over TCP.
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       volumes: [{name: shm, emptyDir: {medium: Memory}}]
+---
+# Headless, so that its name resolves to every engine's pod. The engines have it in prefix_peers.
+apiVersion: v1
+kind: Service
+metadata: {name: engines}
+spec:
+  clusterIP: None
+  selector: {app: nixl-connector, component: engine}
+  ports: [{name: side-channel, port: 5600}]
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import yaml
 
+from nixl_connector.config import read_settings
 from tests.support.installs import LAUNCH, ROOT
 
 RECORD = 'printf "%s\\0" "${0##*/}" "$@" >"$CALLS/$$.args"; env -0 >"$CALLS/$$.env"'
@@ -88,19 +89,47 @@ def test_slurm_starts_an_engine_a_node_and_a_router(call):
         assert env["NIXL_CONNECTOR_SECRET"] == "generated"
 
 
+def manifest(kind):
+    documents = yaml.safe_load_all((LAUNCH / "kubernetes/fleet.yaml").read_text())
+    return {doc["metadata"]["name"]: doc for doc in documents if doc["kind"] == kind}
+
+
+def pod_templates():
+    return {name: deployment["spec"]["template"] for name, deployment in manifest("Deployment").items()}
+
+
+def selected_by(selector):
+    return [
+        name for name, pod in pod_templates().items() if selector.items() <= pod["metadata"]["labels"].items()
+    ]
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+@pytest.mark.parametrize(("changes", "shares"), [({}, False), ({"SHARE_PREFIXES": "true"}, True)])
+def test_one_value_makes_the_kubernetes_engines_share_prefixes(side, changes, shares):
+    (container,) = pod_templates()[side]["spec"]["containers"]
+    text = after(container["command"] + container["args"], "--kv-transfer-config")
+    config_map = manifest("ConfigMap")[container["envFrom"][0]["configMapRef"]["name"]]
+    for name, value in (config_map["data"] | changes).items():
+        text = text.replace(f"$({name})", value)
+    settings = read_settings(json.loads(text)["kv_connector_extra_config"])
+    assert settings.share_prefixes is shares
+    (peers,) = settings.prefix_peers
+    service = manifest("Service")[peers.host]["spec"]
+    assert service["clusterIP"] == "None"
+    assert selected_by(service["selector"]) == ["prefill", "decode"]
+    assert {"name": "side-channel", "containerPort": peers.port} in container["ports"]
+
+
 def test_the_kubernetes_router_selects_the_engines_by_their_roles():
     from vllm_router.launch_router import parse_router_args
 
-    documents = yaml.safe_load_all((LAUNCH / "kubernetes/fleet.yaml").read_text())
-    pods = {
-        doc["metadata"]["name"]: doc["spec"]["template"] for doc in documents if doc["kind"] == "Deployment"
-    }
-    words = {name: pod["spec"]["containers"][0] for name, pod in pods.items()}
+    words = {name: pod["spec"]["containers"][0] for name, pod in pod_templates().items()}
     words = {name: container["command"] + container["args"] for name, container in words.items()}
     router = parse_router_args(words["router"][1:])
     assert router.vllm_pd_disaggregation and router.service_discovery
     for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer")):
-        assert getattr(router, f"{side}_selector") == pods[side]["metadata"]["labels"]
+        assert selected_by(getattr(router, f"{side}_selector")) == [side]
         assert int(after(words[side], "--port")) == router.service_discovery_port
         config = json.loads(after(words[side], "--kv-transfer-config"))
         assert (config["kv_connector_module_path"], config["kv_role"]) == ("nixl_connector", role)
