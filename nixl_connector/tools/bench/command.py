@@ -18,6 +18,7 @@ from nixl_connector.tools.arguments import address, list_of, one_of, whole_numbe
 from nixl_connector.tools.bench import agent, cells, report
 from nixl_connector.tools.bench.engines import launch
 from nixl_connector.tools.bench.fabric import plan as fabric
+from nixl_connector.tools.bench.fleet import plan as fleet
 from nixl_connector.tools.bench.results import RESULTS_FILE, Results, load
 from nixl_connector.tools.bench.runner import LOG_FILE, SECTIONS, Plan, run_plan
 from nixl_connector.tools.host import installed_version, is_cpu_build, visible_gpus
@@ -30,6 +31,7 @@ EXAMPLES = """\
   nixl-connector bench --all --sections matrix          the whole matrix alone
   nixl-connector bench --geometries mla --tokens 256,8k --contenders ours,pull
   nixl-connector bench --sections fabric                a model of RDMA, NVLink and TCP between GPUs
+  nixl-connector bench --sections fleet --trace FILE    a trace on real engines, sharing off and on
   nixl-connector bench --device cuda --listen 10.0.0.1:7600    on the prefill host
   nixl-connector bench --device cuda --peer 10.0.0.1:7600      on the decode host
   nixl-connector bench --show bench-results/results.json --markdown
@@ -72,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="concurrent hand-offs keep as many layers as fit this (default: 512)",
     )
     fabric.add_arguments(parser)
+    fleet.add_arguments(parser)
     where = parser.add_argument_group("where")
     where.add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="of the caches (default: cpu)"
@@ -109,6 +112,8 @@ def run(args: argparse.Namespace) -> int:
     plan = make_plan(args)
     if "engines" in plan.sections:
         launch.check_requirements(plan.device, cpu_build)
+    if plan.fleet and plan.device == "cpu" and not cpu_build:
+        raise CommandError("this vLLM serves only on GPUs. Add --device cuda to run the fleet section.")
     _make_folder(plan.output)
     command = shlex.join(["nixl-connector", *sys.argv[1:]])
     results = Results(setting={"command": command, "date": datetime.date.today().isoformat()})
@@ -117,7 +122,8 @@ def run(args: argparse.Namespace) -> int:
     except RemoteError as error:
         raise CommandError(f"{error}. The log is {plan.output / LOG_FILE}") from None
     finally:
-        if results.matrix or results.scaling or results.figures or results.fabric or results.failures:
+        replays = results.fleet and results.fleet.replays
+        if any((results.matrix, results.scaling, results.figures, results.fabric, replays, results.failures)):
             results.save(plan.output / RESULTS_FILE)
     return _publish(results, plan.output, args.markdown, console)
 
@@ -135,6 +141,10 @@ def make_plan(args: argparse.Namespace) -> Plan:
         if args.sections:
             raise CommandError("the fabric section models its GPUs. Run it without --device cuda.")
         chosen["sections"].remove("fabric")
+    if "fleet" in chosen["sections"] and not args.sections and args.trace is None:
+        chosen["sections"].remove("fleet")
+    if "fleet" not in chosen["sections"]:
+        fleet.refuse_options(args)
     if "fabric" not in chosen["sections"]:
         fabric.refuse_options(args)
     elif chosen["sections"] == ["fabric"] and not {cells.OURS, *cells.SHIPPED_PEERS} & {
@@ -145,7 +155,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
     matrix = cells.matrix(args.wave_mib * MIB, *axes)
     largest = max(matrix, key=lambda cell: cell.wave_bytes)
     needed_bytes = largest.wave_bytes * (1 if args.peer else 2)
-    has_caches = args.device == "cpu" and chosen["sections"] != ["fabric"]  # The model's take no memory.
+    # The model's caches take no memory, and the fleet has its own.
+    has_caches = args.device == "cpu" and not {*chosen["sections"]} <= {"fabric", "fleet"}
     if has_caches and needed_bytes > (free_bytes := psutil.virtual_memory().available):
         raise CommandError(
             f"the caches for {largest} take {needed_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} GiB "
@@ -160,6 +171,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         args.peer,
         args.output or OUTPUT,
         fabric.make_plan(args) if "fabric" in chosen["sections"] else {},
+        fleet.make_plan(args, chosen["concurrency"][0]) if "fleet" in chosen["sections"] else None,
     )
 
 

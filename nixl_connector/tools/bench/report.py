@@ -10,6 +10,7 @@ from rich.console import Console
 
 from nixl_connector.tools.bench.cells import CONTENDERS, EVENT_DRIVEN_PEERS, OURS, RAW, SHIPPED_PEERS, Cell
 from nixl_connector.tools.bench.fabric import report as fabric
+from nixl_connector.tools.bench.fleet import report as fleet
 from nixl_connector.tools.bench.results import (
     Results,
     Row,
@@ -83,6 +84,7 @@ def tables(results: Results) -> list[Table]:
         _scaling(by_cell(results.scaling)),
         _figures(results),
         _overlaps(results),
+        *fleet.tables(results.fleet),
         Table("Summary", "Above 1 is in our favour.", ["measure", "cells", "value"], list(_summary(rows))),
         *fabric.tables(results.fabric),
         fabric.overlap_table(results.fabric_overlaps),

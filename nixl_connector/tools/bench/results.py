@@ -9,6 +9,7 @@ import msgspec
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench.cells import OURS, Cell
 from nixl_connector.tools.bench.fabric.records import FabricOverlap, FabricTiming
+from nixl_connector.tools.bench.fleet.records import Fleet
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -82,6 +83,7 @@ class Results(msgspec.Struct):
     fabric: list[FabricTiming] = []  # From a model.
     overlaps: list[Overlap] = []
     fabric_overlaps: list[FabricOverlap] = []
+    fleet: Fleet | None = None
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,13 +19,15 @@ from nixl_connector.tools.bench.fabric.cells import SHAPES, FabricCell
 from nixl_connector.tools.bench.fabric.figures import worst_cells
 from nixl_connector.tools.bench.fabric.plan import FabricPlan
 from nixl_connector.tools.bench.fabric.records import Link
+from nixl_connector.tools.bench.fleet.measure import Measurements
+from nixl_connector.tools.bench.fleet.plan import FleetPlan
 from nixl_connector.tools.bench.hosts import Hosts, start_hosts
 from nixl_connector.tools.bench.results import Figure, Results
 from nixl_connector.tools.rpc import RemoteError
 from nixl_connector.trust import Address
 
 T = TypeVar("T")
-SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines", "fabric")
+SECTIONS = ("matrix", "scaling", *measures.FIGURE_SECTIONS, "engines", "fabric", "fleet")
 LOG_FILE = "rigs.log"  # Of the harnesses. Users' scripts may collect it by this name.
 
 
@@ -38,6 +41,7 @@ class Plan:
     peer: Address | None
     output: Path
     fabric: FabricPlan
+    fleet: FleetPlan | None
 
     @property
     def link(self) -> str:
@@ -123,6 +127,12 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
             # Only the overlap depends on the chunks, and only TCP can be shaped.
             if not CONTENDERS[name].event_driven and (link == "tcp" or chunks == model.CHUNKS[0]):
                 yield f"{section}: {link}, chunks: {chunks}: {name}", engines(name, link, chunks)
+    elif section == "fleet":
+        assert plan.fleet is not None
+        fleet = Measurements(plan.fleet, plan.device, plan.output)
+        results.fleet = fleet.found
+        yield f"{section}: sharing off", partial(fleet.run, sharing=False)
+        yield f"{section}: sharing on", partial(fleet.run, sharing=True)
     else:
         for name in plan.contenders:
             yield f"{section}: {name}", figures(name)

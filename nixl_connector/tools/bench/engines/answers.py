@@ -27,16 +27,18 @@ class Answers:
         """Raises unless D has loaded every prompt since the last check, and answered with P's logprobs."""
         answers, self._unchecked = self._unchecked, []
         for prompt, answer in answers:
-            found, expected = _logprobs(answer), _logprobs(complete(self._engines.prefiller, prompt))
-            if (
-                max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
-                > self._tolerance
-            ):
-                raise ValueError(f"D answered with logprobs {found}, and P with {expected}")
+            own = complete(self._engines.prefiller, prompt)
+            if logprob_gap(answer, own) > self._tolerance:
+                raise ValueError(f"D answered with logprobs {_logprobs(answer)}, and P with {_logprobs(own)}")
         before = self._loaded_tokens
         self._loaded_tokens = client.loaded_tokens(metrics_page(self._engines.decoder))
         if self._loaded_tokens - before < (wanted := len(answers) * (model.PROMPT_TOKENS - 1)):
             raise ValueError(f"D loaded {self._loaded_tokens - before:.0f} of {wanted} tokens")
+
+
+def logprob_gap(one: Json, other: Json) -> float:
+    """The largest difference between the top logprobs of two answers' first tokens."""
+    return max(abs(ours - theirs) for ours, theirs in zip(_logprobs(one), _logprobs(other), strict=True))
 
 
 def _logprobs(answer: Json) -> list[float]:

@@ -1,0 +1,1 @@
+"""The fleet section: a trace replayed on real engines, with prefix sharing off and on."""
