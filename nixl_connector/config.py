@@ -129,7 +129,7 @@ def read_settings(extra_config: object) -> Settings:
     settings = Settings(**found)
     if not settings.backends:
         raise SetupError('backends in kv_connector_extra_config is empty. Remove it, or give ["UCX"].')
-    if settings.prefix_peers and not settings.share_prefixes:
+    if settings.prefix_peers and "share_prefixes" not in found:
         log.warning('prefix_peers has no effect without "share_prefixes": true.')
     return settings
 

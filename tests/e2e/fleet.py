@@ -30,6 +30,10 @@ START_TIMEOUT_S = 480
 LOG_LINES = 60
 PREFILL_LEG = {"do_remote_decode": True}
 SMALL_STAGING = {"staging_bytes": "16MiB"}  # Quicker to start with, where the path is not the point.
+# Neither the deadline nor the cost test may depend on this host's speed.
+SHARING = {"share_prefixes": True, "prefix_lookup_timeout": 30, "always_load_prefixes": True}
+# Such an engine looks for a prefix only where a request says, so it serves other tests as any engine would.
+HINTED = SMALL_STAGING | SHARING | {"allowed_peers": ["127.0.0.1"]}
 IN_USE = ("kv_cache_usage_perc", "nixl_held_blocks", "nixl_quarantined_blocks", "nixl_staging_used_bytes")
 FLAGS = {
     "--served-model-name": "tiny",
@@ -322,6 +326,20 @@ def hand_off(prefill, decode, prompt, moved=None, **fields):
     """Sends both legs in turn, and asserts that `moved` tokens, by default all but the last, were loaded."""
     with rises(decode.loaded_tokens, len(prompt) - 1 if moved is None else moved):
         return decode.complete(prompt, prefill.prefill(prompt, **fields), **fields)
+
+
+def hint(source):
+    """The `kv_transfer_params` by which llm-d names the engine that has a prefix."""
+    return {"remote_kv_source": {"remote_host": "127.0.0.1", "remote_port": source.side_port}}
+
+
+def share_prefix(source, asker, prefix, rest, **fields):
+    """Returns the asker's answer to both parts, and the tokens that it loaded of the source's prefix."""
+    source.complete(prefix, max_tokens=1)
+    source.flush_metrics()  # It has taken the step after that request.
+    before = asker.loaded_tokens.read()
+    answer = asker.complete(prefix + rest, hint(source), **fields)
+    return answer, asker.loaded_tokens.read() - before
 
 
 def hand_off_by_layer(prefill, decode, prompt, **fields):

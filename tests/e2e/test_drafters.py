@@ -6,7 +6,7 @@ The main model verifies every draft, so wrong KV in the drafter changes no answe
 import pytest
 
 from tests.e2e.fleet import (
-    SMALL_STAGING,
+    HINTED,
     Spec,
     assert_clean,
     assert_same,
@@ -15,6 +15,7 @@ from tests.e2e.fleet import (
     hand_off_by_layer,
     random_prompt,
     scratch,
+    share_prefix,
 )
 from tests.support import drafters
 
@@ -26,7 +27,7 @@ ANSWER = {"max_tokens": 12}
 
 def specs(model, speculation, flags):
     flags = CHUNKS | flags | {"--speculative-config": speculation}
-    return [Spec(role, SMALL_STAGING, model=model, flags=flags) for role in ("kv_producer", "kv_consumer")]
+    return [Spec(role, HINTED, model=model, flags=flags) for role in ("kv_producer", "kv_consumer")]
 
 
 def accepting(engine, request):
@@ -43,6 +44,15 @@ class Drafter:
         """The drafter's last KV needs the prompt's last token, which a recurrent model's prefill skips."""
         (p, d), prompt = engines, random_prompt(length, seed=f"kv {length}")
         hand_off(p, d, prompt, max_tokens=1)
+        self.assert_drafters_kv_is_right(d, prompt)
+
+    def test_a_shared_prefix_has_its_kv_too(self, engines):
+        prefix, rest = random_prompt(400, seed="shared"), random_prompt(10, seed="rest")
+        assert share_prefix(*engines, prefix, rest, max_tokens=1)[1] > 200
+        self.assert_drafters_kv_is_right(engines[1], prefix + rest)
+
+    def assert_drafters_kv_is_right(self, d, prompt):
+        length = len(prompt)
         (found,) = d.ask_workers("last_requests_kv", self.LAYER, str(length - 1))
         d.alone(prompt, max_tokens=1)
         (expected,) = d.ask_workers("last_requests_kv", self.LAYER, str(length - 1))

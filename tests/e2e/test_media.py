@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.fleet import (
+    HINTED,
     PREFILL_LEG,
-    SMALL_STAGING,
     HttpError,
     Metric,
     Spec,
     assert_clean,
     fleet,
+    hint,
     rises,
     scratch,
 )
@@ -43,8 +44,8 @@ def engines(request):
     recompute = {"kv_load_failure_policy": "recompute"}
     both = {"model": models.build_seeing(scratch()), "vllm": request.param}
     with fleet(
-        Spec("kv_producer", SMALL_STAGING, flags=FLAGS, **both),
-        Spec("kv_consumer", SMALL_STAGING, recompute, FLAGS | CRAMPED, **both),
+        Spec("kv_producer", HINTED, flags=FLAGS, **both),
+        Spec("kv_consumer", HINTED, recompute, FLAGS | CRAMPED, **both),
     ) as started:
         yield started
 
@@ -209,3 +210,13 @@ def test_one_image_is_shared_by_requests_of_every_fate(pair, expected):
         for client in [clients.submit(*call) for call in calls]:
             client.result()
     assert preemptions(d) > before
+
+
+def test_a_cached_prefix_is_shared_only_with_the_same_image(pair, references):
+    p, d = pair
+    assert p.post("/reset_prefix_cache", {})["success"]
+    chat(p, "red")
+    p.flush_metrics()
+    for colour, moved in (("blue", 0), ("red", 64)):
+        with rises(d.loaded_tokens, moved):
+            assert said(chat(d, colour, hint(p))) == references[colour]

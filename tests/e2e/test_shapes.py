@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.fleet import (
+    HINTED,
     SMALL_STAGING,
     Spec,
     assert_clean,
@@ -19,6 +20,7 @@ from tests.e2e.fleet import (
     model,
     random_prompt,
     rises,
+    share_prefix,
 )
 from tests.support import vllms
 
@@ -28,10 +30,8 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1,
 TP2 = {"--tensor-parallel-size": 2}
 
 
-def spec(kind, flags, **options):
-    return Spec(
-        "kv_both", SMALL_STAGING, model=model(kind), flags={"--max-model-len": 1024, **flags}, **options
-    )
+def spec(kind, flags, extra=SMALL_STAGING, **options):
+    return Spec("kv_both", extra, model=model(kind), flags={"--max-model-len": 1024, **flags}, **options)
 
 
 @pytest.fixture(params=["there", "back"])
@@ -167,6 +167,12 @@ class Recurrent:
         self.assert_alike(answer, engines[1].alone(prompt, **self.DISTRIBUTION))
         assert all(layer.endswith("self_attn.attn") for layer in layers)
 
+    def test_a_cached_state_is_shared_at_its_checkpoint(self, pair):
+        prefix, rest = random_prompt(700, seed=f"shared {pair[0].spec.flags}"), random_prompt(30, seed=1)
+        answer, loaded = share_prefix(*pair, prefix, rest, **self.DISTRIBUTION)
+        assert 350 < loaded < 700
+        self.assert_alike(answer, pair[1].alone(prefix + rest, **self.DISTRIBUTION))
+
     def assert_alike(self, *answers):
         found, expected = (answer["choices"][0]["logprobs"]["top_logprobs"][0] for answer in answers)
         errors = [abs(found[token] - expected[token]) for token in found.keys() & expected.keys()]
@@ -179,7 +185,7 @@ class TestMamba2AcrossTp(Recurrent):
     @classmethod
     def engines(cls):
         flags = {"--dtype": "bfloat16", "--enable-prefix-caching": True}
-        with fleet(spec("granite", flags), spec("granite", flags | TP2)) as started:
+        with fleet(spec("granite", flags, HINTED), spec("granite", flags | TP2, HINTED)) as started:
             yield started
 
     @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
@@ -202,8 +208,8 @@ class TestGatedDeltaNetAcrossTpAndConvolutionLayout(Recurrent):
     def engines(cls):
         flags = {"--dtype": "bfloat16"}
         specs = (
-            spec("qwen3-next", flags, env={"VLLM_SSM_CONV_STATE_LAYOUT": "SD"}),
-            spec("qwen3-next", flags | TP2, env={"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}),
+            spec("qwen3-next", flags, HINTED, env={"VLLM_SSM_CONV_STATE_LAYOUT": "SD"}),
+            spec("qwen3-next", flags | TP2, HINTED, env={"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}),
         )
         with fleet(*specs) as started:
             yield started

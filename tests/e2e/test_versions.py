@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.fleet import (
-    SMALL_STAGING,
+    HINTED,
     Spec,
     assert_clean,
     assert_same,
@@ -15,6 +15,7 @@ from tests.e2e.fleet import (
     hand_off_by_layer,
     model,
     random_prompt,
+    share_prefix,
 )
 from tests.support import vllms
 
@@ -25,7 +26,7 @@ pytestmark = [pytest.mark.engines, pytest.mark.slow]
 def engines(request):
     with ThreadPoolExecutor() as pool:  # Each takes long to import.
         list(pool.map(fork_server, vllms.OFFICIAL))
-    specs = [Spec("kv_both", SMALL_STAGING, model=model(request.param), vllm=one) for one in vllms.OFFICIAL]
+    specs = [Spec("kv_both", HINTED, model=model(request.param), vllm=one) for one in vllms.OFFICIAL]
     with fleet(*specs) as started:
         yield dict(zip(vllms.OFFICIAL, started, strict=True))
 
@@ -56,3 +57,13 @@ def test_its_hooks_send_layers_in_mid_step(engines, version):
     prefill, prompt = engines[version], random_prompt(150)
     decode = next(engine for engine in engines.values() if engine is not prefill)
     assert_same(hand_off_by_layer(prefill, decode, prompt)[0], decode.alone(prompt))
+
+
+@pytest.mark.parametrize("version", vllms.OFFICIAL[:-1])
+def test_prefixes_go_both_ways(engines, version):
+    older, newest = engines[version], engines[vllms.NEWEST]
+    for source, asker in ((older, newest), (newest, older)):
+        prefix, rest = random_prompt(170), random_prompt(10)
+        answer, loaded = share_prefix(source, asker, prefix, rest)
+        assert loaded in (128, 160)  # Blocks are of 64 tokens from 0.34 on, and of 16 before.
+        assert_same(answer, asker.alone(prefix + rest))
