@@ -6,7 +6,6 @@ from functools import partial
 from nixl_connector.engine import patches
 from nixl_connector.engine.adapters import adapter_of
 from nixl_connector.engine.prefix_cache import VllmPrefixCache
-from nixl_connector.engine.prompts import prompt_of
 from nixl_connector.engine.vllm_types import Request, SchedulerOutput
 from nixl_connector.handoff import routers
 from nixl_connector.handoff.names import Prompt
@@ -21,23 +20,24 @@ class PrefixSharing:
         core: SchedulerCore,
         engine: patches.Engine,
         cache: VllmPrefixCache | None,
-        prompt_with_alias: Callable[..., Prompt],
+        prompt_of: Callable[[Request], Prompt],
         *,
         reads_hints: bool,
     ) -> None:
         """Without `cache` the engine only loads."""
         self._core, self._engine, self._cache = core, engine, cache
-        self._prompt_of, self._reads_hints = prompt_with_alias, reads_hints
+        self._prompt_of, self._reads_hints = prompt_of, reads_hints
         self._reports = core.prefix_reports
 
     def on_arrival(self, request: Request) -> None:
         """On vLLM's input thread, so that the look-up is over by the end of the step under way."""
-        # Only the scheduler's thread can tell an adapter's version.
-        is_put_off = _expects_hand_off(request) or request.lora_request is not None
-        if is_put_off or self._engine.is_shutting_down or not _has_prompt(request):
+        lora, adapters = request.lora_request, self._core.weights.adapters
+        # The scheduler's thread has yet to learn the version of an adapter that the request brings.
+        is_new = lora is not None and adapters.will_be_read(lora.lora_int_id, in_place=lora.load_inplace)
+        if is_new or _expects_hand_off(request) or self._engine.is_shutting_down or not _has_prompt(request):
             return
         if (leads := self._leads(request)) is not None:
-            self._core.look_ahead(request.request_id, prompt_of(request), leads)
+            self._core.look_ahead(request.request_id, self._prompt_of(request), leads, adapter_of(request))
 
     def on_new_request(self, request: Request) -> None:
         if _has_prompt(request):
@@ -50,6 +50,8 @@ class PrefixSharing:
             )
 
     def on_step(self, output: SchedulerOutput) -> None:
+        for request_id in output.preempted_req_ids or ():
+            self._core.prefix_loads.note_preempted(request_id)
         scheduled = output.num_scheduled_tokens
         if not (
             prefills := [request_id for request_id in self._reports.prefilling if request_id in scheduled]
@@ -77,7 +79,7 @@ class PrefixSharing:
         if self._core.is_worth_serving(request_id) and (completed or not self._engine.siblings):
             self._reports.note_end(
                 request_id,
-                self._core.links(self._prompt_of(request, with_output=request.prompt_embeds is None)),
+                self._reports.requests[request_id].links.continued(request.output_token_ids),
                 request.num_computed_tokens - request.num_in_flight_tokens,
                 partial(self._cache.stamped, request),
                 self._core.weights.of(request_id, adapter_of(request)),
@@ -85,7 +87,8 @@ class PrefixSharing:
 
     def _leads(self, request: Request) -> Leads | None:
         """None for a request that takes no KV from a connector."""
-        if patches.wants_all_computed(request):
+        # vLLM turns prefix caching off for a pooler that needs every token's output.
+        if patches.wants_all_computed(request) or (request.sampling_params is None and self._cache is None):
             return None
         params, actions = request.kv_transfer_params, request.kv_hints.actions if request.kv_hints else ()
         return self._core.leads(params, routers.prefix_hints(params, actions) if self._reads_hints else ())

@@ -98,6 +98,8 @@ class NixlConnectorScheduler:
         try:
             patches.listen_to_commands(engine, EngineLifecycle(engine, self.core, self._cached))
             patches.listen_to_adapters(engine.core, self._adapters.add, self._adapters.remove)
+            if self._prefix_cache is not None:
+                patches.evict_unwritten_blocks(engine, self._groups)
         except BaseException:
             self.shutdown()  # Start-up ends here, and nobody else has a reference to the thread.
             raise

@@ -87,11 +87,11 @@ class Links:
     """Names each prefix of a prompt that ends at a multiple of `LINK_TOKENS`, for the prefix cache.
 
     A link also covers the tokens that a drafter reads after it. They are worked out only as far as they are
-    wanted, so any thread may make this, but only the control thread may use its methods.
+    wanted, so any thread may make this, but only the control thread may read them.
     """
 
-    def __init__(self, prompt: Prompt, lookahead_tokens: int) -> None:
-        self._prompt, self._lookahead_tokens = prompt, lookahead_tokens
+    def __init__(self, prompt: Prompt, lookahead_tokens: int, start: "Links | None" = None) -> None:
+        self._prompt, self._lookahead_tokens, self._start = prompt, lookahead_tokens, start
         links = max(0, len(prompt.token_ids) - lookahead_tokens) // LINK_TOKENS
         self.tokens = min(links, MAX_LINKS) * LINK_TOKENS  # Where the last ends.
         self._links: list[bytes] = []
@@ -102,6 +102,25 @@ class Links:
 
     def __repr__(self) -> str:
         return f"Links({self.tokens} tokens)"
+
+    def is_of(self, prompt: Prompt) -> bool:
+        """Whether they were made for this very request, as it still is. Any thread may call this."""
+        ours = self._prompt
+        return ours.token_ids is prompt.token_ids and (ours.scope, ours.alias_scope) == (
+            prompt.scope,
+            prompt.alias_scope,
+        )
+
+    def continued(self, output_token_ids: Sequence[int]) -> "Links":
+        """Those of the prompt and its output, which hash only what that adds. Any thread may call this."""
+        prompt = self._prompt
+        adds_none = (
+            len(prompt.token_ids) + len(output_token_ids) < self.tokens + LINK_TOKENS + self._lookahead_tokens
+        )
+        if adds_none or prompt.embeddings is not None:
+            return self
+        longer = replace(prompt, token_ids=[*prompt.token_ids, *output_token_ids])
+        return Links(longer, self._lookahead_tokens, start=self)
 
     def at(self, tokens: int) -> bytes:
         """The link of the first `tokens` tokens. It is empty beyond the last."""
@@ -125,6 +144,8 @@ class Links:
         )
 
     def _extend(self, tokens: int) -> None:
+        if (start := self._start) is not None:
+            self._start, self._links, self._state = None, start._links[:], start._state.copy()
         state, links, content, ahead = self._state, self._links, self._content, self._lookahead_tokens
         for first in range(len(links) * LINK_TOKENS, tokens - LINK_TOKENS + 1, LINK_TOKENS):
             state.update(content(first and first + ahead, first + LINK_TOKENS + ahead))

@@ -24,14 +24,13 @@ import pytest
 from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
 from nixl_connector.tools import client, host, launcher, process
 from tests.support import models, vllms
+from tests.support.sharing import SHARING
 
 FORKED_VLLM = str(Path(__file__).with_name("forked_vllm.py"))
 START_TIMEOUT_S = 480
 LOG_LINES = 60
 PREFILL_LEG = {"do_remote_decode": True}
 SMALL_STAGING = {"staging_bytes": "16MiB"}  # Quicker to start with, where the path is not the point.
-# Neither the deadline nor the cost test may depend on this host's speed.
-SHARING = {"share_prefixes": True, "prefix_lookup_timeout": 30, "always_load_prefixes": True}
 # Such an engine looks for a prefix only where a request says, so it serves other tests as any engine would.
 HINTED = SMALL_STAGING | SHARING | {"allowed_peers": ["127.0.0.1"]}
 IN_USE = ("kv_cache_usage_perc", "nixl_held_blocks", "nixl_quarantined_blocks", "nixl_staging_used_bytes")

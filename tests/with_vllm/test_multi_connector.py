@@ -2,9 +2,11 @@
 
 import pytest
 
+from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
 from nixl_connector.errors import SetupError
 from nixl_connector.testing.harness.options import CONNECTORS
 from tests.support.multi import children
+from tests.support.sharing import SHARING
 from tests.with_vllm.harnesses import (
     SOON_S,
     assert_clean,
@@ -117,3 +119,18 @@ def test_a_second_hand_off_connector_is_refused(multi):
     ours, _ = children("ours-first")["connectors"]
     with pytest.raises(SetupError, match="second prefill/decode connector"):
         multi({"connectors": [ours, {"kv_connector": "NixlConnector", "kv_role": "kv_both"}]})
+
+
+def test_prefixes_are_shared_beside_another_connector(multi, order):
+    a = multi(children(order, model_id="harness", **SHARING))
+    b = multi(children(order, model_id="harness", prefix_peers=[a.options.port], **SHARING))
+    ours = [next(filter(is_ours, connectors_in(one.connector))).scheduler.control_thread for one in (a, b)]
+    finish(a.add(PROMPT), a)
+    run_until(
+        lambda: (
+            len(ours[0].controller.index) == 6 and ours[1].controller.as_target.prefix_peers.count_ready()
+        ),
+        a,
+        b,
+    )
+    assert outcome(finish(b.add(PROMPT), b)) == ("length", 96)

@@ -118,7 +118,7 @@ def reached():
             engine.metrics()
 
         monkeypatch.setattr(ModelConfig, "uses_mrope", True)
-        extra = {"report_all_hash_boundaries": True}
+        extra = {"report_all_hash_boundaries": True, "share_prefixes": True}
         with publishing_harness(
             "kv_both", extra=extra, wakeable=True, policy="priority", older_runner=True
         ) as engine:

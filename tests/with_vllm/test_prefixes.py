@@ -9,6 +9,7 @@ import pytest
 from nixl_connector.handoff.control import served_prefixes
 from nixl_connector.testing.harness.options import PREFILL_LEG, Model
 from nixl_connector.tools.host import free_port
+from tests.support.sharing import SHARING
 from tests.with_vllm.conftest import EXECUTORS
 from tests.with_vllm.harnesses import (
     BLOCK,
@@ -26,8 +27,6 @@ from tests.with_vllm.trainer import allow_sleep, reset, update_and_label
 
 pytestmark = pytest.mark.slow
 
-# Neither the deadline nor the cost test may depend on this host's speed.
-SHARING = {"share_prefixes": True, "prefix_lookup_timeout": 30, "always_load_prefixes": True}
 PROMPT, QUESTION = list(range(1000, 1200)), list(range(500, 530))
 WHOLE_BLOCKS = 192
 
@@ -58,6 +57,13 @@ def settle(engine):
         lambda: not (engine.has_work or any(control_thread.writes()) or controller(engine)._fences), engine
     )
     control_thread.writes()
+
+
+def await_look_ups(engine, *jobs):
+    """Without a step."""
+    core = engine.connector.scheduler.core
+    wishes = [core.prefix_loads.wishes[job.request.request_id] for job in jobs]
+    run_until(lambda: core.take_events(0) or all(wish.found for wish in wishes))
 
 
 def compute(engine, prompt, *others, **fields):
@@ -184,8 +190,7 @@ def test_a_block_that_was_evicted_and_cached_again_has_another_stamp(fleet):
 def test_a_prefix_that_has_shrunk_since_the_look_up_is_loaded_as_far_as_it_goes(fleet):
     a, b = fleet({"num_blocks": 16}, {})
     compute(a, PROMPT)
-    job = b.add(PROMPT)
-    run_until(lambda: b.connector.scheduler.control_thread.has_events)
+    await_look_ups(b, job := b.add(PROMPT))
     compute(a, range(5 * BLOCK), cache_salt="other")
     assert outcome(finish(job, b)) == ("length", 10 * BLOCK)
 
@@ -387,7 +392,7 @@ def test_what_was_evicted_here_while_a_request_queued_is_looked_up_again(fleet):
     for engine in (a, b):
         compute(engine, PROMPT)
     first, queued = b.add(range(230), cache_salt="other"), b.add(PROMPT + QUESTION)
-    run_until(lambda: first.request.num_computed_tokens, b)
+    await_look_ups(b, first, queued)
     assert outcome(finish(queued, b)) == ("length", WHOLE_BLOCKS)
 
 
@@ -461,3 +466,85 @@ def test_random_traffic_on_small_caches(fleet, executor):
     run_until(lambda: all(job.finished for job in jobs), *engines, timeout_s=120)
     assert {job.finish_reason for job in jobs} == {"length", "abort"}
     assert sum(job.external_tokens for job in jobs) and not any(map(fallbacks, engines))
+
+
+def test_a_request_is_looked_up_as_it_reaches_the_process_and_sits_out_no_step(fleet):
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine import EngineCoreRequest
+
+    from nixl_connector.testing.harness.engine import Job
+
+    a, b = fleet({}, {})
+    compute(a, PROMPT)
+    for prompt, tokens in ((PROMPT[::-1], len(PROMPT)), (PROMPT, WHOLE_BLOCKS)):
+        unset = dict.fromkeys(
+            ["mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank"]
+        )
+        sent = EngineCoreRequest(
+            str(tokens), prompt, sampling_params=SamplingParams(max_tokens=2), arrival_time=0, **unset
+        )
+        settle(b)
+        request, _ = b.core.preprocess_add_request(sent)
+        run_until(lambda: b.connector.scheduler.control_thread.has_events)
+        job = b.submit(Job(request))
+        b.step()
+        assert request.num_computed_tokens == tokens
+        finish(job, b)
+    assert counted(b, "LOOKUPS") == {"none": 1, "found": 1}
+
+
+def test_an_answer_that_our_own_control_thread_is_late_to_read_is_in_time(fleet):
+    a, b = fleet({}, {})
+    compute(a, PROMPT)
+    look_ups, loop = controller(b).as_target.look_ups, b.connector.scheduler.control_thread._loop
+    socket = loop.channel._dials[a.connector.scheduler.control_thread.address].socket
+
+    def open_and_stall(command, now):
+        type(look_ups).open(look_ups, command, now - SHARING["prefix_lookup_timeout"] - 1)
+        assert socket.poll(SOON_S * 1000)
+
+    look_ups.open = open_and_stall
+    assert outcome(compute(b, PROMPT)) == ("length", WHOLE_BLOCKS)
+
+
+def test_a_preempted_request_is_looked_up_before_it_lacks_anything(fleet):
+    """Were it to wait for an answer later on, vLLM would give its room to the requests behind it."""
+    a, d = fleet({}, {"num_blocks": 32})
+    compute(a, PROMPT)
+    first, second = d.add(PROMPT[::-1], max_tokens=200), d.add(PROMPT, max_tokens=200)
+    run_until(lambda: first.request.num_preemptions or second.request.num_preemptions, d)
+    wishes = d.connector.scheduler.core.prefix_loads.wishes
+    assert any(wish.is_looking or wish.found for wish in wishes.values())
+    run_until(lambda: first.finished and second.finished, d)
+
+
+def test_blocks_that_priority_scheduling_takes_out_of_their_step_are_no_hit(fleet, monkeypatch):
+    from nixl_connector.testing.harness import engine
+
+    def by_priority(*arguments, build=engine.build_config):
+        config = build(*arguments)
+        config.scheduler_config.policy = "priority"
+        config.scheduler_config.long_prefill_token_threshold = 48
+        config.scheduler_config.scheduler_reserve_full_isl = False
+        return config
+
+    monkeypatch.setattr(engine, "build_config", by_priority)
+    a, b = fleet({"num_blocks": 18, "max_batched_tokens": 200, "max_seqs": 8}, {})
+    prompt = list(range(250))
+    low = a.add(prompt, priority=5)
+    a.add([1], max_tokens=2, priority=9)  # vLLM does not cut a lone prefill into such chunks.
+    await_look_ups(a, low)
+    a.step()
+    high = a.add(range(3000, 3030), max_tokens=20)  # It needs a block just after `low` has taken the last.
+    run_until(lambda: low.finished and high.finished, a)
+    settle(a)
+    assert low.request.num_preemptions
+    assert outcome(compute(b, prompt)) == ("length", 240)
+
+
+def test_a_pooling_request_loads_nothing_where_vllm_has_turned_prefix_caching_off(start):
+    engine = start("kv_both", SHARING, prefix_caching=False)
+    sharing, request = engine.connector.scheduler._sharing, engine.prepare(PROMPT).request
+    assert sharing._leads(request) is not None
+    request.sampling_params = None
+    assert sharing._leads(request) is None

@@ -16,6 +16,7 @@ from nixl_connector.engine.patches.multi_connector import (
     sibling_names,
 )
 from nixl_connector.engine.patches.parking import Parking
+from nixl_connector.engine.patches.preemption import evict_unwritten_blocks
 from nixl_connector.engine.patches.rejections import REJECTED_KEY, report_rejections
 from nixl_connector.engine.patches.requests import report_cached_tokens, shorten_prompt, wants_all_computed
 from nixl_connector.engine.patches.weights_and_sleep import listen_to_adapters, listen_to_commands
@@ -27,6 +28,7 @@ __all__ = [
     "Parking",
     "claim_stats",
     "drop_position_delta",
+    "evict_unwritten_blocks",
     "guard_encoder",
     "has_p2p_sibling",
     "listen_to_adapters",

@@ -212,6 +212,11 @@ class Patch(Enum):
         "0.35, which rolls the encoder's allocation back",
         versions="up to 0.34",
     )
+    EVICT_UNWRITTEN_BLOCKS = Wraps(
+        "Scheduler._preempt_request",
+        "keep a block that priority scheduling took out of its step from being a hit, and served to peers",
+        "evicting what it had cached for that step",
+    )
     FAIL_METADATA_ONLY = Wraps(
         "Scheduler._try_schedule_encoder_inputs",
         "fail one request, and not the engine, when an item has neither content nor KV",

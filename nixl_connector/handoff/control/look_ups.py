@@ -13,6 +13,7 @@ from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.prefix_peers import PrefixPeers
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources
+from nixl_connector.handoff.control.timers import Timers
 from nixl_connector.handoff.names import LINK_TOKENS
 from nixl_connector.handoff.offers import Offer, may_pay
 from nixl_connector.metrics import Metric
@@ -20,6 +21,7 @@ from nixl_connector.trust import Address
 
 # A peer is asked about the rest only if it has these. So a miss costs the same for a prompt of any length.
 FIRST_TOKENS = 4096
+TOKEN_ALLOWANCE_S = 5e-7  # Added to a deadline, for hashing the prompt here and walking its blocks there.
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +49,6 @@ class _Search:
 
 class _Question(NamedTuple):
     source: RemoteSource
-    due_at: float
     search: _Search | None = None  # None for a probe.
     tokens: int = 0  # How far it asks.
 
@@ -59,7 +60,8 @@ class LookUps:
         self._context, self._sources, self._peers, self._own = context, sources, peers, own
         self._least_tokens = max(1, context.settings.kv_recompute_threshold)
         self._searches: dict[str, _Search] = {}  # By request.
-        self._questions: dict[int, _Question] = {}  # In the order in which they fall due.
+        self._questions: dict[int, _Question] = {}
+        self._timers: Timers[int] = Timers()
         self._numbers = itertools.count()
         self._warnings = Warnings()
 
@@ -69,7 +71,7 @@ class LookUps:
     @property
     def due_at(self) -> float:
         """When `expire` has work. A look-up's deadline is shorter than a tick."""
-        return next(iter(self._questions.values())).due_at if self._questions else float("inf")
+        return self._timers.next_at
 
     def open(self, command: commands.LookUp, now: float) -> None:
         if command.request_id in self._searches:  # The request ran without its answer, and was preempted.
@@ -102,6 +104,7 @@ class LookUps:
         if question is None or question.source is not source:
             return
         del self._questions[found.number]
+        self._timers.cancel(found.number)
         if (search := question.search) is None:
             self._peers.note_prompt_answer(source.address)
             return
@@ -121,8 +124,7 @@ class LookUps:
                 self._drop(number, is_late=False)
 
     def expire(self, now: float) -> None:
-        while now >= self.due_at:
-            number = next(iter(self._questions))
+        while (number := self._timers.take_first(now)) is not None:
             self._peers.note_lapse(self._questions[number].source.address, now)
             self._drop(number, is_late=True)
 
@@ -143,8 +145,9 @@ class LookUps:
         return list(dict.fromkeys([*filter(None, [ticketed]), *hints, *self._peers.asked]))
 
     def _ask(self, source: RemoteSource, now: float, search: _Search | None = None, tokens: int = 0) -> None:
-        number, due_at = next(self._numbers), now + self._context.settings.prefix_lookup_timeout
-        question = self._questions[number] = _Question(source, due_at, search, tokens)
+        number, timeout_s = next(self._numbers), self._context.settings.prefix_lookup_timeout
+        question = self._questions[number] = _Question(source, search, tokens)
+        self._timers.start(number, now + timeout_s + tokens * TOKEN_ALLOWANCE_S)
         if search is not None:
             search.add_question(number)
         if source.welcome is not None:
@@ -161,6 +164,7 @@ class LookUps:
         self._sources.tell(question.source, message)
 
     def _drop(self, number: int, *, is_late: bool) -> None:
+        self._timers.cancel(number)
         if (search := self._questions.pop(number).search) is not None:
             search.end_question(number, is_late=is_late)
             self._end_if_answered(search)

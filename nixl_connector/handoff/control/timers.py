@@ -26,6 +26,13 @@ class Timers(Generic[_Key]):
     def cancel(self, key: _Key) -> None:
         self._at.pop(key, None)
 
+    @property
+    def next_at(self) -> float:
+        """When the earliest is due, if there is any."""
+        while self._heap and self._at.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else float("inf")
+
     def take_first(self, by: float) -> _Key | None:
         """End the earliest timer that is due by then, and return its key."""
         while self._heap and self._heap[0][0] <= by:

@@ -127,9 +127,9 @@ class SchedulerCore:
         ticket = self._trusted_ticket(params) if params and self._receives and tokens > 0 else None
         self._post(commands.Arrived(request_id, prompt, tokens, ticket))
 
-    def look_ahead(self, request_id: str, prompt: Prompt, leads: Leads) -> None:
-        """Have peers' answers ready by the time of `share`. Any thread may call this, but not with a LoRA."""
-        if (spec := self._prefix_spec(prompt, None)).tokens >= spec.least_tokens:
+    def look_ahead(self, request_id: str, prompt: Prompt, leads: Leads, adapter: int | None = None) -> None:
+        """Have peers' answers ready by the time of `share`. Any thread may call this."""
+        if (spec := self._prefix_spec(prompt, adapter)).tokens >= spec.least_tokens:
             self.prefix_loads.look_ahead(request_id, spec, leads)
 
     def leads(self, params: object, hints: tuple[Address, ...] = ()) -> Leads:
@@ -217,10 +217,11 @@ class SchedulerCore:
     ) -> None:
         """Serve the request's KV once it is cached. With `leads`, also let it load a prefix from a peer."""
         spec = self._prefix_spec(prompt, adapter)
-        assert spec.links is not None
-        self.prefix_reports.add(request_id, spec.links)
+        links = spec.links
         if leads is not None and spec.tokens >= spec.least_tokens:
-            self.prefix_loads.add(request_id, spec, leads, expects_hand_off=expects_hand_off)
+            links = self.prefix_loads.add(request_id, spec, leads, expects_hand_off=expects_hand_off)
+        assert links is not None
+        self.prefix_reports.add(request_id, links)
 
     def links(self, prompt: Prompt) -> Links:
         return Links(prompt, self._lookahead_tokens)

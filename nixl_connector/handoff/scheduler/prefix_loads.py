@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nixl_connector.config import Settings
 from nixl_connector.fallbacks import Declined
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.names import DIGEST_BYTES, LINK_TOKENS
+from nixl_connector.handoff.names import DIGEST_BYTES, LINK_TOKENS, Links
 from nixl_connector.handoff.offers import Leads, Offer
 from nixl_connector.handoff.scheduler.recv_set import RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -54,7 +54,7 @@ class PrefixLoads:
         self._always_loads = settings.always_load_prefixes
         self.wishes: dict[str, _Wish] = {}
         # The input thread enters each request that it looks up, and the scheduler takes it out on seeing it.
-        self._ahead: dict[str, commands.PrefixFound | None] = {}
+        self._ahead: dict[str, _Wish] = {}
         self._loads: dict[str, bytes] = {}  # By request: a link of the first tokens that it loads.
         # The requests that `match` has put off, for a look-up and for another's load.
         self._looking: set[str] = set()
@@ -68,23 +68,31 @@ class PrefixLoads:
 
     def look_ahead(self, request_id: str, spec: RecvSpec, leads: Leads) -> None:
         """Unlike the other methods, this one is for the input thread."""
-        self._ahead[request_id] = None
-        self._look_up(request_id, _Wish(spec, leads), skips_own=True)
+        wish = _Wish(spec, leads)
+        command = wish.look_up(request_id, spec.weights_of_prefix(self._weights), skips_own=True)
+        self._ahead[request_id] = wish
+        self._post(command)
 
-    def add(self, request_id: str, spec: RecvSpec, leads: Leads, *, expects_hand_off: bool) -> None:
-        """A request that expects a hand-off looks for a prefix only once it is left without KV."""
-        wish = self.wishes[request_id] = _Wish(spec, leads, is_looking=request_id in self._ahead)
-        if (found := self._ahead.pop(request_id, None)) is not None:
-            wish.take_answer(found)
-        elif not (wish.is_looking or expects_hand_off):
-            self._look_up(request_id, wish, skips_own=True)
+    def add(self, request_id: str, spec: RecvSpec, leads: Leads, *, expects_hand_off: bool) -> Links | None:
+        """Returns the links in use. With a hand-off, it looks only once it is left without KV."""
+        ahead = self._ahead.pop(request_id, None)
+        if ahead is not None and ahead.spec.links is not None and ahead.spec.links.is_of(spec.prompt):
+            self.wishes[request_id] = ahead
+        else:
+            self.wishes[request_id] = _Wish(spec, leads)
+            if not expects_hand_off:
+                self._look_up(request_id, self.wishes[request_id], skips_own=True)
+        return self.wishes[request_id].spec.links
 
     def take_answer(self, found: commands.PrefixFound) -> None:
         self._looking.discard(found.request_id)
-        if (wish := self.wishes.get(found.request_id)) is not None:
+        if (wish := self.wishes.get(found.request_id) or self._ahead.get(found.request_id)) is not None:
             wish.take_answer(found)
-        elif found.request_id in self._ahead:
-            self._ahead[found.request_id] = found
+
+    def note_preempted(self, request_id: str) -> None:
+        """Ask now. If it had to wait for the answer once it lacks blocks, newer requests would take them."""
+        if (wish := self.wishes.get(request_id)) is not None and not (wish.is_looking or wish.found):
+            self._look_up(request_id, wish, skips_own=False)
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
         """How many tokens to load after the local hit. None if that is not known yet."""

@@ -141,13 +141,16 @@ class _Loop:
         while self._running:
             try:
                 self._take_commands()
-                if (now := self._now()) >= tick_at:
+                if (now := self._now()) >= look_ups.due_at:
+                    # This thread may have been held up for as long as that deadline, with the answer unread.
+                    self.reactor.run_once(0)
+                    look_ups.expire(now)
+                if now >= tick_at:
                     tick_at = now + TICK_S
                     self.channel.tick(time.monotonic())
                     self.controller.tick(now)
                     self._publish()
-                look_ups.expire(now)
-                self.reactor.run_once(min(tick_at, look_ups.due_at) - now)
+                self.reactor.run_once(max(0, min(tick_at, look_ups.due_at) - now))
             except Exception:
                 _log_bug()
         self.channel.close()

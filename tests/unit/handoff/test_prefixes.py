@@ -19,7 +19,7 @@ from nixl_connector.trust import Address
 from tests.unit.handoff.controllers import FREE_DESCRIPTORS, PROMPT, Probe, info, lines_run
 
 A, B = Address("127.0.0.1", 1), Address("127.0.0.1", 2)
-DEADLINE_S = 0.05
+DEADLINE_S = 0.05 + 128 * look_ups.TOKEN_ALLOWANCE_S
 
 
 def agreeing_tokens(one, other, lookahead_tokens=0):
@@ -54,6 +54,17 @@ def test_a_link_covers_what_a_drafter_reads_after_it(at, tokens):
     edited = Prompt([*range(at), -5, *range(at + 1, 100)])
     with_image = Prompt(range(100), media=(Media("image", at, 3),))
     assert [agreeing_tokens(Prompt(range(100)), other, 2) for other in (edited, with_image)] == [tokens] * 2
+
+
+@pytest.mark.parametrize("lookahead_tokens", [0, 2])
+@pytest.mark.parametrize("hashed_tokens", [0, 16, 608])
+def test_links_go_on_into_the_output(hashed_tokens, lookahead_tokens):
+    media = (Media("image", 612, 2),)
+    links = Links(Prompt(range(615), media=media), lookahead_tokens)
+    links.between(0, hashed_tokens)
+    whole = Links(Prompt(range(700), media=media), lookahead_tokens)
+    assert links.continued(range(615, 700)).between(0, 700) == whole.between(0, 700)
+    assert links.between(0, 700) == whole.between(0, 608) and links.continued([615]) is links
 
 
 class Cache:
