@@ -7,7 +7,7 @@ block, and takes it away before it reuses the block, at an eviction and at a res
 from typing import Any
 
 from nixl_connector.engine.vllm_types import KVCacheManager, Request
-from nixl_connector.handoff.names import LINK_TOKENS
+from nixl_connector.handoff.links import LINK_TOKENS
 from nixl_connector.layout.geometry import Group, Kind
 from nixl_connector.log import log
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import Links, Prompt
+from nixl_connector.handoff.links import Links
+from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.offers import Leads, Offer
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.trust import Address

@@ -12,7 +12,8 @@ from msgspec import Meta, Struct
 
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
-from nixl_connector.handoff.names import DIGEST_BYTES, MAX_LINKS, Name
+from nixl_connector.handoff.links import MAX_LINKS
+from nixl_connector.handoff.names import DIGEST_BYTES, Name
 from nixl_connector.layout.geometry import MAX_FIELDS, RankGeometry
 from nixl_connector.layout.planner import Part
 

@@ -14,7 +14,7 @@ from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.prefix_peers import PrefixPeers
 from nixl_connector.handoff.control.remote_sources import RemoteSource, RemoteSources
 from nixl_connector.handoff.control.timers import Timers
-from nixl_connector.handoff.names import LINK_TOKENS
+from nixl_connector.handoff.links import LINK_TOKENS
 from nixl_connector.handoff.offers import Offer, may_pay
 from nixl_connector.metrics import Metric
 from nixl_connector.trust import Address
@@ -76,7 +76,7 @@ class LookUps:
     def open(self, command: commands.LookUp, now: float) -> None:
         if command.request_id in self._searches:  # The request ran without its answer, and was preempted.
             return
-        start = self._own.find(command.links.at, 0, command.tokens).tokens if command.skips_own else 0
+        start = self._own.estimate(command.links, command.tokens) if command.skips_own else 0
         search = self._searches[command.request_id] = _Search(command, start)
         lacking, settings = command.tokens - start, self._context.settings
         is_worth_it = settings.always_load_prefixes or may_pay(lacking, self._context.prefill_rate.token_s)

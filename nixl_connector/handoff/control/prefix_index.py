@@ -5,12 +5,16 @@ engine replaces before it gives the block out again, and never puts back. A bloc
 that was noted has held the same KV all along.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from math import lcm
 from typing import NamedTuple
 
 from nixl_connector.handoff.commands import NULL_BLOCK, CachedBlocks
+from nixl_connector.handoff.links import Links
 from nixl_connector.layout.geometry import Group, Kind
+
+_NEAR_TOKENS = 2048  # A checkpoint is mostly this near the end of what full attention has cached.
 
 StampOf = Callable[[int], object]  # By block. The control thread calls it while the scheduler runs.
 LinkAt = Callable[[int], bytes]  # The link of a prompt's first so many tokens.
@@ -84,6 +88,25 @@ class PrefixIndex:
                     entries[group] = run[: end // size - start // size]
                 return Prefix(end, entries, reach == most)
         return Prefix(0, {}, reach == most)
+
+    def estimate(self, links: Links, most: int) -> int:
+        """How many of a prompt's tokens are here, without a walk over all of a long prefix.
+
+        An engine evicts a prefix from its end, so a block that is here stands for those before it.
+        """
+        start, step = 0, self._step_tokens
+        if self._full and self._by_block:
+            group = self._full[0]
+            size = self._groups[group].block_tokens
+            start = step * bisect_left(
+                range(step, most + 1, step),
+                True,
+                key=lambda end: not self._run(group, links.alone_at, range(end // size - 1, end // size)),
+            )
+        if not self._sparse or not self._by_block:
+            return start
+        near = self.find(links.at, max(0, start - _NEAR_TOKENS), start).tokens if start else 0
+        return near or self.find(links.at, 0, start if self._full else most).tokens
 
     def is_intact(self, prefix: Prefix) -> bool:
         """Whether none of its blocks has been given out again since it was computed."""

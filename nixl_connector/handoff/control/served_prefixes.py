@@ -11,7 +11,8 @@ from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.holds import Hold, HoldPhase
 from nixl_connector.handoff.control.prefix_index import Prefix, PrefixIndex
 from nixl_connector.handoff.control.remote_targets import RemoteTarget
-from nixl_connector.handoff.names import DIGEST_BYTES, LINK_TOKENS
+from nixl_connector.handoff.links import LINK_TOKENS
+from nixl_connector.handoff.names import DIGEST_BYTES
 from nixl_connector.layout.planner import Lane
 
 MAX_SERVED = 32

@@ -18,7 +18,8 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import Tables
 from nixl_connector.handoff.layer_groups import count_groups
-from nixl_connector.handoff.names import Links, Prompt
+from nixl_connector.handoff.links import Links
+from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.offers import Leads
 from nixl_connector.handoff.scheduler.pins import Pins
 from nixl_connector.handoff.scheduler.prefix_loads import PrefixLoads

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from nixl_connector.config import Settings
 from nixl_connector.fallbacks import Declined
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.names import DIGEST_BYTES, LINK_TOKENS, Links
+from nixl_connector.handoff.links import LINK_TOKENS, Links
+from nixl_connector.handoff.names import DIGEST_BYTES
 from nixl_connector.handoff.offers import Leads, Offer
 from nixl_connector.handoff.scheduler.recv_set import RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.weights import Weights

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nixl_connector.handoff import commands
-from nixl_connector.handoff.names import Links
+from nixl_connector.handoff.links import Links
 from nixl_connector.layout.geometry import Group
 
 # For a cache group and some positions of a request's block table: the position, id and stamp of each block

@@ -11,7 +11,8 @@ from enum import Enum, auto
 from nixl_connector.fallbacks import Declined, Reason, Warnings
 from nixl_connector.handoff import commands
 from nixl_connector.handoff.commands import AskOutcome, Tables
-from nixl_connector.handoff.names import LINK_TOKENS, Links, Prompt
+from nixl_connector.handoff.links import LINK_TOKENS, Links
+from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.phases import move
 from nixl_connector.handoff.scheduler.load_window import LoadWindow
 from nixl_connector.handoff.scheduler.pins import Pins

@@ -11,7 +11,8 @@ from nixl_connector.handoff.control import look_ups, prefix_peers
 from nixl_connector.handoff.control.prefill_rate import PrefillRate
 from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.watchdog import PREFIX_STALL_S
-from nixl_connector.handoff.names import Links, Media, Prompt
+from nixl_connector.handoff.links import Links
+from nixl_connector.handoff.names import Media, Prompt
 from nixl_connector.handoff.offers import Leads, Offer
 from nixl_connector.handoff.ticket import Ticket
 from nixl_connector.layout.geometry import Group, Kind
@@ -30,7 +31,7 @@ def agreeing_tokens(one, other, lookahead_tokens=0):
 def test_links_are_those_of_every_release():
     assert (
         Links(Prompt(range(40), ("salt",)), 0).between(0, 40).hex()
-        == "04b292cadfef23486972be25975c2e977941e05c5d40c3561abb22c38d90ff75"
+        == "06cd5f60747d57352d1ac926f4dcdc62c623e0837eecc7e316412dd8c4d35149"
     )
 
 
@@ -67,6 +68,25 @@ def test_links_go_on_into_the_output(hashed_tokens, lookahead_tokens):
     assert links.between(0, 700) == whole.between(0, 608) and links.continued([615]) is links
 
 
+@pytest.mark.parametrize("lookahead_tokens", [0, 2])
+@pytest.mark.parametrize(
+    "content",
+    [{}, {"media": (Media("a", 2049, 9), Media("b", 4100, 9))}, {"embeddings": memoryview(bytes(14_000))}],
+)
+def test_a_link_is_the_same_however_it_is_reached(content, lookahead_tokens):
+    def links():
+        return Links(Prompt(range(7000), **content), lookahead_tokens)
+
+    state, in_order = links()._states[0], []
+    for link in range(links().tokens // 16):
+        state.update(links()._content(link, link + 1))
+        in_order.append(state.digest()[:16])
+    for tokens in (16, 2048, 2064, 4096, 6992):
+        assert links().at(tokens) == links().alone_at(tokens) == in_order[tokens // 16 - 1]
+        assert links().between(tokens - 16, 10**6) == b"".join(in_order[tokens // 16 - 1 :])
+    assert links().between(2040, 4100) == b"".join(in_order[127:256])
+
+
 class Cache:
     """Full attention, and a second group that is cached only where the test says."""
 
@@ -89,8 +109,10 @@ def test_a_state_is_found_only_at_its_checkpoints():
     cache.add(1, [96, 288])
     assert [cache.find(most).tokens for most in (400, 287, 95)] == [288, 96, 0]
     assert cache.index.tables(cache.find(200)) == {0: list(range(16, 97, 16)), 1: [1096]}
-    del cache.stamps[272]
-    assert cache.find().tokens == 96
+    assert cache.index.estimate(cache.links, 400) == 288
+    for block in range(272, 400, 16):
+        del cache.stamps[block]
+    assert cache.find().tokens == cache.index.estimate(cache.links, 400) == 96
 
 
 def test_a_window_must_reach_back_as_far_as_the_target_needs():
@@ -99,6 +121,20 @@ def test_a_window_must_reach_back_as_far_as_the_target_needs():
     assert cache.find().tokens == 112
     assert cache.index.tables(cache.find())[1] == [0] * 5 + [1096, 1112]
     assert cache.find(first_needed=lambda end: {1: (end - 32) // 64 * 64}).tokens == 0
+
+
+def test_our_own_long_prefix_is_not_walked():
+    def lines(tokens):
+        prompt, stamp = Prompt(list(range(tokens + 1000))), object()
+        index = PrefixIndex({0: Group(Kind.FULL, 16)}, lambda block: stamp)
+        blocks = [(0, end, end, stamp) for end in range(16, tokens + 1, 16)]
+        index.add(commands.CachedBlocks(Links(prompt, 0), "w", blocks))
+        found = []
+        count = lines_run(lambda: found.append(index.estimate(Links(prompt, 0), tokens + 992)))
+        assert found == [tokens]
+        return count
+
+    assert lines(100_000) < 100_000 // 16 // 2
 
 
 def test_the_index_has_one_entry_for_each_block():
