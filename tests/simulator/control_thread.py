@@ -73,8 +73,9 @@ class ControlThread:
         self._ended_asks, self._known_frozen_s = set(), 0.0
         self._bell = engine.queue("control", self._take_command)
         self.timer = engine.queue("control", self._tick)
+        stamp_of = engine.cache.stamps.get if engine.settings.share_prefixes else None
         self.controller = Controller(
-            RememberingContext(engine.info, engine.settings, self, world.lookahead_tokens)
+            RememberingContext(engine.info, engine.settings, self, world.lookahead_tokens, stamp_of=stamp_of)
         )
 
     def post(self, command):

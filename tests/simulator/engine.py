@@ -5,6 +5,7 @@ from dataclasses import replace
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import wire
 from tests.simulator import kv
+from tests.simulator.caching_scheduler import CachingScheduler
 from tests.simulator.control_thread import ControlThread
 from tests.simulator.loop import NEVER, Gate, Queue
 from tests.simulator.scheduler import Scheduler
@@ -35,15 +36,17 @@ class Engine:
             transfer_path=pick((TransferPath.AUTO, *TransferPath)),
             verify=world.loop.random() < 0.15,
         )
+        if world.sharing:
+            self.settings = world.sharing.draw_settings(self.settings)
         send_slots = pick((1, 3, 8))
         self.info = self._draw_info(world, part_slots=max((send_slots - 1) // 2, 1))
-        self.cache = kv.Cache(self.info.ranks[0].geometry)
+        self.cache = kv.Cache(self.info.ranks[0].geometry, not world.sharing or pick((False, False, True)))
         self.layers = _layers_of(self.info.ranks[0].geometry)
         # Recurrent layers never call the hook, and in some engines another does not either.
         self.hooked = [name for name in self.layers if name.endswith(".kv")][pick((0, 0, 1)) :]
         self.workers = [Worker(world, self, rank, send_slots) for rank in range(self.tp)]
         self.control_thread = ControlThread(world, self)
-        self.scheduler = Scheduler(world, self)
+        self.scheduler = (CachingScheduler if world.sharing else Scheduler)(world, self)
 
     def __repr__(self):
         return self.name

@@ -10,6 +10,7 @@ OF_TICKETS = ("swap ticket", "reuse ticket", "lose ticket", "reject", "reject pr
 OF_SCHEDULERS = ("abort", "preempt", "reset", "update", "pause", "long step")
 OF_ENGINES = (*OF_SCHEDULERS, "freeze", "stall", "partition", "disconnect", "crash", "lag")
 KINDS = (*OF_MESSAGES, *OF_WRITES, *OF_TICKETS, *OF_ENGINES, "other model", "hook twice")
+OF_SHARING = ("evict", "late ticket")  # These come on top, where engines share prefixes.
 DURATIONS_S = (0.3, 1.5, 1.5, 6, 6, 40)
 
 
@@ -17,7 +18,7 @@ class Faults:
     def __init__(self, world, kinds):
         self._world, self._loop, self._kinds = world, world.loop, kinds
         self._of_messages = [kind for kind in kinds if kind in OF_MESSAGES]
-        self._of_engines = [kind for kind in kinds if kind in OF_ENGINES]
+        self._of_engines = [kind for kind in kinds if kind in (*OF_ENGINES, "evict")]
         self._rate = self._loop.pick((0.05, 0.15, 0.3))
         self.left = self._loop.pick((2, 4, 8, 12))
         self.struck = Counter()
@@ -31,10 +32,12 @@ class Faults:
     def meddle(self):
         """Between two steps."""
         if (kind := self._draw(self._of_engines, self._rate / 6)) is not None:
-            engine = self._loop.pick(self._world.engines)
-            self._loop.note(engine.name, kind.upper())
-            if not engine.is_dead:
-                getattr(self, "_" + kind.replace(" ", "_"))(engine)
+            self.inflict(kind, self._loop.pick(self._world.engines))
+
+    def inflict(self, kind, engine):
+        self._loop.note(engine.name, kind.upper())
+        if not engine.is_dead:
+            getattr(self, "_" + kind.replace(" ", "_"))(engine)
 
     def _draw(self, kinds, rate):
         if not (self.left and kinds and self._loop.random() < rate):
@@ -53,6 +56,12 @@ class Faults:
 
     def _preempt(self, engine):
         engine.scheduler.call(engine.scheduler.run_short)
+
+    def _evict(self, engine):
+        """It strikes an engine that is serving a prefix, if there is one, since that is a short while."""
+        serving = [e for e in self._world.engines if e.control_thread.controller.as_source.prefixes.by_lease]
+        scheduler = self._loop.pick(serving or [engine]).scheduler
+        scheduler.call(scheduler.evict)
 
     def _reset(self, engine):
         engine.scheduler.call(engine.scheduler.reset)

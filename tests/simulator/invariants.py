@@ -34,19 +34,30 @@ def check_controller(controller):
 
 def _check_source(as_source):
     leases = writes = bound = 0
+    served = set()
     for target in as_source.targets:
         leases += len(target.leases)
         writes += target.writes
     for lease in as_source.leases.values():
         writes -= len(lease.writes)
-        if (hold := lease.hold) is not None:
+        if lease.hold is not None and lease.announce.links:
+            served.add(lease.number)
+        elif (hold := lease.hold) is not None:
             bound += 1
             require(as_source.holds.get(hold.id) is hold, "never stranded", "a lease outlived its hold")
+    require(served == as_source.prefixes.by_lease.keys(), "conserved", "the served prefixes do not add up")
     for hold in as_source.holds:
         bound -= len(hold.leases)
     require(
         leases == len(as_source.leases) and not writes and not bound, "conserved", "the leases do not add up"
     )
+
+
+def check_index(engine):
+    index = engine.control_thread.controller.index
+    by_link = [entry for entries in index._by_link.values() for entry in entries.values()]
+    is_one_to_one = len(by_link) == len(index) and all(index._by_block[e.block] is e for e in by_link)
+    require(is_one_to_one, "bounded", "the prefix index has other than one entry for a block")
 
 
 def _check_target(as_target):
@@ -82,6 +93,8 @@ def hand_off_leftovers(engine):
     """The names of the tables that still hold something of a request."""
     controller, scheduler = engine.control_thread.controller, engine.scheduler
     saves, recvs = scheduler.core.saves, scheduler.core.recvs
+    loads, reports = scheduler.core.prefix_loads, scheduler.core.prefix_reports
+    look_ups = controller.as_target.look_ups
     tables = {
         "save set": saves.requests or saves.pinned,
         "recv set": recvs.requests or recvs.is_active or recvs.awaiting_peers,
@@ -91,6 +104,11 @@ def hand_off_leftovers(engine):
         "count of held blocks": controller.as_source.holds.block_count,
         "arrivals": len(controller.context.arrivals),
         "leases": controller.as_source.leases,
+        "served prefixes": controller.as_source.prefixes.by_lease,
+        "look-ups": len(look_ups) or any(question.search for question in look_ups._questions.values()),
+        "prefix loads": loads.awaiting_peers or loads.wishes or loads._ahead or loads._loads,
+        "prefix reports": reports.requests or reports.prefilling or reports._computed or reports._computing,
+        "fences": controller._fences,
         "asks": controller.as_target.asks,
         "slots": any(controller.slot_bytes_in_use.values())
         or any(worker.to_send.in_use or worker.to_receive.in_use for worker in engine.workers),
@@ -105,6 +123,8 @@ def peer_leftovers(engine):
     tables = {
         "targets": len(controller.as_source.targets),
         "sources": len(controller.as_target.sources),
+        "questions": controller.as_target.look_ups._questions,
+        "lapses": controller.as_target.prefix_peers._lapses,
         "connections": engine.control_thread.dials,
         "NIXL peers": any(worker.writer.links or worker.loader.feeds for worker in engine.workers),
     }

@@ -86,9 +86,11 @@ def heads_of(tp, rank):
 class Cache(Pool):
     """vLLM's block pool, and what the blocks hold."""
 
-    def __init__(self, geometry):
+    def __init__(self, geometry, reuse_at_once=True):
         # Reusing a block at once is the worst case for a late write.
-        super().__init__(range(NULL_BLOCK + 1, geometry.num_blocks), self._count_lives, reuse_at_once=True)
+        super().__init__(
+            range(NULL_BLOCK + 1, geometry.num_blocks), self._count_lives, reuse_at_once=reuse_at_once
+        )
         self.groups, self.block_tokens = geometry.groups, geometry.groups[0].block_tokens
         self.lives = [0] * geometry.num_blocks  # How often each block has been freed.
         self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in STRANDS]

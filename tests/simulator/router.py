@@ -6,7 +6,7 @@ from functools import partial
 from nixl_connector.handoff.names import STRIDE_TOKENS
 from nixl_connector.handoff.ticket import Ticket
 from tests.simulator.engine import MAX_PROMPT_TOKENS
-from tests.simulator.loop import Queue
+from tests.simulator.loop import Gate, Queue
 from tests.simulator.scheduler import OUTPUT_TOKEN, Request
 
 PROMPT_TOKENS = (3, 17, 33, 50, 65, 70, 97, 140)
@@ -24,6 +24,8 @@ class Job:
     last_turn: Ticket | None = None
     decoder: object = None  # By default any.
     decoded: Request | None = None
+    is_ticket_late: bool = False  # It reaches the decoder after its hold has expired.
+    prefilled: Request | None = None
 
 
 class Router:
@@ -31,13 +33,14 @@ class Router:
         self._world, self._loop = world, world.loop
         self.is_concurrent = self._loop.pick((False, True))
         self.is_stock = self.is_concurrent and self._loop.pick((False, True))  # As vllm-router.
-        self._tickets = []
+        self._tickets, self._late_jobs = [], []
         self.jobs = []
         self.legs = []  # (engine, request)
 
     @property
     def open_legs(self):
-        return [request for engine, request in self.legs if not (request.outcome or engine.is_dead)]
+        sent = [request for engine, request in self.legs if not (request.outcome or engine.is_dead)]
+        return sent + [job.name for job in self._late_jobs if job.decoded is None]
 
     def submit(self, *, plain=False, decoder=None):
         pick, name = self._loop.pick, f"job{len(self.jobs)}"
@@ -45,6 +48,8 @@ class Router:
             prompt = pick(self.jobs).prompt
         else:
             prompt = (len(self.jobs),) * pick(PROMPT_TOKENS)
+        if self._world.sharing and not plain:
+            prompt = self._world.sharing.draw_prompt()
         job = Job(name, prompt, prompt, len(prompt) - self._world.kept_back_tokens, decoder=decoder)
         self.jobs.append(job)
         if not (plain or self.is_concurrent) and self._loop.random() < 0.2:
@@ -52,6 +57,19 @@ class Router:
         job.has_next_turn = not plain and self._world.keeps_conversations
         self._later(self._prefill, job)
         return job
+
+    def submit_late(self, prompt, prefiller, decoder):
+        """One leg after the other, whichever router this is."""
+        job = Job("late", prompt, prompt, None, decoder=decoder, is_ticket_late=True)
+        job.prefilled = Request("late-p", prompt, is_prefill=True, on_finish=partial(self._prefilled, job))
+        self._send(prefiller, job.prefilled)
+        return job
+
+    def submit_whole(self, prompt, engine, hints=()):
+        """A request that is no leg: one engine does all of it."""
+        request = Request(f"whole{len(self.legs)}", prompt, is_prefill=False, hints=hints)
+        self._send(engine, request)
+        return request
 
     def _edit(self, job):
         """The decode leg keeps only so many tokens of the prompt, and may have others after them."""
@@ -72,12 +90,14 @@ class Router:
             self.jobs.append(Job(f"{last.name}-next", prompt, prompt, due_tokens, last_turn=ticket))
             self._later(self._prefill, self.jobs[-1])
 
-    def _later(self, action, *arguments):
-        Queue(self._loop, "router", lambda work: work()).put(partial(action, *arguments))
+    def _later(self, action, *arguments, after_s=0):
+        delay = Gate(self._loop.now + after_s)
+        Queue(self._loop, "router", lambda work: work(), delay).put(partial(action, *arguments))
 
     def _prefill(self, job):
         engine = self._loop.pick(self._world.prefillers)
-        request = Request(f"{job.name}-p", job.prompt, is_prefill=True, ticket=job.last_turn)
+        job.prefilled = request = Request(f"{job.name}-p", job.prompt, is_prefill=True, ticket=job.last_turn)
+        request.hints = self._world.sharing.draw_hints() if self._world.sharing else ()
         if self.is_stock:
             request.shared_id = f"{self.jobs.index(job):032x}"
             request.is_rejected = self._world.faults.strikes("reject prefill")
@@ -95,9 +115,12 @@ class Router:
         self._tickets.append(ticket)
         if faults.strikes("reuse ticket"):
             self._later(self._decode, Job(f"{job.name}-again", job.prompt, job.prompt, None), ticket)
-        self._later(
-            self._decode, job, self._loop.pick(self._tickets) if faults.strikes("swap ticket") else ticket
-        )
+        ticket = self._loop.pick(self._tickets) if faults.strikes("swap ticket") else ticket
+        if job.is_ticket_late or faults.strikes("late ticket"):
+            self._late_jobs.append(job)
+            self._later(self._decode, job, ticket, after_s=2 * self._world.settings.kv_lease_duration)
+        else:
+            self._later(self._decode, job, ticket)
 
     def _decode(self, job, ticket):
         engine = job.decoder or self._loop.pick(self._world.decoders)

@@ -52,12 +52,22 @@ class Request:
     ask: int = -1
     outcome: str = ""  # "done", "failed" or "aborted".
     loaded_tokens: int = 0
+    # These matter only where engines have a prefix cache.
+    hints: tuple = ()  # Where the router says that its prefix is.
+    is_put_off: bool = False  # When it was last looked up.
+    is_optional_load: bool = False  # Its last load was of a prefix, for which it had no ticket.
+    first_token: int | None = None  # The first that it computed, before any preemption.
+    checkpoints: dict = field(default_factory=dict)  # By position: blocks with a copy of its recurrent state.
 
     def __repr__(self):
         return f"{self.id} ({len(self.token_ids)} tokens, {self.local_tokens} cached, {self.ticket})"
 
+    @property
+    def is_decode(self):
+        return not self.is_prefill and self.ticket is not None
 
-def _params(ticket):
+
+def params_of(ticket):
     params = write_ticket(ticket, for_decode=True, engine_id="", tp_size=1, push=True)
     if ticket.is_only:  # All that vllm-router keeps.
         kept = ("do_remote_prefill", "remote_engine_id", "remote_host", "remote_port")
@@ -121,8 +131,9 @@ class Scheduler:
             request.outcome = "aborted"
             self.core.reject(request.shared_id)
             return
-        params = None if request.is_prefill else _params(request.ticket)
-        self.core.note_arrival(request.id, Prompt(request.token_ids), params)
+        if request.is_prefill or request.is_decode:
+            params = None if request.is_prefill else params_of(request.ticket)
+            self.core.note_arrival(request.id, Prompt(request.token_ids), params)
         self.call(self._reject if request.is_rejected else self._add, request)
 
     def _add(self, request):
@@ -132,15 +143,16 @@ class Scheduler:
             if request.is_prefill
             else len(prompt.token_ids)
         )
-        self.core.accept(request.id)
+        if request.is_prefill or request.is_decode:
+            self.core.accept(request.id)
         if request.ticket is not None:
-            params, now = _params(request.ticket), self._engine.now
+            params, now = params_of(request.ticket), self._engine.now
             self.core.ask(request.id, prompt, params, now, is_earlier_turn=request.is_prefill)
 
     def _reject(self, request):
         request.outcome = "aborted"
         self.core.accept(request.id)
-        self.core.decline(_params(request.ticket))
+        self.core.decline(params_of(request.ticket))
 
     def abort(self, request):
         if request.id in self.requests and not request.outcome:
@@ -204,9 +216,7 @@ class Scheduler:
         admitted = not preempted and self._admit()
 
         core.preempted(preempted)
-        for request in scheduled:
-            if core.saves.is_saving(request.id):
-                core.save(request.id, request.computed, partial(self._tables, request))
+        self._report(scheduled)
         saves, recvs = core.end_step(len(self.cache.free), is_empty=not (running or admitted))
         self._set_fences([*recvs, *(save for save in saves if save.cached)])
         if scheduled:
@@ -214,17 +224,24 @@ class Scheduler:
         self._set_fences([save for save in saves if not save.cached])
         return bool(running or admitted or core.recvs.results or self._has_woken)
 
+    def _report(self, scheduled):
+        for request in scheduled:
+            if self.core.saves.is_saving(request.id):
+                self.core.save(request.id, request.computed, partial(self._tables, request))
+
     def _in_state(self, state):
         return [request for request in self.requests.values() if request.state is state]
 
     def _admit(self):
         admitted = False
         for request in self._in_state(State.WAITING):
-            local = request.local_tokens
             if request.is_parked:
                 continue
-            if (external := self.core.match(request.id, request.end_token, local, self._engine.now)) is None:
-                request.is_parked = True
+            local = request.local_tokens = self._local_hit(request)
+            external = self.core.match(request.id, request.end_token, local, self._engine.now)
+            request.is_put_off = external is None
+            if external is None:
+                request.is_parked = self.core.recvs.is_put_off(request.id)
                 continue
             if self.core.recvs.must_fail(request.id):
                 self._finish(request, "failed")
@@ -235,23 +252,34 @@ class Scheduler:
             if external:
                 self._load(request, local, local + external)
             else:
-                self.core.compute_here(request.id)
-                request.state, request.computed = State.RUNNING, local
-                self._on_workers(self._wipe, [block for table in request.tables for block in table])
+                self._compute_here(request)
         return admitted
+
+    def _local_hit(self, request):
+        return request.local_tokens
+
+    def _compute_here(self, request):
+        self.core.compute_here(request.id)
+        request.state, request.computed = State.RUNNING, request.local_tokens
+        own = [block for table in request.tables for block in table if block not in self.cache.stamps]
+        self._on_workers(self._wipe, own)
 
     def _unpark(self, request_id):
         self.requests[request_id].is_parked = False
         self._has_woken = True
 
-    def _allocate(self, request, present_tokens):
+    def _spans(self, request, present_tokens):
+        """For each group, the first position at which the request needs a block, and the end."""
         size = self.cache.block_tokens
-        spans = [
+        return [
             (0, 1)
             if group.kind is Kind.STATE
             else (group.needed(0, present_tokens)[0] // size, -(-request.end_token // size))
             for group in self._groups.values()
         ]
+
+    def _allocate(self, request, present_tokens):
+        spans = self._spans(request, present_tokens)
         if sum(end - first for first, end in spans) > len(self.cache.free):
             return False
         request.tables = [
@@ -263,10 +291,11 @@ class Scheduler:
         request.state, request.computed = State.LOADING, end
         request.ask, tables = self.core.recvs.requests[request.id].ask, self._tables(request, end)
         starts = {index: _hit_in(group, start) for index, group in self._groups.items()}
+        size = self.cache.block_tokens
         self.granted[request.ask] = {
             block: self.cache.lives[block]
             for index, table in enumerate(tables)
-            for block in table[starts[index] // self.cache.block_tokens :]
+            for block in table[(self._groups[index].kind is not Kind.STATE) * starts[index] // size :]
             if block
         }
         idle = self._world.loop.random() < 0.5 and not any(
@@ -285,6 +314,7 @@ class Scheduler:
         else:
             self._free(request)
             if result is LoadResult.FAILED:
+                require(not request.is_optional_load, "only a saving", "a prefix miss failed a request")
                 require(not request.ticket.is_only, "spared", "a miss failed a request that has no retry")
                 require(self._engine.misses_fail, "one result", "a request failed under the recompute policy")
                 self._finish(request, "failed")
@@ -302,11 +332,14 @@ class Scheduler:
 
     def _finish(self, request, outcome):
         request.outcome = outcome
-        conversation = partial(self._conversation, request) if request.keeps_conversation else None
-        ticket = self.core.finish(request.id, completed=outcome == "done", conversation=conversation)
+        ticket = self._take_out(request)
         if request.state is not State.LOADING:  # Else vLLM keeps its blocks until the load has a result.
             self._free(self.requests.pop(request.id))
         request.on_finish(ticket)
+
+    def _take_out(self, request):
+        conversation = partial(self._conversation, request) if request.keeps_conversation else None
+        return self.core.finish(request.id, completed=request.outcome == "done", conversation=conversation)
 
     def _conversation(self, request):
         prompt = Prompt((*request.token_ids, OUTPUT_TOKEN))

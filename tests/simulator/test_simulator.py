@@ -3,14 +3,20 @@
 import dataclasses
 import logging
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
 
+from nixl_connector.handoff import commands
 from nixl_connector.handoff.control import version_1
+from nixl_connector.handoff.control.controller import Controller
 from nixl_connector.handoff.control.grants import Grant, Load
 from nixl_connector.handoff.control.holds import Chunk
+from nixl_connector.handoff.control.look_ups import LookUps
+from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.remote_sources import RemoteSource
+from nixl_connector.handoff.control.served_prefixes import ServedPrefixes
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.control.watchdog import Watchdog
@@ -19,13 +25,16 @@ from nixl_connector.handoff.data.outgoing import Piece, Share
 from nixl_connector.handoff.layer_groups import LayerGroups
 from nixl_connector.handoff.names import Name, Prompt
 from nixl_connector.handoff.scheduler.core import SchedulerCore
-from nixl_connector.handoff.scheduler.recv_set import RecvPhase, RecvSet
+from nixl_connector.handoff.scheduler.prefix_loads import PrefixLoads
+from nixl_connector.handoff.scheduler.recv_set import Recv, RecvPhase, RecvSet
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.weights import Weights
+from nixl_connector.layout.geometry import Kind
 from nixl_connector.log import log
+from nixl_connector.metrics import Metric
 from tests.simulator import faults
 from tests.simulator.invariants import Violation
-from tests.simulator.world import SICKNESSES, World
+from tests.simulator.world import SICKNESSES, World, shares_prefixes
 
 pytestmark = pytest.mark.slow
 
@@ -55,10 +64,19 @@ def test_the_invariants_hold():
     reasons = "checksum expired mismatch peer_lost peer_stalled reset timeout transport unknown"
     reasons += " unreachable weights evicted not_arrived stalled"
     assert set(seen) >= {
-        *(f"fault: {kind}" for kind in faults.KINDS),
+        *(f"fault: {kind}" for kind in (*faults.KINDS, *faults.OF_SHARING)),
         *(f"fallback: {reason}" for reason in reasons.split()),
         *(f"path: {path}" for path in ("direct", "staged", "host")),
         *(f"decoder: {sickness}" for sickness in SICKNESSES),
+        *(f"prefix declined: {why}" for why in ("cost", "evicted", "weights", "reset", "timeout", "failed")),
+        *(f"prefix of model: {model}" for model in ("full", "window", "state")),
+        *(
+            f"prefix: loaded {when}"
+            for when in ("for a lapsed ticket", "after a preemption", "after a local hit")
+        ),
+        *(f"promise: a short wait for a {how} peer" for how in ("frozen", "cut off", "stuck worker", "dead")),
+        "promise: a prefix moves",
+        "promise: a prefix rescues a ticket",
         "next turn: loaded",
         "grant: some layers",
         "router: stock",
@@ -68,6 +86,7 @@ def test_the_invariants_hold():
         "timeouts: default",
     }
     assert seen["request: loaded"] > SCHEDULES
+    assert seen["prefix: loaded"] > seen["sharing"] // 4
 
 
 def test_a_seed_replays_exactly():
@@ -230,6 +249,80 @@ def a_conversation_includes_its_last_token(real):
     )
 
 
+def stamps_are_not_checked_before_the_vouch(real):
+    def share_written(as_source, *arguments):
+        with patch.object(as_source.prefixes, "is_evicted", return_value=False):
+            real(as_source, *arguments)
+
+    return share_written
+
+
+def blocks_are_indexed_before_their_fence(real):
+    def command(controller, command, now):
+        real(controller, command, now)
+        for cached in command.cached if isinstance(command, commands.IndexBlocks) else ():
+            controller.index.add(cached)
+
+    return command
+
+
+def a_prefix_of_any_weights_is_served(real):
+    return lambda prefixes, prefix, weights: real(prefixes, prefix, None)
+
+
+def a_window_is_served_where_it_is_not_whole(real):
+    """Its last block stands in for those that are missing."""
+
+    def checkpoint(index, link_at, start, end, firsts):
+        entries = real(index, link_at, start, end, firsts)
+        last = real(index, link_at, start, end, dict.fromkeys(firsts, end - 1))
+        return entries or (last and {group: run * 2 for group, run in last.items()})
+
+    return checkpoint
+
+
+def an_earlier_state_is_served(real):
+    def checkpoint(index, link_at, start, end, firsts):
+        earlier = end - index._step_tokens
+        is_recurrent = any(group.kind is Kind.STATE for group in index._groups.values())
+        found = (
+            is_recurrent and earlier and real(index, link_at, 0, earlier, dict.fromkeys(firsts, earlier - 1))
+        )
+        return found or real(index, link_at, start, end, firsts)
+
+    return checkpoint
+
+
+def look_ups_never_expire(_):
+    return lambda look_ups, now: None
+
+
+def a_prefix_load_never_times_out(_):
+    return lambda watchdog, ask, now: None
+
+
+def a_lapsed_ticket_is_not_rescued(_):
+    return lambda recv, ended: False
+
+
+def no_prefix_is_loaded(_):
+    return lambda loads, request_id, local_tokens: 0
+
+
+def a_prefix_is_required(real):
+    return lambda recvs, request_id, spec, *rest: real(
+        recvs, request_id, dataclasses.replace(spec, required=True), *rest
+    )
+
+
+def a_prefix_miss_is_a_fallback(_):
+    return lambda recvs, recv, reason, *rest: recvs._stats.add(Metric.FALLBACKS, label=reason.value)
+
+
+def a_finished_request_keeps_its_wish(_):
+    return lambda loads, request_id: None
+
+
 PLANTED = [
     (ClaimedPart, "may_write_blocks", blocks_are_not_quarantined, "one writer"),
     (RemoteSource, "is_dead_to", silence_proves_death, "one writer"),
@@ -262,6 +355,21 @@ PLANTED = [
     (Target, "_cause", a_stall_is_blamed_on_the_source, "own stalls fail nothing"),
     (RecvSet, "match", everything_is_recomputed, "really moves"),
 ]
+PLANTED_IN_SHARING = [
+    (Source, "share_written", stamps_are_not_checked_before_the_vouch, "never wrong"),
+    (Controller, "command", blocks_are_indexed_before_their_fence, "never wrong"),
+    (ServedPrefixes, "_refusal", a_prefix_of_any_weights_is_served, "never wrong"),
+    (PrefixIndex, "_checkpoint", a_window_is_served_where_it_is_not_whole, "never wrong"),
+    (PrefixIndex, "_checkpoint", an_earlier_state_is_served, "never wrong"),
+    (LookUps, "expire", look_ups_never_expire, "a short wait"),
+    (Watchdog, "_check_prefix", a_prefix_load_never_times_out, "a short wait"),
+    (Recv, "may_turn_to_prefix", a_lapsed_ticket_is_not_rescued, "a prefix really moves"),
+    (PrefixLoads, "match", no_prefix_is_loaded, "a prefix really moves"),
+    (RecvSet, "add_prefix", a_prefix_is_required, "only a saving"),
+    (RecvSet, "_decline", a_prefix_miss_is_a_fallback, "only a saving"),
+    (PrefixLoads, "remove", a_finished_request_keeps_its_wish, "never stranded"),
+]
+PLANTED += PLANTED_IN_SHARING
 # These need a rare coincidence, which a quick set with every kind of fault would meet only by luck.
 NEEDED_FAULTS = {
     repeated_claims_are_written: ["repeat"],
@@ -273,13 +381,17 @@ NEEDED_FAULTS = {
     recalled_slots_are_vouched_for: ["write late"],
     kv_of_mixed_weights_passes_for_new: ["update"],
     loads_survive_a_weight_update: ["update"],
+    stamps_are_not_checked_before_the_vouch: ["evict"],
+    blocks_are_indexed_before_their_fence: ["stall"],
+    a_prefix_of_any_weights_is_served: ["update"],
 }
 
 
 @pytest.mark.parametrize(("owner", "name", "bug", "invariant"), PLANTED, ids=[r[2].__name__ for r in PLANTED])
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, invariant):
     monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
-    for seed in range(SCHEDULES):
+    needs_sharing = (owner, name, bug, invariant) in PLANTED_IN_SHARING
+    for seed in (seed for seed in range(2 * SCHEDULES) if shares_prefixes(seed) == needs_sharing):
         try:
             World(seed, only_faults=NEEDED_FAULTS.get(bug)).run()
         except Violation as violation:

@@ -17,6 +17,7 @@ from tests.simulator.engine import Engine
 from tests.simulator.invariants import require
 from tests.simulator.loop import Gate, Loop, Queue
 from tests.simulator.router import Router
+from tests.simulator.sharing import Sharing
 
 CALM_SHARE = 0.2  # Of the schedules. In these nothing worse than a preemption or a long step happens.
 SICK_SHARE = 0.1  # In these one decoder stops for as long as the other takes to be served.
@@ -31,9 +32,15 @@ SHORT_TIMEOUTS = Settings(
 )
 
 
+def shares_prefixes(seed):
+    """Whether the engines have prefix caches and share them. It takes no draw, so others' seeds stay put."""
+    return seed % 5 in (0, 4)
+
+
 class World:
     def __init__(self, seed, trace=None, only_faults=None):
         self.loop = loop = Loop(random.Random(seed), trace)
+        self.sharing = Sharing(self) if shares_prefixes(seed) else None
         draw = loop.random()
         self.is_calm = draw < CALM_SHARE
         self.sickness = loop.pick(SICKNESSES) if draw > 1 - SICK_SHARE else None
@@ -41,6 +48,8 @@ class World:
             kinds = loop.pick((["preempt"], ["preempt", "long step"], ["long step"])) if self.is_calm else []
         else:
             kinds = only_faults or loop.rng.sample(faults.KINDS, loop.pick((2, 4, 7, 12)))
+            if self.sharing and not only_faults:
+                kinds += [kind for kind in faults.OF_SHARING if loop.random() < 0.5]
         self.faults = faults.Faults(self, kinds)
         self.settings = loop.pick((SHORT_TIMEOUTS, SHORT_TIMEOUTS, Settings()))
         self.heartbeat = HEARTBEATS[seed % len(HEARTBEATS)]
@@ -49,7 +58,7 @@ class World:
         self.lookahead_tokens = loop.pick((0, 0, 0, 2))
         self.kept_back_tokens = max(1, self.lookahead_tokens)
         self.link_cost = wire.LinkCost(loop.pick((1e5, 1e9)), loop.pick((0, 5e-6, 1e-3)))
-        self.version = loop.pick((2, 2, 2, 1))
+        self.version = loop.pick((2,) * (11 if self.sharing else 3) + (1,))
         # Version 1 has no answer to a backend that reports a write as done before it has arrived.
         self.done_is_delivery = self.version == 1 or loop.random() < 0.8
         self.layer_grants = 0
@@ -59,6 +68,8 @@ class World:
         decoders = 2 if self.sickness else loop.pick((1, 1, 2))
         self.decoders = [self._start(f"D{n}", Address("d", n + 1)) for n in range(decoders)]
         self.router = Router(self)
+        for engine in self.engines if self.sharing else ():
+            self.sharing.list_peers(engine)
 
     @property
     def engines(self):
@@ -73,7 +84,9 @@ class World:
     def restart(self, engine, after_s):
         def start(_):
             role = self.prefillers if engine in self.prefillers else self.decoders
-            role[role.index(engine)] = self._start(engine.name + "'", engine.address)
+            role[role.index(engine)] = successor = self._start(engine.name + "'", engine.address)
+            if self.sharing:
+                self.sharing.list_peers(successor)
 
         Queue(self.loop, engine.name, start, Gate(self.loop.now + after_s)).put("RESTART")
 
@@ -96,17 +109,25 @@ class World:
     def _run(self):
         if self.sickness:
             self._require_progress_beside_a_sick_decoder()
-        for _ in range(0 if self.sickness else self.loop.pick((1, 2, 2, 3, 5))):
+        elif self.sharing:
+            self.sharing.send_whole_requests()
+        for _ in range(
+            0 if self.sickness else self.loop.pick((0, 1, 1, 2, 3) if self.sharing else (1, 2, 2, 3, 5))
+        ):
             self.router.submit()
-        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        self.run_until_answered()
         self.faults.left = 0
         if self.is_calm:
             self._require_transfers(self.router.jobs)
-        self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
+        self.run_until_clean()
         if self.is_calm:
             self._require_no_expiry()
+            if self.sharing:
+                self.sharing.require_a_promise()
         elif not self.faults.struck["other model"] and self.loop.random() < 0.25:
             self._require_recovery()
+        if self.sharing:
+            self.sharing.end()
         peers = partial(self._leftovers, invariants.peer_leftovers)
         self._run_until_none(peers, "bounded", pace_s=self.settings.engine_ttl + 1)
 
@@ -125,7 +146,7 @@ class World:
         for gate in gates:
             gate.closed_until = 1e9  # Not NEVER, which is death.
         sick.scheduler.wake()
-        self._settle()
+        self.settle()
 
         # Each turn of a prefiller's cache takes three ticks: to hear of a request, to let go, and to evict.
         # A decoder that is frozen, or steps with a stuck worker, says nothing of it, so add a grace period.
@@ -134,11 +155,11 @@ class World:
         deadline = PAUSE_S if self.sickness == "paused" else self.settings.kv_lease_duration
         deadline += loop.now + (len(jobs) + 2) * turn_s
         job = self.router.submit(plain=True, decoder=healthy)
-        self._settle()
+        self.settle()
         while not (job.decoded and job.decoded.outcome):
             require(loop.now < deadline, "others move on", f"{job.name} waits for a {self.sickness} decoder")
             self.advance(SICK_PACE_S)
-            self._settle()
+            self.settle()
         self._require_transfers([job])
 
         resume_at = loop.now + loop.pick((0, 1, 3)) * self.settings.kv_lease_duration
@@ -146,7 +167,7 @@ class World:
         for gate in gates:
             gate.closed_until = 0
         self.advance(0)
-        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        self.run_until_answered()
         for job in jobs:
             require(
                 job.decoded.outcome == "done", "own stalls fail nothing", f"{job.name} failed on resuming"
@@ -161,18 +182,20 @@ class World:
         self._run_until_none(lambda: self.loop.is_held_up, "never stuck")
         for _ in range(2):  # For a heartbeat to be answered, and then to be noticed.
             self.advance(self.settings.kv_lease_duration / 4)
-            self._settle()
+            self.settle()
         for engine in self.engines:
             engine.scheduler.update_weights(0)
         job = self.router.submit(plain=True)
-        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+        self.run_until_answered()
         self._require_transfers([job])
-        self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
+        self.run_until_clean()
 
     def _require_transfers(self, jobs):
         for job in jobs:
             request = job.decoded
-            if job.due_tokens is not None:
+            if self.sharing:
+                self.sharing.require_hand_off(job)
+            elif job.due_tokens is not None:
                 due = max(job.due_tokens - request.local_tokens, 0)
                 detail = (
                     f"{request.id} loaded {request.loaded_tokens} of {due} tokens and is {request.outcome}"
@@ -192,6 +215,12 @@ class World:
             is_left = Metric.EXPIRED.name in counted or may_evict < 0
             require(not is_left, "never stranded", f"a hold on {engine.name} was left to run out")
 
+    def run_until_answered(self):
+        self._run_until_none(lambda: self.router.open_legs, "never stuck")
+
+    def run_until_clean(self):
+        self._run_until_none(partial(self._leftovers, invariants.hand_off_leftovers), "never stranded")
+
     def _leftovers(self, of_engine):
         return [name for engine in self.engines if not engine.is_dead for name in of_engine(engine)]
 
@@ -200,14 +229,14 @@ class World:
         lease_s = self.settings.kv_lease_duration
         pace_s = pace_s or lease_s / 3
         deadline = self.loop.now + MAX_WAIT_LEASES * lease_s + 4 * pace_s
-        self._settle()
+        self.settle()
         while found := pending():
             require(self.loop.now < deadline, invariant, found)
             if self._is_ask_due():
                 self.advance(2 * LATE_S)
             else:
                 self.advance(pace_s * (0.5 + self.loop.random() / 2))
-            self._settle()
+            self.settle()
 
     def _is_ask_due(self):
         """Whether a control thread is about to ask for a request that waits behind a long step."""
@@ -218,7 +247,7 @@ class World:
             if engine.gate.closed_until <= self.loop.now
         )
 
-    def _settle(self):
+    def settle(self):
         loop, faults = self.loop, self.faults
         while loop.step():
             if loop.steps > MAX_STEPS:
@@ -240,7 +269,9 @@ class World:
         seen["steps"] = self.loop.steps
         seen[f"timeouts: {'short' if self.settings is SHORT_TIMEOUTS else 'default'}"] = 1
         for _, request in self.router.legs:
-            if request.ticket is not None:
+            if request.is_optional_load:
+                seen[f"prefix: {'loaded' if request.loaded_tokens else 'missed'}"] += 1
+            elif request.ticket is not None:
                 leg = "next turn" if request.is_prefill else "request"
                 seen[f"{leg}: {'loaded' if request.loaded_tokens else request.outcome or 'crashed'}"] += 1
         for engine in self.engines_by_id.values():
@@ -248,4 +279,4 @@ class World:
             seen.update(f"fallback: {reason}" for reason in fallbacks)
             received = engine.control_thread.controller.context.stats.samples.get(Metric.RECEIVED.name, {})
             seen.update(f"path: {path}" for path in received)
-        return seen
+        return seen + self.sharing.summary() if self.sharing else seen
