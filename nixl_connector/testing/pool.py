@@ -7,10 +7,7 @@ from nixl_connector.handoff.commands import NULL_BLOCK
 
 
 class Pool:
-    """Hands out `blocks` in their order. With `reuse_at_once`, a freed block is the next to go out.
-
-    A block with a stamp is in the prefix cache. It keeps that while it is free, until it is given out again.
-    """
+    """Hands out `blocks` in their order. With `reuse_at_once`, a freed block is the next to go out."""
 
     def __init__(
         self, blocks: Sequence[int], on_free: Callable[[list[int]], object], *, reuse_at_once: bool = False
@@ -18,7 +15,6 @@ class Pool:
         self.free = deque(blocks)
         self.users = dict.fromkeys(blocks, 0)  # Requests and pins together.
         self.pins = dict.fromkeys(blocks, 0)
-        self.stamps: dict[int, object] = {}
         self._on_free = on_free
         self._put_back = self.free.extendleft if reuse_at_once else self.free.extend
 
@@ -28,15 +24,7 @@ class Pool:
 
     def allocate(self) -> int:
         block = self.free.popleft()
-        self.stamps.pop(block, None)
         self.users[block] = 1
-        return block
-
-    def touch(self, block: int) -> int:
-        """Take a block for a hit in the prefix cache, whether it is free or in use."""
-        if not self.users[block]:
-            self.free.remove(block)
-        self.users[block] += 1
         return block
 
     def release(self, blocks: Iterable[int]) -> None:

@@ -150,7 +150,7 @@ class CachingScheduler(Scheduler):
 
     def _schedule(self, request):
         start = request.computed
-        self._release_checkpoints(request)
+        self._release_checkpoints(request, but_for=start)  # The step goes on from that state.
         stretches = super()._schedule(request)
         self._step_tokens += request.computed - start
         self._cache_blocks(request, start)
@@ -188,9 +188,10 @@ class CachingScheduler(Scheduler):
         # No other request hits KV of mixed weights, but it has a stamp like any other.
         self.cache.stamps[block] = self._stamp(-1 if request.is_mixed else index, request.token_ids, position)
 
-    def _release_checkpoints(self, request):
-        self.cache.release(request.checkpoints.values())
-        request.checkpoints = {}
+    def _release_checkpoints(self, request, but_for=0):
+        for position in list(request.checkpoints):
+            if (position + 1) * self.cache.block_tokens != but_for:
+                self.cache.release([request.checkpoints.pop(position)])
 
     def _free(self, request):
         self._release_checkpoints(request)

@@ -125,6 +125,7 @@ def peer_leftovers(engine):
         "sources": len(controller.as_target.sources),
         "questions": controller.as_target.look_ups._questions,
         "lapses": controller.as_target.prefix_peers._lapses,
+        "refusals": controller.as_target.prefix_peers._refusals,
         "connections": engine.control_thread.dials,
         "NIXL peers": any(worker.writer.links or worker.loader.feeds for worker in engine.workers),
     }

@@ -93,7 +93,20 @@ class Cache(Pool):
         )
         self.groups, self.block_tokens = geometry.groups, geometry.groups[0].block_tokens
         self.lives = [0] * geometry.num_blocks  # How often each block has been freed.
+        self.stamps = {}  # Of the blocks in the prefix cache, which keep them while they are free.
         self._cells = [[None] * (geometry.num_blocks * self.block_tokens) for _ in STRANDS]
+
+    def allocate(self):
+        block = super().allocate()
+        self.stamps.pop(block, None)
+        return block
+
+    def touch(self, block):
+        """Take a block for a hit in the prefix cache, whether it is free or in use."""
+        if not self.users[block]:
+            self.free.remove(block)
+        self.users[block] += 1
+        return block
 
     def _count_lives(self, freed):
         for block in freed:
