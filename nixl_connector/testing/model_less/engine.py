@@ -13,6 +13,7 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.handoff.control.context import travelling_groups
 from nixl_connector.handoff.layer_groups import MAX_GROUPS, LayerGroups
+from nixl_connector.handoff.offers import Leads
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -20,6 +21,7 @@ from nixl_connector.handoff.ticket import NO_HOLD, Ticket, write_ticket
 from nixl_connector.layout.geometry import Group, Kind, RankGeometry
 from nixl_connector.metrics import Metric, MetricType, Stats
 from nixl_connector.testing.model_less.cache import AnyCache, Cache, Stretch
+from nixl_connector.testing.model_less.prefix_cache import PrefixCache
 from nixl_connector.testing.model_less.records import Params, Request, Result, Spec, State
 from nixl_connector.testing.pool import Pool
 from nixl_connector.transport.control.address import SideChannelConfig
@@ -71,6 +73,7 @@ class ModelLessEngine:
             make_cache(geometry, place(device, rank, receives=spec.receives), poison)
             for rank, geometry in enumerate(spec.ranks)
         ]
+        self._prefix_cache, self._shares = PrefixCache(self._groups, self._wipe), settings.share_prefixes
         with ExitStack() as started:
             self.agents = []
             for geometry, cache in zip(spec.ranks, self._caches, strict=True):
@@ -84,6 +87,7 @@ class ModelLessEngine:
                 where=SideChannelConfig(Address(spec.host, spec.port), Address(bind_host, spec.port), False),
                 lookahead_tokens=spec.lookahead_tokens,
                 on_news=on_news,
+                stamp_of=self._prefix_cache.stamp_of if self._shares else None,
             )
             started.callback(self.control_thread.stop)
             self.stop = started.pop_all().close
@@ -91,7 +95,7 @@ class ModelLessEngine:
         self._scattered = spec.scattered
         if spec.scattered:
             random.Random(len(blocks)).shuffle(blocks)
-        self._pool = Pool(blocks, on_free=self._wipe)
+        self._pool = Pool(blocks, on_free=self._wipe_uncached)
         self._core = SchedulerCore(
             self.control_thread,
             self._pool,
@@ -131,6 +135,8 @@ class ModelLessEngine:
             tokens_done = computed if done else min(computed, prefill.final_at - 1)
             self._core.save(request.id, tokens_done, lambda _: prefill.tables)
             prefill.fences += self._take_fences()
+        if self._shares and done and not layers:
+            self._cache_prefill(request, prefill, held)
         if layers:
             self._compute_layers(prefill, stretch, layers)
             return None
@@ -149,6 +155,16 @@ class ModelLessEngine:
         self._loads[request.id] = _Load(request, self._core.recvs.requests.get(request.id), local_tokens)
         self.step()
 
+    def load_prefix(self, request: Request) -> None:
+        """Fetch what the `prefix_peers` have cached of the prompt. Ends in one `Result`."""
+        self._core.share(request.id, request.prompt, Leads())
+        self._loads[request.id] = _Load(request, None, 0)
+        self.step()
+
+    def evict(self) -> None:
+        """Overwrite every free block of the prefix cache, as a burst of other requests would."""
+        self._prefix_cache.evict(self._pool.free)
+
     def abort(self, request_id: str) -> None:
         if request_id in self._prefills:
             self._finish_prefill(request_id, completed=False)
@@ -164,6 +180,7 @@ class ModelLessEngine:
             assert load.tables is not None
             if result is LoadResult.LOADED and not load.aborted:
                 self._results.append(self._check(self._loads.pop(request_id), load.tables))
+                self._core.finish(request_id, completed=True)
             self._pool.release(_blocks_of(load.tables))
             load.tables = None
         for load in [load for load in self._loads.values() if load.tables is None]:
@@ -184,6 +201,7 @@ class ModelLessEngine:
         """Step and report. With `audit`, also search the whole cache for stray writes, if it is unused."""
         self.step()
         if audit and not self._pool.used_blocks:
+            self.evict()
             self._stray_bytes += sum(cache.wipe_all() for cache in self._caches)
         samples = self._core.take_samples().items()
         self._totals.merge({k: v for k, v in samples if Metric[k].value.type is not MetricType.HISTOGRAM})
@@ -205,6 +223,14 @@ class ModelLessEngine:
                     agent.report_when_done(reports)
         prefill.unwritten = frozenset().union(*self._layers).difference(layers)
 
+    def _cache_prefill(self, request: Request, prefill: _Prefill, tokens: int) -> None:
+        """As in vLLM, the blocks are cached and reported before they are written."""
+        self._core.share(request.id, request.prompt, None)
+        self._core.compute_here(request.id)
+        stamped, weights = self._prefix_cache.add(prefill.tables, tokens), self._core.weights.version()
+        self._core.prefix_reports.note_step(request.id, request.tokens, stamped, weights, request.tokens)
+        prefill.fences += self._take_fences()
+
     def _finish_prefill(self, request_id: str, *, completed: bool) -> Ticket | None:
         ticket = self._core.finish(request_id, completed=completed)
         self._pool.release(_blocks_of(self._prefills.pop(request_id).tables))
@@ -217,10 +243,11 @@ class ModelLessEngine:
         elif tokens is not None and (tables := self._allocate(load.start + tokens)) is not None:
             self._stray_bytes += self._wipe(_blocks_of(tables))  # Written while they were free.
             load.tables, load.end = tables, load.start + tokens
+            load.recv = self._core.recvs.requests[load.request.id]
             self._core.load(load.request.id, tokens, tables, starts={})
 
     def _give_up(self, load: _Load) -> None:
-        self._core.compute_here(load.request.id)
+        self._core.finish(load.request.id, completed=False)
         del self._loads[load.request.id]
         if load.aborted or load.recv is None:
             self._results.append(Result(load.request.id, reason=Reason.ABORTED if load.aborted else None))
@@ -250,11 +277,15 @@ class ModelLessEngine:
         if sum(lengths := self._table_lengths(tokens)) > len(self._pool.free):
             return None
         tables = [[self._pool.allocate() for _ in range(length)] for length in lengths]
+        self._prefix_cache.evict(_blocks_of(tables))
         # A hold gives its blocks back last first, and blocks that descend are not one run.
         return tables if self._scattered else [sorted(table) for table in tables]
 
     def _wipe(self, blocks: Sequence[int]) -> int:
         return sum(cache.wipe(blocks) for cache in self._caches)
+
+    def _wipe_uncached(self, blocks: Sequence[int]) -> None:
+        self._wipe([block for block in blocks if self._prefix_cache.stamp_of(block) is None])
 
     def _take_fences(self) -> list[int]:
         saves, recvs = self._core.end_step(len(self._pool.free), is_empty=False)

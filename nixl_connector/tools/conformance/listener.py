@@ -53,6 +53,12 @@ class Engines(Service):
     def load(self, number: int, request: Request, params: Params) -> None:
         self._engines[number].load(request, params)
 
+    def load_prefix(self, number: int, request: Request) -> None:
+        self._engines[number].load_prefix(request)
+
+    def evict(self, number: int) -> None:
+        self._engines[number].evict()
+
     def abort(self, number: int, request_id: str) -> None:
         self._engines[number].abort(request_id)
 

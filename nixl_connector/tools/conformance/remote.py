@@ -22,6 +22,12 @@ class RemoteEngine:
     def load(self, request: Request, params: Params) -> None:
         self._remote.call("load", self._number, request, params)
 
+    def load_prefix(self, request: Request) -> None:
+        self._remote.call("load_prefix", self._number, request)
+
+    def evict(self) -> None:
+        self._remote.call("evict", self._number)
+
     def abort(self, request_id: str) -> None:
         self._remote.call("abort", self._number, request_id)
 

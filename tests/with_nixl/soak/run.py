@@ -1,4 +1,4 @@
-"""Hand-offs among two prefill and two decode processes, with aborts, freezes, kills and restarts.
+"""Hand-offs and prefix loads among two prefill and two decode processes, with aborts, freezes and kills.
 
 One process of each kind is never harmed, so that whatever the others' deaths leak shows in it.
 """
@@ -6,7 +6,7 @@ One process of each kind is never harmed, so that whatever the others' deaths le
 import itertools
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,8 +25,11 @@ from tests.with_nixl.processes import Process, spec, wait_for
 LAYERS = (Attention(head_bytes=256), Attention(window_tokens=40), Recurrent())
 TIMEOUT_S = 5  # Of loads and of leases.
 MAX_IN_FLIGHT = 12
+MAX_CACHED = 16
 LONG_TOKENS = 1500
+CHECKPOINT_TOKENS = 32  # A prefill leaves a prefix that peers can use only if its state ends a block.
 MAX_GROWTH_MIB = 24
+PREFIX = "prefix-"  # Begins the id of a request that has no ticket.
 
 
 class Usage(NamedTuple):
@@ -58,10 +61,13 @@ class Report:
     problems: list = field(default_factory=list)
 
 
-def _member(receives, path, **deployment):
+def _member(receives, path, prefix_peers=(), **deployment):
     timeouts = {"kv_load_timeout": TIMEOUT_S, "kv_lease_duration": TIMEOUT_S}
     shape = {"layers": LAYERS, "deployment": Deployment(num_blocks=1024, **deployment)}
     config = {"transfer_path": path, "staging_bytes": "4MiB", **timeouts}
+    # Whether a prefix is loaded must not depend on how fast this host is.
+    config |= {"share_prefixes": True, "always_load_prefixes": True, "prefix_lookup_timeout": TIMEOUT_S}
+    config["prefix_peers"] = [f"127.0.0.1:{peer.spec.port}" for peer in prefix_peers]
     return Member(spec(receives=receives, port=free_port(), **shape, **config))
 
 
@@ -70,9 +76,12 @@ class Soak:
         self._stack, self._logs, self._random = stack, logs, random.Random(seed)
         self._numbers, self._show = itertools.count(1), show
         self.p, self.mortal_p = _member(False, "auto"), _member(False, "host", tp=2, block_tokens=32)
-        self.d, self.mortal_d = _member(True, "direct"), _member(True, "staged", tp=2, layout="BLHNC")
+        sources = self.p, self.mortal_p
+        self.d = _member(True, "direct", sources)
+        self.mortal_d = _member(True, "staged", sources, tp=2, layout="BLHNC")
         self._members = (self.p, self.mortal_p, self.d, self.mortal_d)
         self._in_flight = {}  # By request id: (request, source, target).
+        self._cached = deque(maxlen=MAX_CACHED)  # (request, source) of the last prefills that left a prefix.
         self._stray_bytes = {}  # By process, the dead ones too.
         self.report = Report()
         self._counts = self.report.counts
@@ -114,11 +123,32 @@ class Soak:
             sum(source in up and target in up for _, source, target in self._in_flight.values())
             < MAX_IN_FLIGHT
         ):
-            tokens = self._random.choice([self._random.randint(2, 100), self._random.randint(100, 400)])
-            self._request(self._random.choice(sources), self._random.choice(targets), tokens)
+            if self._cached and self._random.random() < 0.25:
+                self._ask_for_prefix(*self._random.choice(self._cached), self._random.choice(targets))
+            else:
+                self._request(self._random.choice(sources), self._random.choice(targets), self._draw_tokens())
         else:
             time.sleep(0.002)
         self._collect()
+
+    def _draw_tokens(self):
+        draw = self._random.randint
+        return self._random.choice([draw(2, 100), draw(100, 400), draw(2, 12) * CHECKPOINT_TOKENS + 1])
+
+    def _ask_for_prefix(self, earlier, source, target):
+        """For a prompt that goes on from an earlier one, whose source may have evicted it or died since."""
+        fate, tokens = self._random.random(), earlier.tokens + self._random.randint(1, 100)
+        request = Request(f"{PREFIX}{next(self._numbers)}", earlier.seed, tokens)
+        target.engine.load_prefix(request)
+        self._in_flight[request.id] = request, source, target
+        if fate < 0.2:
+            time.sleep(self._random.random() * 0.008)
+            if fate < 0.07:
+                target.engine.abort(request.id)
+            elif not source.thaw_at:
+                source.engine.evict()
+                self._cached = deque((one for one in self._cached if one[1] is not source), MAX_CACHED)
+                self._counts["evictions"] += 1
 
     def _request(self, source, target, tokens):
         number, fate = next(self._numbers), self._random.random()
@@ -132,6 +162,8 @@ class Soak:
         elif fate < 0.03:
             self._counts["tickets never used"] += 1
         else:
+            if tokens > CHECKPOINT_TOKENS and tokens % CHECKPOINT_TOKENS == 1:
+                self._cached.append((request, source))
             target.engine.load(request, params)
             self._in_flight[request.id] = request, source, target
             if fate < 0.10:
@@ -154,12 +186,15 @@ class Soak:
             request, source, _ = self._in_flight.pop(result.request_id)
             self._counts["wrong bytes"] += result.wrong_bytes
             self._counts["right bytes"] += result.right_bytes
-            if result.tokens == request.tokens - 1:
+            if request.id.startswith(PREFIX):
+                outcome = "loaded" if result.tokens else f"missed: {result.reason or 'not found'}"
+                self._counts[f"prefixes {outcome}"] += 1
+            elif result.tokens == request.tokens - 1:
                 self._counts["loaded"] += 1
             elif result.reason is Reason.ABORTED:
                 self._counts["aborted on D"] += 1
             else:
-                self._counts[f"missed: {result.reason}"] += 1
+                self._counts[f"missed: {result.reason or 'all but a cached prefix'}"] += 1
                 if (source, member) == (self.p, self.d):
                     self.report.problems.append(f"a miss between the unharmed engines: {result}")
         return state
