@@ -66,9 +66,9 @@ class CachingScheduler(Scheduler):
     def _leads(self, request):
         return self.core.leads(request.ticket and params_of(request.ticket), request.hints)
 
-    def evict(self):
+    def evict(self, count=None):
         """Other requests come and go, and overwrite some of the free blocks or all."""
-        count = self._world.loop.pick((1, 3, 1000, 1000))
+        count = count or self._world.loop.pick((1, 3, 1000, 1000))
         blocks = [self.cache.allocate() for _ in range(min(count, len(self.cache.free)))]
         self._on_workers(self._wipe, blocks)
         self.cache.release(blocks)
@@ -76,6 +76,11 @@ class CachingScheduler(Scheduler):
     def reset(self):
         super().reset()
         self.cache.stamps.clear()
+
+    def take_back_loads(self):
+        for request in (landed := self._in_state(State.LANDED)):
+            self._free(request)
+        return super().take_back_loads() + len(landed)
 
     def outdate(self, adapter):
         self.cache.stamps.clear()
@@ -92,7 +97,7 @@ class CachingScheduler(Scheduler):
     def _local_hit(self, request):
         if request.first_token is not None and request not in self._resumed:
             self._resumed.add(request)
-            if self._world.loop.random() < 0.7:  # It was preempted because others needed its blocks.
+            if self._world.loop.random() < 0.8:  # It was preempted because others needed its blocks.
                 self.evict()
         return self.longest_prefix(request.token_ids, request.end_token - 1)
 
@@ -132,15 +137,23 @@ class CachingScheduler(Scheduler):
     def _hear(self, request, result):
         super()._hear(request, result)
         if result is LoadResult.LOADED and request.state is State.RUNNING:
-            self._unmet_tickets -= not request.is_optional_load
+            request.state = State.LANDED
             self.seen["prefix: loaded for a lapsed ticket"] += request in self._rescues
             self.seen["prefix: loaded after a preemption"] += request in self._resumed
             self.seen["prefix: loaded after a local hit"] += (
                 request.is_optional_load and request.local_tokens > 0
             )
             self._cache_blocks(request, request.local_tokens)
-            self.core.compute_here(request.id)
-            self._note_start(request)
+
+    def _admit(self):
+        landed = self._in_state(State.LANDED)
+        for request in landed:
+            if self._world.loop.random() < 0.6:  # Otherwise this step has no room for it.
+                self._unmet_tickets -= not request.is_optional_load
+                self.core.compute_here(request.id)
+                request.state = State.RUNNING
+                self._note_start(request)
+        return super()._admit() or bool(landed)
 
     def _note_start(self, request):
         if request.first_token is None:

@@ -55,6 +55,9 @@ class Faults:
             engine.scheduler.call(engine.scheduler.abort, self._loop.pick(requests))
 
     def _preempt(self, engine):
+        if self._world.sharing:  # Most requests run for a step or two, so a blind strike would seldom hit.
+            busy = [one for one in self._world.engines if one.scheduler.is_running and not one.is_dead]
+            engine = self._loop.pick(busy or [engine])
         engine.scheduler.call(engine.scheduler.run_short)
 
     def _evict(self, engine):

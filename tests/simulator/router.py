@@ -58,10 +58,10 @@ class Router:
         self._later(self._prefill, job)
         return job
 
-    def submit_late(self, prompt, prefiller, decoder):
+    def submit_in_turn(self, prompt, prefiller, decoder, *, is_ticket_late=False):
         """One leg after the other, whichever router this is."""
-        job = Job("late", prompt, prompt, None, decoder=decoder, is_ticket_late=True)
-        job.prefilled = Request("late-p", prompt, is_prefill=True, on_finish=partial(self._prefilled, job))
+        job = Job("last", prompt, prompt, None, decoder=decoder, is_ticket_late=is_ticket_late)
+        job.prefilled = Request("last-p", prompt, is_prefill=True, on_finish=partial(self._prefilled, job))
         self._send(prefiller, job.prefilled)
         return job
 

@@ -28,6 +28,7 @@ OUTPUT_TOKEN = 77  # The one that every decode leg samples.
 class State(Enum):
     WAITING = auto()
     LOADING = auto()
+    LANDED = auto()  # Its load has succeeded, and it has yet to run.
     RUNNING = auto()
 
 
@@ -111,6 +112,10 @@ class Scheduler:
         self._thread = engine.queue("scheduler", self._run, self.gate)
         self.input = engine.queue("input", self._receive)
 
+    @property
+    def is_running(self):
+        return bool(self._in_state(State.RUNNING))
+
     def call(self, method, *arguments):
         self._thread.put(partial(method, *arguments))
 
@@ -175,7 +180,7 @@ class Scheduler:
                 request.is_mixed |= bool(request.computed)
             self.core.weights_changed(self, self._engine.now)
 
-    # The core's `CachedKV`. A prefix hit here is only a number, so there is no cache to empty.
+    # The core's `CachedKV`. A prefix hit in this class is only a number, so there is no cache to empty.
 
     def take_back_loads(self):
         for request in self._in_state(State.LOADING):

@@ -13,7 +13,7 @@ from tests.simulator.invariants import check_index, require
 from tests.simulator.scheduler import State
 
 ALL_ENGINES = tuple(map(AllowedPeers.parse, ("p:1-2", "d:1-2")))
-STEM_TOKENS = (16, 33, 64, 66, 96, 100, 128)
+STEM_TOKENS = (16, 33, 50, 64, 80, 96, 100, 115, 115, 128)
 PACE_S = 0.25
 
 
@@ -86,34 +86,52 @@ class Sharing:
             world.settle()
         source = pick(world.engines)
         target = pick([engine for engine in world.engines if engine is not source])
-        promise = pick(
-            (self._a_prefix_moves, self._a_lapsed_ticket_is_rescued, self._a_sick_peer_costs_little)
-        )
-        promise((70,) * pick((66, 97, 101, 140)), source, target)
+        promises = self._a_prefix_moves, self._a_sick_peer_costs_little
+        promises += self._a_lapsed_ticket_is_rescued, self._a_preempted_leg_loads_again
+        pick(promises)((70,) * pick((66, 97, 101, 140)), source, target)
         world.run_until_answered()
         world.run_until_clean()
 
     def _a_prefix_moves(self, prompt, source, target):
-        due = self._cache(prompt, source, target)
-        request = self._world.router.submit_whole(prompt, target, (source.address,))
+        """The two prompts part at any token, which need not be at a checkpoint of the source's."""
+        world, shared = self._world, len(prompt) - self._loop.pick((0, 10, 20, 40))
+        self._compute(prompt, source)
+        prompt = prompt[:shared] + (71,) * 5
+        due = self._worth_a_look_up(prompt, shared - world.lookahead_tokens, source, target)
+        request = world.router.submit_whole(prompt, target, (source.address,))
         while self._loop.step():
             require(not source.cache.used_blocks, "pins nothing", f"{source} keeps blocks for a prefix")
-        self._require_loaded(request, due if due >= target.settings.kv_recompute_threshold else 0, "moves")
+        self._require_loaded(request, due, "moves")
 
     def _a_lapsed_ticket_is_rescued(self, prompt, source, target):
-        world = self._world
-        job = world.router.submit_late(prompt, source, target)
-        world.run_until_answered()
-        most = min(len(prompt) - world.kept_back_tokens, job.prefilled.end_token - world.lookahead_tokens)
+        job = self._world.router.submit_in_turn(prompt, source, target, is_ticket_late=True)
+        self._world.run_until_answered()
+        most = min(len(prompt) - self._world.kept_back_tokens, self._reported_tokens(job))
         if due := self._servable(prompt, most, source, target):
             self._require_loaded(job.decoded, due, "rescues a ticket")
 
+    def _a_preempted_leg_loads_again(self, prompt, source, target):
+        world = self._world
+        job = world.router.submit_in_turn(prompt, source, target)
+        self._step_until(lambda: job.decoded and job.decoded.state is State.RUNNING)
+        job.decoded.lacks_block = True
+        self._step_until(lambda: job.decoded.state is State.WAITING)
+        target.scheduler.evict(len(target.cache.free))
+        job.decoded.loaded_tokens = 0
+        world.run_until_answered()
+        most = len(prompt) - world.kept_back_tokens * (2 if world.model == "state" else 1)
+        due = self._worth_a_look_up(prompt, min(most, self._reported_tokens(job)), source, target)
+        self._require_loaded(job.decoded, due, "follows a preemption")
+
     def _a_sick_peer_costs_little(self, prompt, source, target):
         world, loop = self._world, self._loop
-        self._cache(prompt, source, target)
+        self._compute(prompt, source)
         request = world.router.submit_whole(prompt, target, (source.address,))
-        for _ in range(steps := loop.pick((0, 10, 20, 30, 45, 60))):  # It falls sick in any phase.
-            loop.step()
+        if is_asked := loop.random() < 0.75:  # It falls sick in any phase of the load.
+            while request.state is State.WAITING and not request.outcome and loop.step():
+                pass
+            for _ in range(loop.pick((0, 3, 10, 20, 40))):
+                loop.step()
         sickness = loop.pick(("frozen", "cut off", "stuck worker", "dead"))
         gate = {"cut off": world.link(source, target), "stuck worker": source.workers[0].gate}.get(
             sickness, source.gate
@@ -122,7 +140,7 @@ class Sharing:
         if sickness == "dead":
             world.faults.inflict("crash", source)
         # A peer that never answered gets the look-up's time, and one that made an offer a stall's on top.
-        may_offer = steps or sickness == "stuck worker"
+        may_offer = is_asked or sickness == "stuck worker"
         deadline = loop.now + target.settings.prefix_lookup_timeout + may_offer * (PREFIX_STALL_S + RETRY_S)
         world.settle()
         while request.is_put_off or (request.state is State.LOADING):  # It may still wait for blocks after.
@@ -134,13 +152,20 @@ class Sharing:
             gate.closed_until = 0
         world.advance(0)
 
-    def _cache(self, prompt, source, target):
-        """Have the source compute the prompt. Returns how much of that the target should load."""
-        world = self._world
-        world.router.submit_whole(prompt, source)
-        world.run_until_answered()
-        most = len(prompt) - world.kept_back_tokens * (2 if world.model == "state" else 1)
-        return self._servable(prompt, most, source, target)
+    def _compute(self, prompt, source):
+        self._world.router.submit_whole(prompt, source)
+        self._world.run_until_answered()
+
+    def _step_until(self, condition):
+        while not condition():
+            require(self._loop.step(), "really moves", "a calm hand-off waits for time to pass")
+
+    def _reported_tokens(self, job):
+        return job.prefilled.end_token - self._world.lookahead_tokens
+
+    def _worth_a_look_up(self, prompt, most, source, target):
+        tokens = self._servable(prompt, most, source, target)
+        return tokens if tokens >= target.settings.kv_recompute_threshold else 0
 
     def _servable(self, prompt, most, source, target):
         return source.scheduler.longest_prefix(prompt, most - most % LINK_TOKENS, target.cache.block_tokens)

@@ -16,7 +16,6 @@ from nixl_connector.handoff.control.holds import Chunk
 from nixl_connector.handoff.control.look_ups import LookUps
 from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.remote_sources import RemoteSource
-from nixl_connector.handoff.control.served_prefixes import ServedPrefixes
 from nixl_connector.handoff.control.source import Source
 from nixl_connector.handoff.control.target import Target
 from nixl_connector.handoff.control.watchdog import Watchdog
@@ -26,7 +25,7 @@ from nixl_connector.handoff.layer_groups import LayerGroups
 from nixl_connector.handoff.names import Name, Prompt
 from nixl_connector.handoff.scheduler.core import SchedulerCore
 from nixl_connector.handoff.scheduler.prefix_loads import PrefixLoads
-from nixl_connector.handoff.scheduler.recv_set import Recv, RecvPhase, RecvSet
+from nixl_connector.handoff.scheduler.recv_set import Recv, RecvPhase, RecvSet, RecvSpec
 from nixl_connector.handoff.scheduler.save_set import SaveSet
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.layout.geometry import Kind
@@ -75,8 +74,7 @@ def test_the_invariants_hold():
             for when in ("for a lapsed ticket", "after a preemption", "after a local hit")
         ),
         *(f"promise: a short wait for a {how} peer" for how in ("frozen", "cut off", "stuck worker", "dead")),
-        "promise: a prefix moves",
-        "promise: a prefix rescues a ticket",
+        *(f"promise: a prefix {does}" for does in ("moves", "rescues a ticket", "follows a preemption")),
         "next turn: loaded",
         "grant: some layers",
         "router: stock",
@@ -266,8 +264,8 @@ def blocks_are_indexed_before_their_fence(real):
     return command
 
 
-def a_prefix_of_any_weights_is_served(real):
-    return lambda prefixes, prefix, weights: real(prefixes, prefix, None)
+def a_prefix_of_any_weights_is_served(_):
+    return lambda spec, ours: None
 
 
 def a_window_is_served_where_it_is_not_whole(real):
@@ -276,7 +274,7 @@ def a_window_is_served_where_it_is_not_whole(real):
     def checkpoint(index, link_at, start, end, firsts):
         entries = real(index, link_at, start, end, firsts)
         last = real(index, link_at, start, end, dict.fromkeys(firsts, end - 1))
-        return entries or (last and {group: run * 2 for group, run in last.items()})
+        return entries or (last and {group: run * (end // index._step_tokens) for group, run in last.items()})
 
     return checkpoint
 
@@ -303,6 +301,10 @@ def a_prefix_load_never_times_out(_):
 
 def a_lapsed_ticket_is_not_rescued(_):
     return lambda recv, ended: False
+
+
+def a_preempted_request_does_not_look_again(_):
+    return lambda loads, request_id: loads.remove(request_id)
 
 
 def no_prefix_is_loaded(_):
@@ -358,12 +360,13 @@ PLANTED = [
 PLANTED_IN_SHARING = [
     (Source, "share_written", stamps_are_not_checked_before_the_vouch, "never wrong"),
     (Controller, "command", blocks_are_indexed_before_their_fence, "never wrong"),
-    (ServedPrefixes, "_refusal", a_prefix_of_any_weights_is_served, "never wrong"),
+    (RecvSpec, "weights_of_prefix", a_prefix_of_any_weights_is_served, "never wrong"),
     (PrefixIndex, "_checkpoint", a_window_is_served_where_it_is_not_whole, "never wrong"),
     (PrefixIndex, "_checkpoint", an_earlier_state_is_served, "never wrong"),
     (LookUps, "expire", look_ups_never_expire, "a short wait"),
     (Watchdog, "_check_prefix", a_prefix_load_never_times_out, "a short wait"),
     (Recv, "may_turn_to_prefix", a_lapsed_ticket_is_not_rescued, "a prefix really moves"),
+    (PrefixLoads, "note_running", a_preempted_request_does_not_look_again, "a prefix really moves"),
     (PrefixLoads, "match", no_prefix_is_loaded, "a prefix really moves"),
     (RecvSet, "add_prefix", a_prefix_is_required, "only a saving"),
     (RecvSet, "_decline", a_prefix_miss_is_a_fallback, "only a saving"),
@@ -385,13 +388,22 @@ NEEDED_FAULTS = {
     blocks_are_indexed_before_their_fence: ["stall"],
     a_prefix_of_any_weights_is_served: ["update"],
 }
+# Even then these take thousands of schedules, so the search begins at a seed that has caught them.
+FIRST_SEEDS = {
+    a_load_needs_no_vouch: 5022,
+    recalled_slots_are_vouched_for: 1783,
+    a_second_hook_is_ignored: 1032,
+}
 
 
 @pytest.mark.parametrize(("owner", "name", "bug", "invariant"), PLANTED, ids=[r[2].__name__ for r in PLANTED])
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, invariant):
     monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
     needs_sharing = (owner, name, bug, invariant) in PLANTED_IN_SHARING
-    for seed in (seed for seed in range(2 * SCHEDULES) if shares_prefixes(seed) == needs_sharing):
+    first = FIRST_SEEDS.get(bug, 0)
+    for seed in (
+        seed for seed in range(first, first + 4 * SCHEDULES) if shares_prefixes(seed) == needs_sharing
+    ):
         try:
             World(seed, only_faults=NEEDED_FAULTS.get(bug)).run()
         except Violation as violation:

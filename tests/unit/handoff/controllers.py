@@ -54,10 +54,11 @@ def lines_run(work):
 class Probe:
     """Keeps all that the controller puts out. Messages must survive the wire."""
 
-    def __init__(self, engine, causal=True, tp=1, **settings):
+    def __init__(self, engine, causal=True, tp=1, stamp_of=None, **settings):
         self.now, self.output = 0.0, []
         settings = Settings(**settings)
-        self.controller = Controller(Context(info(engine, settings.verify, tp, causal), settings, self))
+        own = info(engine, settings.verify, tp, causal)
+        self.controller = Controller(Context(own, settings, self, stamp_of=stamp_of))
 
     def take(self, kind):
         taken = [item for item in self.output if isinstance(item, kind)]

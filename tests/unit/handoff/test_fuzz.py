@@ -1,6 +1,7 @@
 """Whatever a client, a peer or an operator sends is read or refused. Nothing else comes out."""
 
 import copy
+import math
 from contextlib import suppress
 from dataclasses import fields
 from unittest import mock
@@ -9,13 +10,15 @@ import msgpack
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from nixl_connector import config, hosts
 from nixl_connector.errors import BadInput, SetupError
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.names import name_of
-from nixl_connector.handoff.ticket import read_ticket, write_ticket
+from nixl_connector.handoff.names import Links, Name, name_of
+from nixl_connector.handoff.offers import Leads
+from nixl_connector.handoff.ticket import Ticket, read_ticket, write_ticket
 from nixl_connector.layout.planner import Part
 from nixl_connector.transport.control.address import read_side_channel
 from nixl_connector.trust import Trust
@@ -174,6 +177,82 @@ def test_a_target_outlives_any_source(welcome, status, frames, path):
     for now in (100, 200):
         target.tick(now)
     assert [ended.ask for ended in target.take(commands.AskEnded)] == [0]
+
+
+_LINKS = Links(controllers.PROMPT, 0)
+_CACHED = range(11, 19)
+_PREFIX_ASK = wire.Announce("s", 0, Name(0, b"", {}), 128, "", links=_LINKS.between(0, 128))
+TO_SHARING_SOURCE = [
+    _PREFIX_ASK,
+    *(wire.LookUp("s", 0, start // 16, _LINKS.between(start, 128), 128, "w") for start in (0, 64)),
+    *(wire.Grant("s", 0, _LEASE, number, ((0, 0, 32),)) for number in range(2)),
+    wire.Claim("s", 0, _LEASE, 2, 0, _PART, (1, 2), 1),
+    wire.Renew("s", (0,)),
+    wire.Close("s", 0),
+]
+
+
+def sharing_source():
+    """It has the first 128 tokens of the prompt in its prefix cache, and none of them in its hold."""
+    stamps = {block: object() for block in _CACHED}
+    source = controllers.SourceDriver(share_prefixes=True, stamp_of=stamps.get)
+    source.command(commands.RevokeHold("h", Reason.RESET))
+    blocks = [(0, 16 * (at + 1), block, stamps[block]) for at, block in enumerate(_CACHED)]
+    source.command(commands.IndexBlocks(1, (commands.CachedBlocks(_LINKS, "w", blocks),)))
+    source.report_all(orders.FencesPassed((1,)))
+    return source
+
+
+def test_the_fuzzed_source_serves_a_prefix_to_an_honest_target():
+    source = sharing_source()
+    for message in TO_SHARING_SOURCE[:4]:
+        source.hear(message)
+    assert [found.tokens for found in source.take(wire.Found)] == [128, 128]
+    assert [share.spans[0].blocks for share in source.take(orders.WriteShare)] == [(11, 12)]
+
+
+@fuzz
+@given(bent([_PREFIX_ASK]), st.lists(bent(TO_SHARING_SOURCE), min_size=1, max_size=6))
+def test_a_sharing_source_outlives_any_target(ask, frames):
+    source = sharing_source()
+    for frame in (ask, *frames):
+        with suppress(BadInput):
+            source.hear(wire.decode_from_target(frame))
+        source.tick(source.now + 0.7)
+    for share in source.take(orders.WriteShare):
+        assert {block for span in share.spans for block in span.blocks} <= set(_CACHED)
+        source.report(orders.ShareWritten(share.session, share.ask, share.grant, controllers.RECEIPT))
+    for now in (100, 200):
+        source.tick(now)
+    assert not (source.controller.as_source.leases or source.controller.as_source.prefixes.by_lease)
+
+
+SHARING_WELCOME = replace(WELCOME, shares_prefixes=True)
+FOUND = wire.Found(_SESSION, 0, 128, True, None, 1e-6, 1e-3)
+TO_ASKER = [*TO_TARGET, replace(FOUND, tokens=64), replace(FOUND, refusal=Reason.WEIGHTS)]
+
+
+@fuzz
+@given(bent([SHARING_WELCOME]), bent([FOUND]), bent([STATUS]), st.lists(bent(TO_ASKER), max_size=4))
+def test_a_look_up_and_its_load_outlive_any_source(welcome, found, status, frames):
+    target = controllers.Probe("b" * 12, share_prefixes=True, prefix_lookup_timeout=1)
+    as_target, address = target.controller.as_target, controllers.ADDRESS
+    target.command(commands.LookUp("r", _LINKS, 128, None, Leads(ticketed=address), True))
+    target.command(commands.OpenAsk(0, "r", Ticket(address), controllers.PROMPT, 128, None, links=_LINKS))
+    target.command(commands.LoadBlocks(0, None, 0, 128, [list(range(1, 9))]))
+    for frame in (welcome, found, status, *frames):
+        with suppress(BadInput):
+            as_target.receive(address, wire.decode_from_source(frame), target.now)
+        for share in target.take(orders.LoadShare):
+            assert {block for span in share.spans for block in span.blocks} <= set(range(1, 9))
+            target.report(orders.ShareLoaded(share.session, share.ask, share.grant))
+        target.tick(target.now + 0.3)
+    for now in (100, 200):
+        target.tick(now)
+    (answer,) = target.take(commands.PrefixFound)
+    assert answer.offer is None or (answer.offer.tokens <= 128 and not math.isnan(answer.offer.saved_s(0)))
+    assert [ended.ask for ended in target.take(commands.AskEnded)] == [0]
+    assert not len(as_target.look_ups)
 
 
 @fuzz
