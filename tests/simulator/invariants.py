@@ -106,6 +106,7 @@ def hand_off_leftovers(engine):
         "leases": controller.as_source.leases,
         "served prefixes": controller.as_source.prefixes.by_lease,
         "look-ups": len(look_ups) or any(question.search for question in look_ups._questions.values()),
+        "landed prefixes": recvs._landed_prefixes,
         "prefix loads": loads.awaiting_peers or loads.wishes or loads._ahead or loads._loads,
         "prefix reports": reports.requests or reports.prefilling or reports._computed or reports._computing,
         "fences": controller._fences,

@@ -87,6 +87,12 @@ def test_the_invariants_hold():
     assert seen["prefix: loaded"] > seen["sharing"] // 4
 
 
+@pytest.mark.parametrize("fault", ["reset", "update"])
+def test_a_prefix_that_has_landed_and_is_given_up_is_no_fallback(fault):
+    for seed in (404, 2099):
+        World(seed, only_faults=[fault]).run()
+
+
 def test_a_seed_replays_exactly():
     def trace(seed):
         lines = []

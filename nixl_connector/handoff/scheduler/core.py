@@ -29,7 +29,7 @@ from nixl_connector.handoff.scheduler.save_set import Save, SaveSet
 from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import NO_HOLD, Ticket, read_ticket
 from nixl_connector.layout.geometry import Group, Kind
-from nixl_connector.metrics import Metric, Samples, Stats
+from nixl_connector.metrics import Samples, Stats
 from nixl_connector.trust import Address, Trust
 
 
@@ -462,8 +462,7 @@ class SchedulerCore:
 
     def _discard_loads(self, cached: CachedKV, reason: Reason, now: float) -> None:
         self.recvs.discard_all(reason, now)  # This pins what may still be written, before the next frees it.
-        if landed := cached.take_back_loads():
-            self.stats.add(Metric.FALLBACKS, landed, reason.value)
+        self.recvs.note_taken_back(cached.take_back_loads(), reason)
 
     def _post(self, command: commands.Command) -> None:
         self.control.post(command)

@@ -197,6 +197,7 @@ class RecvSet:
         self.quarantine: dict[int, tuple[int, ...]] = {}  # Pinned blocks that a source may write, by ask.
         self._asks: dict[int, Recv] = {}  # Those whose `AskEnded` still matters.
         self._put_off: set[str] = set()  # Looked up, and told to try again.
+        self._landed_prefixes: set[str] = set()  # Requests that have loaded one unpromised, and not yet run.
         self.window = LoadWindow()
         self._after_pause: dict[str, Recv] | None = None  # While paused: those that are to ask again.
         self._ask_numbers = itertools.count()
@@ -284,6 +285,7 @@ class RecvSet:
         """The request has finished, or goes ahead without a load. Its source is released at once."""
         recv = self.requests.pop(request_id, None)
         self._put_off.discard(request_id)
+        self._landed_prefixes.discard(request_id)
         if recv is not None:
             self._leave_window(recv)
         if self._after_pause:
@@ -316,7 +318,15 @@ class RecvSet:
         for request_id, result in self.results.items():
             if result is LoadResult.LOADED:
                 self.results[request_id] = LoadResult.RECOMPUTE
-                self._stats.add(Metric.FALLBACKS, label=reason.value)
+                if request_id not in self._landed_prefixes:
+                    self._stats.add(Metric.FALLBACKS, label=reason.value)
+                self._landed_prefixes.discard(request_id)
+
+    def note_taken_back(self, landed: int, reason: Reason) -> None:
+        """The engine has freed every load that it knew to have succeeded. Only a hand-off's is a fallback."""
+        if (hand_offs := landed - len(self._landed_prefixes)) > 0:
+            self._stats.add(Metric.FALLBACKS, hand_offs, reason.value)
+        self._landed_prefixes.clear()
 
     def end_quarantine(self) -> None:
         """No source can reach the cache any more."""
@@ -377,6 +387,8 @@ class RecvSet:
                 self._stats.add(Metric.STALE)
             if recv.is_for_prefix:
                 self._stats.add(Metric.PREFIX_LOADED, recv.tokens - recv.local_tokens)
+            if recv.is_optional:
+                self._landed_prefixes.add(request_id)
             del self.requests[request_id]
         elif (
             ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS
