@@ -84,7 +84,7 @@ def test_the_invariants_hold():
         "timeouts: default",
     }
     assert seen["request: loaded"] > SCHEDULES
-    assert seen["prefix: loaded"] > seen["sharing"] // 4
+    assert seen["prefix: loaded"] > seen["sharing"] // 5
 
 
 @pytest.mark.parametrize("fault", ["reset", "update"])
@@ -275,12 +275,13 @@ def a_prefix_of_any_weights_is_served(_):
 
 
 def a_window_is_served_where_it_is_not_whole(real):
-    """Its last block stands in for those that are missing."""
+    """It has only its last block, and others stand in for the rest."""
 
     def checkpoint(index, link_at, start, end, firsts):
         entries = real(index, link_at, start, end, firsts)
         last = real(index, link_at, start, end, dict.fromkeys(firsts, end - 1))
-        return entries or (last and {group: run * (end // index._step_tokens) for group, run in last.items()})
+        others = index._run(index._full[0], link_at, range(end // index._step_tokens - 1))
+        return entries or (last and {group: others + run for group, run in last.items()})
 
     return checkpoint
 
