@@ -212,8 +212,10 @@ class CachingScheduler(Scheduler):
 
     # What the core is told of that.
 
-    def _report(self, scheduled):
-        super()._report(scheduled)
+    def _report(self, scheduled, preempted):
+        super()._report(scheduled, preempted)
+        for request_id in preempted:
+            self.core.prefix_loads.note_preempted(request_id)
         core, step_tokens, self._step_tokens = self.core, self._step_tokens, 0
         for request in scheduled:
             if request.id in core.prefix_reports.prefilling:
@@ -225,8 +227,8 @@ class CachingScheduler(Scheduler):
         core, is_done = self.core, request.outcome == "done"
         if request.id in core.prefix_reports.requests and core.is_worth_serving(request.id):
             output = (OUTPUT_TOKEN,) * (is_done and not request.is_prefill)
-            links, weights = core.links(Prompt(request.token_ids + output)), core.weights.of(request.id, None)
-            stamped = partial(self._stamped, request)
+            links = core.prefix_reports.requests[request.id].links.continued(output)
+            stamped, weights = partial(self._stamped, request), core.weights.of(request.id, None)
             core.prefix_reports.note_end(request.id, links, request.computed, stamped, weights)
         if not (self._shares and request.keeps_conversation and self._world.model == "full"):
             return super()._take_out(request)

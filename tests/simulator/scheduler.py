@@ -220,8 +220,7 @@ class Scheduler:
             request.lacks_block = False
         admitted = not preempted and self._admit()
 
-        core.preempted(preempted)
-        self._report(scheduled)
+        self._report(scheduled, preempted)
         saves, recvs = core.end_step(len(self.cache.free), is_empty=not (running or admitted))
         self._set_fences([*recvs, *(save for save in saves if save.cached)])
         if scheduled:
@@ -229,7 +228,8 @@ class Scheduler:
         self._set_fences([save for save in saves if not save.cached])
         return bool(running or admitted or core.recvs.results or self._has_woken)
 
-    def _report(self, scheduled):
+    def _report(self, scheduled, preempted):
+        self.core.preempted(preempted)
         for request in scheduled:
             if self.core.saves.is_saving(request.id):
                 self.core.save(request.id, request.computed, partial(self._tables, request))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nixl_connector.handoff.commands import SetPrefixPeers
 from nixl_connector.handoff.control.context import RETRY_S
 from nixl_connector.handoff.control.watchdog import PREFIX_STALL_S
-from nixl_connector.handoff.names import LINK_TOKENS
+from nixl_connector.handoff.links import LINK_TOKENS
 from nixl_connector.metrics import Metric
 from nixl_connector.trust import AllowedPeers
 from tests.simulator.invariants import check_index, require
@@ -81,7 +81,7 @@ class Sharing:
         world, pick = self._world, self._loop.pick
         if world.version == 1:
             return
-        for _ in range(2):  # For a peer that a long step has made late to answer a probe.
+        for _ in range(4):  # For the last long step to end, and a peer that it made late to answer a probe.
             world.advance(world.settings.kv_lease_duration / 4)
             world.settle()
         source = pick(world.engines)

@@ -16,7 +16,8 @@ from nixl_connector import config, hosts
 from nixl_connector.errors import BadInput, SetupError
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.names import Links, Name, name_of
+from nixl_connector.handoff.links import Links
+from nixl_connector.handoff.names import Name, name_of
 from nixl_connector.handoff.offers import Leads
 from nixl_connector.handoff.ticket import Ticket, read_ticket, write_ticket
 from nixl_connector.layout.planner import Part
