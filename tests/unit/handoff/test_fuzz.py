@@ -246,7 +246,9 @@ def test_a_look_up_and_its_load_outlive_any_source(welcome, found, status, frame
             as_target.receive(address, wire.decode_from_source(frame), target.now)
         for share in target.take(orders.LoadShare):
             assert {block for span in share.spans for block in span.blocks} <= set(range(1, 9))
-            target.report(orders.ShareLoaded(share.session, share.ask, share.grant))
+            target.report(
+                orders.ShareLoaded(share.session, share.ask, share.grant, {config.TransferPath.DIRECT: 1})
+            )
         target.tick(target.now + 0.3)
     for now in (100, 200):
         target.tick(now)
