@@ -221,6 +221,7 @@ class TargetsChanged(Struct, frozen=True):
 
     token_wire_s: float = 0  # A token's time on the slowest link. 0 if they ask only after the prefill.
     take_router_tickets: bool = False  # None is of a release that cannot read those, as far as we can tell.
+    window_slack_tokens: int = 0  # How much further back than ours their first block of a window can begin.
 
 
 class KVAvailable(Struct, frozen=True):

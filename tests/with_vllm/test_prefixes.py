@@ -548,3 +548,13 @@ def test_a_pooling_request_loads_nothing_where_vllm_has_turned_prefix_caching_of
     assert sharing._leads(request) is not None
     request.sampling_params = None
     assert sharing._leads(request) is None
+
+
+@pytest.mark.parametrize(("more_tokens", "loaded"), [(0, 0), (48, WHOLE_BLOCKS)])
+def test_a_window_is_loaded_only_if_it_can_be_handed_on_to_larger_blocks(fleet, more_tokens, loaded):
+    other, p, d = fleet(P, P, D | {"block_size": 64}, model=Model(sliding_window=32))
+    compute(other, PROMPT)
+    settle(p)
+    leg = finish(p.add(prompt := PROMPT + list(range(more_tokens)), PREFILL_LEG), p)
+    assert leg.external_tokens == loaded
+    assert outcome(finish(d.add(prompt, leg.ticket), p, d)) == ("length", len(prompt) - 1)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from nixl_connector.testing.harness.options import Model
 from tests.with_vllm.harnesses import (
     BLOCK,
     PREFILL_LEG,
@@ -207,3 +208,10 @@ def test_the_last_stage_saves_only_after_its_drafter(start):
     del last.wait_for_save, agent.fence
     last.wait_for_save()
     assert outcome(finish(d.add(range(100), ticket), p, d)) == ("length", 99)
+
+
+def test_a_window_that_a_prefix_hit_leaves_too_short_for_larger_blocks_fails_no_request(start):
+    model, prompt = Model(sliding_window=32), range(200)
+    p, d = start("kv_producer", model=model), start("kv_consumer", model=model, block_size=64)
+    finish(p.add(prompt), p)
+    assert (outcome(hand_off(p, d, prompt)), fallbacks(d)) == (("length", 0), {"not_held": 1})

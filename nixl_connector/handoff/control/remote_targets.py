@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import gcd
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import RETRY_S, SETTLE_S, Context
 from nixl_connector.handoff.phases import move
-from nixl_connector.layout.geometry import Incompatible
+from nixl_connector.layout.geometry import Incompatible, Kind
 from nixl_connector.layout.planner import Lane
 from nixl_connector.metrics import Metric
 
@@ -43,6 +44,7 @@ class RemoteTarget:
     version: int
     lanes: tuple[Lane, ...]
     heard_at: float
+    window_slack_tokens: int = 0
     phase: TargetPhase = TargetPhase.PAIRING
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
     leases: dict[int, int] = field(default_factory=dict)  # By ask.
@@ -196,6 +198,7 @@ class RemoteTargets:
         news = commands.TargetsChanged(
             token_wire_s=max(self._token_wire_s.values(), default=0) if is_concurrent else 0,
             take_router_tickets=self._knows_targets and all(target.version > 1 for target in self),
+            window_slack_tokens=max((target.window_slack_tokens for target in self), default=0),
         )
         if news != self._told:
             self._told = news
@@ -214,7 +217,8 @@ class RemoteTargets:
         except Incompatible as difference:
             self._refuse(route, hello.session, Reason.INCOMPATIBLE, str(difference))
             return
-        self._by_session[hello.session] = RemoteTarget(hello.session, route, max(versions), lanes, now)
+        slack = _window_slack_tokens(lanes, context.info, hello.info)
+        self._by_session[hello.session] = RemoteTarget(hello.session, route, max(versions), lanes, now, slack)
         if hello.wants_alive:  # So a target that took us for stalled asks again before the workers are done.
             context.io.to_target(route, wire.Alive(hello.session))
         context.order_all(
@@ -236,3 +240,16 @@ class RemoteTargets:
 
     def _refuse(self, route: bytes, session: str, reason: Reason, detail: str) -> None:
         self._context.io.to_target(route, wire.Refusal(session, reason, wire.clip(detail)))
+
+
+def _window_slack_tokens(lanes: tuple[Lane, ...], source: wire.EngineInfo, target: wire.EngineInfo) -> int:
+    ours, theirs = (info.ranks[0].geometry.groups for info in (source, target))
+    pairs = {(ours[lane.source_group], theirs[lane.target_group]) for lane in lanes}
+    return max(
+        (
+            their.block_tokens - gcd(our.block_tokens, their.block_tokens)
+            for our, their in pairs
+            if our.kind is Kind.WINDOW
+        ),
+        default=0,
+    )

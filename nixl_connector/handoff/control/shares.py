@@ -10,6 +10,10 @@ from nixl_connector.layout.bundles import SOURCE
 from nixl_connector.layout.planner import Lane, Part
 
 
+class ShortWindow(ValueError):
+    """The source does not have a window as far back as the target's first block of it begins."""
+
+
 def shares_of(lease: Lease, hold: Hold, grant: wire.Grant | wire.Claim) -> dict[int, orders.WriteShare]:
     """The order for each rank that has a share. Raises ValueError if the grant asks for anything else."""
     lanes, relayed, layers = lease.target.lanes, None, None
@@ -50,7 +54,7 @@ def _spans(
         if (group, positions) not in found:
             found[group, positions] = commands.blocks_at(hold.tables.get(group, []), positions)
         if (blocks := found[group, positions]) is None:
-            raise ValueError(
+            raise ShortWindow(
                 f"the receiver needs token {part.first_token}, which has left the sender's attention window: "
                 "--block-size or --disable-hybrid-kv-cache-manager differs"
             )

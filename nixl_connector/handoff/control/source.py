@@ -19,7 +19,7 @@ from nixl_connector.handoff.control.leases import Lease, LeasePhase
 from nixl_connector.handoff.control.prefix_index import PrefixIndex
 from nixl_connector.handoff.control.remote_targets import RemoteTarget, RemoteTargets, TargetPhase
 from nixl_connector.handoff.control.served_prefixes import ServedPrefixes
-from nixl_connector.handoff.control.shares import shares_of
+from nixl_connector.handoff.control.shares import ShortWindow, shares_of
 from nixl_connector.handoff.control.timers import Timers
 from nixl_connector.handoff.names import alias_of, name_of, text_digest
 from nixl_connector.metrics import Metric
@@ -262,7 +262,9 @@ class Source:
             try:
                 shares = shares_of(lease, lease.hold, grant)
             except ValueError as error:
-                self._fail(lease, Reason.INCOMPATIBLE, now, str(error))
+                # A prefix hit has only the window's own blocks. That is no fault of the request or the pair.
+                is_after_hit = isinstance(error, ShortWindow) and lease.hold.hit_tokens
+                self._fail(lease, Reason.NOT_HELD if is_after_hit else Reason.INCOMPATIBLE, now, str(error))
                 return
             lease.begin_write(grant.number, shares, now)
             for rank, share in shares.items():

@@ -230,6 +230,8 @@ class SchedulerCore:
     def _prefix_spec(self, prompt: Prompt, adapter: int | None) -> RecvSpec:
         # A recurrent model's prefill may stop early, and must still be left something to compute.
         tokens = len(prompt.token_ids) - self.kept_back_tokens * (2 if self.is_recurrent else 1)
+        # A load brings only a window's own blocks, which might be too few to hand on.
+        tokens -= self.targets.window_slack_tokens
         links = self.links(prompt)
         return RecvSpec(
             prompt,
