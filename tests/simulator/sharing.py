@@ -164,7 +164,9 @@ class Sharing:
         return job.prefilled.end_token - self._world.lookahead_tokens
 
     def _worth_a_look_up(self, prompt, most, source, target):
-        tokens = self._servable(prompt, most, source, target)
+        # An engine leaves itself enough of a window to hand on to a peer with larger blocks.
+        left_tokens = self._world.kept_back_tokens + target.scheduler.core.targets.window_slack_tokens
+        tokens = self._servable(prompt, min(most, len(prompt) - left_tokens), source, target)
         return tokens if tokens >= target.settings.kv_recompute_threshold else 0
 
     def _servable(self, prompt, most, source, target):
