@@ -558,3 +558,14 @@ def test_a_window_is_loaded_only_if_it_can_be_handed_on_to_larger_blocks(fleet, 
     leg = finish(p.add(prompt := PROMPT + list(range(more_tokens)), PREFILL_LEG), p)
     assert leg.external_tokens == loaded
     assert outcome(finish(d.add(prompt, leg.ticket), p, d)) == ("length", len(prompt) - 1)
+
+
+def test_an_abandoned_hold_gives_way_to_a_prefill_that_has_loaded_its_prefix(fleet):
+    other, p = fleet(P, P | {"num_blocks": 24}, extra={"kv_grace_period": 0})
+    compute(other, PROMPT)
+    with held_writes(other) as claims:
+        job = p.add(PROMPT + list(range(100)))
+        run_until(claims, p)
+        prefill(p, range(150))
+    run_until(lambda: job.finished, p, timeout_s=SOON_S)
+    assert job.external_tokens == WHOLE_BLOCKS and p.metrics()["vllm:nixl_evicted_holds_total"] == 1

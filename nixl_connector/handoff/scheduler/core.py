@@ -339,6 +339,8 @@ class SchedulerCore:
             # With blocks to spare the request may have met the token budget instead, unless nothing runs.
             if needed > free_blocks or is_empty:
                 self.saves.make_room(max(needed - free_blocks, 1))
+        elif is_empty and self.saves.pinned and self.recvs.has_idle_prefix and not self._is_paused:
+            self.saves.make_room(1)  # It lacks room for the rest, and is not matched again to say so.
         for report in self.prefix_reports.take(self._fence_numbers.__next__):
             self._post(report)
             self._save_fences.append(SaveFence(report.fence, cached=not report.step_tokens))

@@ -145,7 +145,8 @@ class Recv:
 
     def take_answer(self, available: commands.KVAvailable) -> None:
         self.tokens, self.weights = min(available.tokens, self.spec.tokens), available.weights
-        self.source_hit_tokens, self.was_cut_off = None if self.is_for_prefix else available.hit_tokens, False
+        self.source_hit_tokens = None if self.is_for_prefix else available.hit_tokens
+        self.was_cut_off = False
         if self.phase is RecvPhase.ASKING:
             self.phase = move(RECV_MOVES, self.phase, RecvPhase.AVAILABLE)
 
@@ -212,6 +213,11 @@ class RecvSet:
     def awaiting_peers(self) -> int:
         """How many requests can go no further until the control thread has news of them."""
         return len(self._put_off) + len(self.window)
+
+    @property
+    def has_idle_prefix(self) -> bool:
+        """Whether vLLM knows of a prefix that has landed, and has yet to run its request."""
+        return not self._landed_prefixes <= self.results.keys()
 
     def add(self, request_id: str, spec: RecvSpec, ticket: Ticket) -> None:
         self.requests[request_id] = Recv(request_id, spec, ticket)
@@ -377,6 +383,8 @@ class RecvSet:
         if (recv := self._asks.pop(ended.ask, None)) is None:
             return
         request_id, was_loading = recv.request_id, recv.phase is RecvPhase.LOADING
+        is_retried = ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS
+        is_lapse = recv.may_turn_to_prefix(ended)
         self._leave_window(recv)
         if self.requests.get(request_id) is not recv:
             # It was aborted while it loaded, and vLLM waits for a result before it frees the blocks.
@@ -390,10 +398,8 @@ class RecvSet:
             if recv.is_optional:
                 self._landed_prefixes.add(request_id)
             del self.requests[request_id]
-        elif (
-            ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS
-        ) or recv.may_turn_to_prefix(ended):
-            if ended.outcome is AskOutcome.MISSED:
+        elif is_retried or is_lapse:
+            if is_lapse:
                 recv.turn_to_prefix(ended)
             if was_loading:
                 self.results[request_id] = LoadResult.RECOMPUTE
