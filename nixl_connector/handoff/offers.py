@@ -19,7 +19,7 @@ class Offer(NamedTuple):
     source: Address
     tokens: int  # Where the prefix ends.
     token_wire_s: float
-    token_s: float  # To compute one. Our own measure, or else the peer's, or 0 if neither has prefilled yet.
+    token_s: float = 0  # To compute one. Our own measure, or else a peer's, or 0 if none has prefilled yet.
 
     def saved_s(self, start: int) -> float:
         """What a load from `start` on saves. With no measure of a prefill, it is taken to pay."""

@@ -28,10 +28,20 @@ TOKEN_ALLOWANCE_S = 5e-7  # Added to a deadline, for hashing the prompt here and
 class _Search:
     command: commands.LookUp
     start: int  # How many tokens this engine has itself.
+    token_s: float  # Our own prefill rate, or else the first that a peer reports.
     questions: set[int] = field(default_factory=set)
-    best: Offer | None = None
+    offers: list[Offer] = field(default_factory=list)
     refused: tuple[int, Reason] | None = None  # The longest prefix that a peer has and will not serve.
     is_late: bool = False
+
+    @property
+    def best(self) -> Offer | None:
+        """All are weighed by one rate, or a peer that has none would always lose."""
+        offers = (offer._replace(token_s=self.token_s) for offer in self.offers)
+        return max(offers, key=lambda offer: offer.rank(self.start), default=None)
+
+    def note_rate(self, token_s: float) -> None:
+        self.token_s = self.token_s or token_s
 
     def add_question(self, number: int) -> None:
         self.questions.add(number)
@@ -43,8 +53,8 @@ class _Search:
     def consider(self, offer: Offer, refusal: Reason | None) -> None:
         if refusal is not None:
             self.refused = max(self.refused or (0, refusal), (offer.tokens, refusal))
-        elif self.best is None or offer.rank(self.start) > self.best.rank(self.start):
-            self.best = offer
+        else:
+            self.offers.append(offer)
 
 
 class _Question(NamedTuple):
@@ -77,9 +87,11 @@ class LookUps:
         if command.request_id in self._searches:  # The request ran without its answer, and was preempted.
             return
         start = self._own.estimate(command.links, command.tokens) if command.skips_own else 0
-        search = self._searches[command.request_id] = _Search(command, start)
+        search = self._searches[command.request_id] = _Search(
+            command, start, self._context.prefill_rate.token_s
+        )
         lacking, settings = command.tokens - start, self._context.settings
-        is_worth_it = settings.always_load_prefixes or may_pay(lacking, self._context.prefill_rate.token_s)
+        is_worth_it = settings.always_load_prefixes or may_pay(lacking, search.token_s)
         for address in self._addresses(command, now) if lacking >= self._least_tokens and is_worth_it else ():
             if (source := self._peers.reach(address, now)) is not None:
                 self._ask(source, now, search, min(start + FIRST_TOKENS, command.tokens))
@@ -109,9 +121,9 @@ class LookUps:
             self._peers.note_prompt_answer(source.address)
             return
         tokens = min(found.tokens, question.tokens) // LINK_TOKENS * LINK_TOKENS
+        search.note_rate(found.token_s)
         if tokens - search.start >= self._least_tokens:
-            token_s = self._context.prefill_rate.token_s or found.token_s
-            search.consider(Offer(source.address, tokens, found.token_wire_s, token_s), found.refusal)
+            search.consider(Offer(source.address, tokens, found.token_wire_s), found.refusal)
         if found.may_go_on and question.tokens < search.command.tokens and self._is_open(search):
             self._ask(source, now, search, search.command.tokens)
         search.end_question(found.number)

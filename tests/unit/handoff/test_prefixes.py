@@ -219,6 +219,14 @@ def test_the_longest_offer_wins_unless_its_link_is_too_slow():
         assert asker.offers() == [winner]
 
 
+def test_a_peer_that_has_never_prefilled_can_make_the_best_offer():
+    asker = Asker()
+    asked = asker.look_up(2048)
+    asker.hear(B, wire.Found, asked[B].number, 1024, token_wire_s=1e-6)
+    asker.hear(A, wire.Found, asked[A].number, 512, token_wire_s=1e-6, token_s=1e-3)
+    assert asker.take(commands.PrefixFound)[0].offer == Offer(B, 1024, 1e-6, 1e-3)
+
+
 def test_an_offer_of_the_whole_prompt_waits_for_no_other():
     asker = Asker()
     asker.hear(A, wire.Found, asker.look_up()[A].number, 10**9)
