@@ -146,6 +146,7 @@ def test_swapped_tickets_still_find_their_own_image(pair, references):
 
 def test_the_kv_of_another_image_is_not_taken(pair, references):
     p, d = pair
+    assert p.post("/reset_prefix_cache", {})["success"]  # Or D would rightly load the blue one from there.
     ticket, _ = prefill(p, "red")
     with rises(d.loaded_tokens, 0), rises(d.fallbacks(reason="mismatch"), 1):
         assert said(chat(d, "blue", ticket)) == references["blue"]

@@ -68,6 +68,7 @@ def about_to_move(center, peers, tokens):
         with mock.patch.object(agent, "fence") as fences:
             for peer in peers:
                 send(peer, center, tokens)
+        center.control_thread.writes()  # It has opened every ask, so none can be missing from the next look.
         wait_for(lambda: all(ask.admitted for ask in list(controller.as_target.asks.values())))
         wait_for(lambda: len(controller.as_target.asks) == len(peers))
         yield

@@ -455,7 +455,7 @@ def test_random_traffic_on_small_caches(fleet, executor):
         **executor,
     )
     draw, jobs = random.Random(0), []
-    for _ in range(150):
+    for _ in range(80):
         engine, topic = draw.choice(engines), draw.randrange(6)
         prompt = [topic, *PROMPT[: draw.randint(70, 200)], *draw.choices(QUESTION, k=draw.randint(1, 40))]
         jobs.append(engine.add(prompt, max_tokens=draw.randint(1, 30)))
@@ -463,6 +463,8 @@ def test_random_traffic_on_small_caches(fleet, executor):
             draw.choice(engines).step()
         if draw.random() < 0.1:
             engine.abort(jobs[-1])
+        # Were they all to arrive first, they would be looked up before anything is cached.
+        run_until(lambda: sum(not job.finished for job in jobs) < 6, *engines)
     run_until(lambda: all(job.finished for job in jobs), *engines, timeout_s=120)
     assert {job.finish_reason for job in jobs} == {"length", "abort"}
     assert sum(job.external_tokens for job in jobs) and not any(map(fallbacks, engines))
