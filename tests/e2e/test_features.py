@@ -161,6 +161,8 @@ class TestTraining:
         prompt = stem + random_prompt(60)
         with rises(d.loaded_tokens, len(prompt) - 1 - 3 * BLOCK):
             assert_same(router.complete(prompt), lone.alone(prompt))
+        if resets:  # D may have given a request up before P had its leg, and such a hold lasts for a lease.
+            assert_clean(p, timeout_s=45)
 
     def test_a_paused_rollout_goes_on_with_nothing_of_the_old_weights(self, pair, router, lone):
         (p, d), prompt, unclaimed = pair, random_prompt(150), random_prompt(150)
