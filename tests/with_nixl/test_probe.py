@@ -26,9 +26,7 @@ class Link:
         return self.now >= self.done_at
 
 
-@pytest.mark.parametrize(("bytes_per_s", "descriptor_s"), [(3e9, 10e-6), (12e9, 2e-6), (50e9, 1e-6)])
-def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
-    link = Link(bytes_per_s, descriptor_s)
+def measure(monkeypatch, link):
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: link.now))
     side = rank(Area(0, 2**23, None))
     costs = []
@@ -38,8 +36,46 @@ def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, 
 
     for _ in task():
         link.now += MAX_POLL_S
-    assert costs[0].bytes_per_s == pytest.approx(bytes_per_s, rel=0.1)
-    assert costs[0].descriptor_s == pytest.approx(descriptor_s, rel=0.1)
+    return costs[0]
+
+
+@pytest.mark.parametrize(("bytes_per_s", "descriptor_s"), [(3e9, 10e-6), (12e9, 2e-6), (50e9, 1e-6)])
+def test_the_worker_agents_pace_of_polling_does_not_blur_the_costs(monkeypatch, bytes_per_s, descriptor_s):
+    cost = measure(monkeypatch, Link(bytes_per_s, descriptor_s))
+    assert cost.bytes_per_s == pytest.approx(bytes_per_s, rel=0.1)
+    assert cost.descriptor_s == pytest.approx(descriptor_s, rel=0.1)
+
+
+class Delayed(Link):
+    """The model's thread holds the GIL for 30 ms during one write."""
+
+    def __init__(self, delayed, *costs):
+        super().__init__(*costs)
+        self.delayed, self.writes = delayed, []
+
+    def write(self, peer, local, runs, *rest):
+        started = super().write(peer, local, runs, *rest)
+        if len(self.writes) == self.delayed:
+            self.now += 0.03
+        self.writes.append(len(runs))
+        return started
+
+
+@pytest.mark.parametrize("costs", [(1e9, 20e-6), (48e9, 1e-6)])
+def test_one_delay_changes_neither_the_costs_nor_the_longest_write(monkeypatch, costs):
+    calm = Delayed(None, *costs)
+    expected = measure(monkeypatch, calm)
+    for delayed in range(len(calm.writes)):
+        found = measure(monkeypatch, link := Delayed(delayed, *costs))
+        assert found.bytes_per_s == pytest.approx(expected.bytes_per_s, rel=0.05), delayed
+        assert found.descriptor_s == pytest.approx(expected.descriptor_s, rel=0.05), delayed
+        assert max(link.writes) == max(calm.writes)
+
+
+def test_a_very_slow_link_gets_each_long_write_once(monkeypatch):
+    link = Delayed(None, 1e6, 1e-6)
+    assert measure(monkeypatch, link).bytes_per_s == pytest.approx(1e6, rel=0.05)
+    assert link.now < 2.1 * probe.FIRST_BYTES / 1e6
 
 
 class TwoWays(Link):

@@ -25,6 +25,7 @@ FIRST_BYTES = 256 * 1024
 MAX_BYTES = 256 * MIB
 FIRST_DESCRIPTORS, MAX_DESCRIPTORS = 128, 8192
 TRIES = 3  # The quickest counts, since the model's thread can hold the GIL for longer than a write takes.
+MAX_DELAY_S = 0.25  # A write that took longer is put down to the link, and is not tried again.
 DESCRIPTOR_BYTES = 4096  # Short, so that the descriptors' cost is not lost in the noise of the bytes' time.
 HOST_ADVANTAGE = 2  # Pinned slots cost a copy on each side, so they must be this many times as fast.
 
@@ -85,7 +86,7 @@ class Probe:
     def _best(self, count: int, run_bytes: int, least_s: float = 0) -> Generator[None, None, float]:
         """The quickest of a few tries. One under `least_s` is too short to use, and is the last."""
         best_s = yield from self._time(count, run_bytes)
-        for _ in range(TRIES - 1 if best_s <= SLOW_S else 0):
+        for _ in range(TRIES - 1 if best_s <= MAX_DELAY_S else 0):
             if best_s >= least_s:
                 best_s = min(best_s, (yield from self._time(count, run_bytes)))
         return best_s
