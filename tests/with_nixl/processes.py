@@ -51,10 +51,10 @@ def results_of(engine, count):
 class Process:
     """Starts in the background. `host` is one of `tests.support.hosts`."""
 
-    def __init__(self, log, host=None):
+    def __init__(self, log, host=None, env=()):
         self._address = Address(host.ipv4 if host else "127.0.0.1", free_port())
         self._enter, self._remote, self._stack = host.enter if host else (), None, ExitStack()
-        env = OVER_TCP | ({"UCX_NET_DEVICES": "eth0"} if host else {})
+        env = OVER_TCP | dict(env) | ({"UCX_NET_DEVICES": "eth0"} if host else {})
         command = [*self._enter, *listen_command("conformance", self._address)]
         self.server = Server(log.stem, command, url="", log=log, env=env)
         self.pid = self.server.process.pid

@@ -19,6 +19,7 @@ from nixl_connector.testing.model_less.records import Request, Spec
 from nixl_connector.testing.shapes import Attention, Deployment, Recurrent
 from nixl_connector.tools.conformance.remote import RemoteEngine
 from nixl_connector.tools.host import free_port
+from nixl_connector.transport.worker.probe import MAX_DESCRIPTORS
 from nixl_connector.values import MIB
 from tests.with_nixl.processes import Process, spec, wait_for
 
@@ -28,7 +29,10 @@ MAX_IN_FLIGHT = 12
 MAX_CACHED = 16
 LONG_TOKENS = 1500
 CHECKPOINT_TOKENS = 32  # A prefill leaves a prefix that peers can use only if its state ends a block.
-MAX_GROWTH_MIB = 24
+MAX_GROWTH_MIB = 12
+# Two pools would grow to a peak that depends on the host's timing, and be taken for leaks. UCX keeps a buffer
+# for each descriptor that was ever in flight at once, and malloc keeps the memory of large temporaries.
+STEADY_POOLS = {"UCX_TCP_TX_BUFS_GROW": str(2 * MAX_DESCRIPTORS), "MALLOC_MMAP_THRESHOLD_": str(MIB // 8)}
 PREFIX = "prefix-"  # Begins the id of a request that has no ticket.
 
 
@@ -231,7 +235,7 @@ class Soak:
         self._counts["freezes"] += 1
 
     def _launch(self):
-        return self._stack.enter_context(Process(self._logs / f"{next(self._numbers)}.log"))
+        return self._stack.enter_context(Process(self._logs / f"{next(self._numbers)}.log", env=STEADY_POOLS))
 
     def _drain(self):
         wait_for(lambda: self._collect() or not (self._in_flight or any(m.thaw_at for m in self._members)))
