@@ -22,20 +22,20 @@ class VllmPrefixCache:
         """Any thread may call this."""
         return self._pool.blocks[block].block_hash
 
-    def stamped(self, request: Request, group: int, positions: range) -> list[tuple[int, int, object]]:
-        """Those of the request's blocks that are cached as whole blocks of its own tokens.
+    def stamped(self, request: Request, group: int, positions: range) -> tuple[list[int], list[object]]:
+        """Of the request's blocks, only those that are cached as whole blocks of its own tokens get a stamp.
 
         That leaves out a running recurrent state, and one that vLLM has cached from the middle of a block.
         """
-        table, hashes = self._manager.get_blocks(request.request_id).blocks[group], request.block_hashes
         per_block = self._groups[group].block_tokens // self._pool.hash_block_size
-        return [
-            (position, block.block_id, stamp)
-            for position, block in zip(
-                positions, table[positions.start : len(hashes) // per_block], strict=False
-            )
-            if (stamp := block.block_hash) is not None
-            and stamp.startswith(hashes[(position + 1) * per_block - 1])
+        hashes = request.block_hashes[
+            (positions.start + 1) * per_block - 1 : positions.stop * per_block : per_block
+        ]
+        table = self._manager.get_blocks(request.request_id).blocks[group]
+        blocks = table[positions.start : positions.start + len(hashes)]
+        return [block.block_id for block in blocks], [
+            stamp if (stamp := block.block_hash) is not None and stamp.startswith(own) else None
+            for block, own in zip(blocks, hashes, strict=False)
         ]
 
 

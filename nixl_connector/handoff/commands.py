@@ -111,13 +111,15 @@ class EvictHolds(Struct, frozen=True):
 
 
 class CachedBlocks(NamedTuple):
-    """Some of one prompt's blocks that are in the prefix cache."""
+    """A stretch of one prompt's block table in one cache group."""
 
     links: Links
     weights: str
-    blocks: list[
-        tuple[int, int, int, object]
-    ]  # Of each: its group, the token at which it ends, its id, its stamp.
+    group: int
+    first_position: int
+    # Two lists, since a tuple for each block of a long prefix hit would cost the scheduler milliseconds.
+    blocks: list[int]
+    stamps: list[object]  # None for a block that is not in the prefix cache.
 
 
 class IndexBlocks(Struct, frozen=True):

@@ -4,7 +4,7 @@ A name is noted too seldom for that: a window or a recurrent state is of use onl
 """
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +17,7 @@ LINK_TOKENS = 16
 MAX_LINKS = 131_072
 # They are worked out a segment at a time. Hashing past one without them is some ten times quicker.
 _SEGMENT_LINKS = 128
-_MEDIA_MARK = array("q", [-(2**63)]).tobytes()  # No token has this id.
+_MEDIA_MARK = struct.pack("q", -(2**63))  # No token has this id.
 
 
 class Links:
@@ -113,7 +113,7 @@ class Links:
         first, end = first_link and first_link * LINK_TOKENS + ahead, end_link * LINK_TOKENS + ahead
         links = range(first_link, end_link)
         if prompt.embeddings is None and (not prompt.media or self._media.keys().isdisjoint(links)):
-            return array("q", prompt.token_ids[first:end]).tobytes()
+            return _packed(prompt.token_ids[first:end])
         if len(links) > 1:
             return b"".join(self._content(link, link + 1) for link in links)
         media = (
@@ -122,4 +122,8 @@ class Links:
             else b""
         )
         rows = (prompt.embeddings or b"")[first * self._row_bytes : end * self._row_bytes]
-        return b"".join((media, array("q", prompt.token_ids[first:end]).tobytes(), rows))
+        return b"".join((media, _packed(prompt.token_ids[first:end]), rows))
+
+
+def _packed(token_ids: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(token_ids)}q", *token_ids)  # Twice as quick as an `array`.

@@ -240,5 +240,5 @@ class CachingScheduler(Scheduler):
             blocks = request.checkpoints
         else:
             blocks = dict(enumerate(request.tables[index] if request.tables else ()))
-        stamps = self.cache.stamps
-        return [(at, blocks[at], stamps[blocks[at]]) for at in positions if blocks.get(at) in stamps]
+        blocks = [blocks.get(at, 0) for at in positions]
+        return blocks, list(map(self.cache.stamps.get, blocks))

@@ -7,6 +7,7 @@ that was noted has held the same KV all along.
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from itertools import count
 from math import lcm
 from typing import NamedTuple
 
@@ -58,11 +59,13 @@ class PrefixIndex:
 
     def add(self, cached: CachedBlocks) -> None:
         """Every worker has computed these blocks."""
-        for group, end_token, block, stamp in cached.blocks:
+        group = cached.group
+        by_link, size = self._by_link[group], self._groups[group].block_tokens
+        for ordinal, block, stamp in zip(count(cached.first_position + 1), cached.blocks, cached.stamps):
             known = self._by_block.get(block)
-            if (known is not None and known.stamp is stamp) or self._stamp_of(block) is not stamp:
+            if stamp is None or (known and known.stamp is stamp) or self._stamp_of(block) is not stamp:
                 continue
-            by_link, link = self._by_link[group], cached.links.at(end_token)
+            link = cached.links.at(ordinal * size)
             if known is not None:
                 del self._by_link[known.group][known.link]
             if (twin := by_link.get(link)) is not None:  # Two requests computed it at once.

@@ -10,9 +10,9 @@ from nixl_connector.handoff import commands
 from nixl_connector.handoff.links import Links
 from nixl_connector.layout.geometry import Group
 
-# For a cache group and some positions of a request's block table: the position, id and stamp of each block
-# there that is in the prefix cache.
-Stamped = Callable[[int, range], list[tuple[int, int, object]]]
+# For a cache group and some positions of a request's block table: the ids of the blocks there, and their
+# stamps. A block that is not in the prefix cache has None.
+Stamped = Callable[[int, range], tuple[list[int], list[object]]]
 
 
 @dataclass(slots=True)
@@ -75,11 +75,10 @@ class PrefixReports:
     ) -> list[commands.CachedBlocks]:
         end = max(0, min(computed - self._lookahead_tokens, links.tokens))
         start = progress.report_up_to(end)
-        blocks = [
-            (index, (position + 1) * group.block_tokens, block, stamp)
-            for index, group in self._groups.items()
-            for position, block, stamp in stamped(
-                index, range(start // group.block_tokens, end // group.block_tokens)
-            )
-        ]
-        return [commands.CachedBlocks(links, weights, blocks)] if blocks else []
+        reports = []
+        for index, group in self._groups.items():
+            positions = range(start // group.block_tokens, end // group.block_tokens)
+            blocks, stamps = stamped(index, positions)
+            if any(stamp is not None for stamp in stamps):
+                reports.append(commands.CachedBlocks(links, weights, index, positions.start, blocks, stamps))
+        return reports

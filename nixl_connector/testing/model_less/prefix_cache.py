@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from nixl_connector.handoff.commands import Tables
+from nixl_connector.handoff.commands import NULL_BLOCK, Tables
 from nixl_connector.handoff.scheduler.prefix_reports import Stamped
 from nixl_connector.layout.geometry import Group, Kind
 
@@ -29,9 +29,14 @@ class PrefixCache:
                 blocks = {} if rest else {whole - 1: table[0]}
             else:
                 blocks = dict(enumerate(table[:whole]))
-            cached.append([(position, block, object()) for position, block in blocks.items()])
-            self._stamps.update((block, stamp) for _, block, stamp in cached[-1])
-        return lambda group, positions: [entry for entry in cached[group] if entry[0] in positions]
+            cached.append(blocks)
+            self._stamps.update((block, object()) for block in blocks.values())
+
+        def stamped(group: int, positions: range) -> tuple[list[int], list[object]]:
+            blocks = [cached[group].get(position, NULL_BLOCK) for position in positions]
+            return blocks, list(map(self.stamp_of, blocks))
+
+        return stamped
 
     def evict(self, blocks: Iterable[int]) -> None:
         """The stamps go first, as in vLLM, since a write to a peer may be reading the blocks."""

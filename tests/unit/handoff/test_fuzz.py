@@ -198,8 +198,8 @@ def sharing_source():
     stamps = {block: object() for block in _CACHED}
     source = controllers.SourceDriver(share_prefixes=True, stamp_of=stamps.get)
     source.command(commands.RevokeHold("h", Reason.RESET))
-    blocks = [(0, 16 * (at + 1), block, stamps[block]) for at, block in enumerate(_CACHED)]
-    source.command(commands.IndexBlocks(1, (commands.CachedBlocks(_LINKS, "w", blocks),)))
+    cached = commands.CachedBlocks(_LINKS, "w", 0, 0, list(stamps), list(stamps.values()))
+    source.command(commands.IndexBlocks(1, (cached,)))
     source.report_all(orders.FencesPassed((1,)))
     return source
 

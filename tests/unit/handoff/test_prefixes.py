@@ -92,13 +92,17 @@ class Cache:
 
     def __init__(self, sparse):
         self.stamps, self.links = {}, Links(Prompt(range(400)), 0)
-        self.index = PrefixIndex({0: Group(Kind.FULL, 16), 1: sparse}, self.stamps.get)
+        self.groups = {0: Group(Kind.FULL, 16), 1: sparse}
+        self.index = PrefixIndex(self.groups, self.stamps.get)
         self.add(0, range(16, 400, 16))
 
     def add(self, group, ends, links=None):
-        blocks = [(group, end, 1000 * group + end, object()) for end in ends]
-        self.stamps.update((block, stamp) for *_, block, stamp in blocks)
-        self.index.add(commands.CachedBlocks(links or self.links, "w", blocks))
+        size = self.groups[group].block_tokens
+        blocks = [1000 * group + end for end in range(ends[0], ends[-1] + 1, size)]
+        new = {1000 * group + end: object() for end in ends}
+        self.stamps |= new
+        first, stamps = ends[0] // size - 1, list(map(new.get, blocks))
+        self.index.add(commands.CachedBlocks(links or self.links, "w", group, first, blocks, stamps))
 
     def find(self, most=400, first_needed=None):
         return self.index.find(self.links.at, 0, most, first_needed)
@@ -127,8 +131,8 @@ def test_our_own_long_prefix_is_not_walked():
     def lines(tokens):
         prompt, stamp = Prompt(list(range(tokens + 1000))), object()
         index = PrefixIndex({0: Group(Kind.FULL, 16)}, lambda block: stamp)
-        blocks = [(0, end, end, stamp) for end in range(16, tokens + 1, 16)]
-        index.add(commands.CachedBlocks(Links(prompt, 0), "w", blocks))
+        blocks = list(range(tokens // 16))
+        index.add(commands.CachedBlocks(Links(prompt, 0), "w", 0, 0, blocks, [stamp] * len(blocks)))
         found = []
         count = lines_run(lambda: found.append(index.estimate(Links(prompt, 0), tokens + 992)))
         assert found == [tokens]
