@@ -83,6 +83,11 @@ class Settings:
     insecure: bool = _key(False, values.flag)
     side_channel_bind: Address | None = _key(None, values.address)  # Port 0: the advertised port.
 
+    @property
+    def least_optional_tokens(self) -> int:
+        """The fewest that are worth loading for a request that could just as well compute them."""
+        return max(1, self.kv_recompute_threshold)
+
 
 # Keys of vLLM's built-in connector that have nothing left to control.
 RETIRED_KEYS = {

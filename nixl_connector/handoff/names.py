@@ -84,6 +84,11 @@ def text_digest(prompt: Prompt) -> bytes:
     return hashlib.sha256(text).digest()[:DIGEST_BYTES]
 
 
+def mixed_version(engine: str) -> str:
+    """The version of KV that several sets of weights went into. No other engine's version equals it."""
+    return f"mixed weights on {engine}"
+
+
 def _content_of(prompt: Prompt) -> Callable[[int, int], bytes]:
     """What tokens [first, end) of one stride add. MessagePack keeps the pieces from running together."""
     token_ids = prompt.token_ids if isinstance(prompt.token_ids, list) else list(prompt.token_ids)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from nixl_connector import values
-from nixl_connector.trust import LOOPBACK, Address, parse_host_to_dial
+from nixl_connector.trust import LOOPBACK, MAX_PORT, Address, parse_host_to_dial
 
 MAX_HINTS = 4
 _MAX_ID_CHARS = 1024
@@ -26,21 +26,19 @@ class HintAction(Protocol):
 
 def prefix_hints(params: object, actions: Iterable[HintAction] = ()) -> tuple[Address, ...]:
     """The side channels at which a router expects the request's prefix. A malformed hint is no hint."""
-    given = [
+    found = []
+    if isinstance(params, Mapping) and isinstance(source := params.get("remote_kv_source"), Mapping):
+        with suppress(ValueError):
+            host = values.dialled_host(source.get("remote_host"))
+            found.append(Address(host, values.count(1, MAX_PORT)(source.get("remote_port"))))
+    endpoints = [
         action.payload.get("source_control_endpoint")
         for action in actions
         if action.action_type == "kv.fetch" and action.action_version.partition(".")[0] == "1"
-    ][:MAX_HINTS]
-    if isinstance(params, Mapping) and isinstance(source := params.get("remote_kv_source"), Mapping):
-        host, port = source.get("remote_host"), source.get("remote_port")
-        if isinstance(host, str):  # Routers written in Go turn 5 into 5.0.
-            given.insert(
-                0, str(Address(host.strip("[]"), 0)).removesuffix("0") + str(port).removesuffix(".0")
-            )
-    found = []
-    for text in given[:MAX_HINTS]:
+    ]
+    for endpoint in endpoints[: MAX_HINTS - len(found)]:
         with suppress(ValueError):
-            host, port = values.address(values.text(text).removeprefix("tcp://"), LOOPBACK)
+            host, port = values.address(values.text(endpoint).removeprefix("tcp://"), LOOPBACK)
             found += [Address(parse_host_to_dial(host), port)] if port else []
     return tuple(found)
 

@@ -27,13 +27,19 @@ class Write:
     """A grant that the workers are writing."""
 
     shares: dict[int, orders.WriteShare]  # By rank, those that have yet to be reported.
-    tokens: int  # From the first that any lane carries to the last.
+    spans: list[orders.Span]  # Of all ranks.
     receipts: list[wire.Receipt] = field(default_factory=list)
 
     def end_share(self, rank: int, receipt: wire.Receipt | None) -> None:
         del self.shares[rank]
         if receipt is not None:
             self.receipts.append(receipt)
+
+    @property
+    def tokens(self) -> int:
+        """From the first that any lane carries to the last."""
+        parts = [span.part for span in self.spans]
+        return max(part.end_token for part in parts) - min(part.first_token for part in parts)
 
     @property
     def receipt(self) -> wire.Receipt:
@@ -70,9 +76,7 @@ class Lease:
 
     def begin_write(self, number: int, shares: dict[int, orders.WriteShare], now: float) -> None:
         self.last_grant, self.renewed_at, self.awaits_closed = number, now, True
-        parts = [span.part for share in shares.values() for span in share.spans]
-        tokens = max(part.end_token for part in parts) - min(part.first_token for part in parts)
-        self.writes[number] = Write(shares, tokens)
+        self.writes[number] = Write(shares, [span for share in shares.values() for span in share.spans])
         self.target.count_writes(+1)
 
     def end_share(self, rank: int, report: orders.ShareWritten) -> Write | None:

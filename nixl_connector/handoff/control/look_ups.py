@@ -33,6 +33,13 @@ class _Search:
     offers: list[Offer] = field(default_factory=list)
     refused: tuple[int, Reason] | None = None  # The longest prefix that a peer has and will not serve.
     is_late: bool = False
+    _joined: dict[int, bytes] = field(default_factory=dict)
+
+    def links(self, tokens: int) -> bytes:
+        """Those from `start` up to `tokens`. Every peer is asked about the same."""
+        if tokens not in self._joined:
+            self._joined[tokens] = self.command.links.between(self.start, tokens)
+        return self._joined[tokens]
 
     @property
     def best(self) -> Offer | None:
@@ -68,7 +75,7 @@ class LookUps:
         self, context: Context, sources: RemoteSources, peers: PrefixPeers, own: PrefixIndex
     ) -> None:
         self._context, self._sources, self._peers, self._own = context, sources, peers, own
-        self._least_tokens = max(1, context.settings.kv_recompute_threshold)
+        self._least_tokens = context.settings.least_optional_tokens
         self._searches: dict[str, _Search] = {}  # By request.
         self._questions: dict[int, _Question] = {}
         self._timers: Timers[int] = Timers()
@@ -170,7 +177,7 @@ class LookUps:
         if search is None:
             message = wire.LookUp(session, number, 0, b"", 0)
         else:
-            links = search.command.links.between(search.start, question.tokens)
+            links = search.links(question.tokens)
             first_link, weights = search.start // LINK_TOKENS, search.command.weights
             message = wire.LookUp(session, number, first_link, links, question.tokens, weights)
         self._sources.tell(question.source, message)

@@ -47,6 +47,7 @@ class RemoteTarget:
     window_slack_tokens: int = 0
     phase: TargetPhase = TargetPhase.PAIRING
     costs: dict[int, wire.LinkCost | None] = field(default_factory=dict)  # By rank, as each reports.
+    token_wire_s: float = 0  # How long a token's KV takes on the busiest worker's link, once it is open.
     leases: dict[int, int] = field(default_factory=dict)  # By ask.
     renewed_at: float | None = None  # When it last renewed all its leases, unless that has run out.
     writes: int = 0  # The grants being written, over all its leases.
@@ -62,9 +63,7 @@ class RemoteTarget:
             any(cost.through_host for cost in costs),
         )
 
-    @property
-    def token_wire_s(self) -> float:
-        """How long a token's KV takes on the busiest worker's link."""
+    def _time_a_token(self) -> float:
         nbytes: Counter[tuple[int, int]] = Counter()
         for lane in self.lanes:
             for end in enumerate((lane.source_rank, lane.target_rank)):
@@ -79,6 +78,7 @@ class RemoteTarget:
         self.costs[rank] = cost
         if len(self.costs) == of_ranks:
             self.phase = move(TARGET_MOVES, self.phase, TargetPhase.OPEN)
+            self.token_wire_s = self._time_a_token()
         return self.phase is TargetPhase.OPEN
 
     def end(self) -> None:
@@ -110,9 +110,7 @@ class RemoteTargets:
         self._hellos_paid_until = self._described_at = float("-inf")
         # A target has requests that it cannot ask for until its pairing is done.
         self.about_to_ask_until = float("-inf")
-        # For the scheduler. The table has the open sessions that can take layers.
-        self._told = commands.TargetsChanged()
-        self._token_wire_s: dict[str, float] = {}
+        self._told = commands.TargetsChanged()  # To the scheduler.
         self._sequential_asks = 0
         self._knows_targets = False  # Any of an earlier release would be among them by now.
         self._first_ticket_at: float | None = None  # For a stock router.
@@ -165,8 +163,6 @@ class RemoteTargets:
             self.forget(target)
         elif target.connect(rank, report.cost, of_ranks=len(self._context.info.ranks)):
             self._welcome(target)
-            if target.version > 1:
-                self._token_wire_s[target.session] = target.token_wire_s
             self._tell_scheduler()
 
     def note_ask(self, target: RemoteTarget, *, is_early: bool) -> None:
@@ -190,13 +186,13 @@ class RemoteTargets:
     def forget(self, target: RemoteTarget) -> None:
         del self._by_session[target.session]
         self._context.order_all(orders.Disconnect(target.session))
-        self._token_wire_s.pop(target.session, None)
         self._tell_scheduler()
 
     def _tell_scheduler(self) -> None:
         is_concurrent = self._sequential_asks < SEQUENTIAL_ASKS
+        taking_layers = (target for target in self if target.version > 1)
         news = commands.TargetsChanged(
-            token_wire_s=max(self._token_wire_s.values(), default=0) if is_concurrent else 0,
+            token_wire_s=max((one.token_wire_s for one in taking_layers), default=0) if is_concurrent else 0,
             take_router_tickets=self._knows_targets and all(target.version > 1 for target in self),
             window_slack_tokens=max((target.window_slack_tokens for target in self), default=0),
         )

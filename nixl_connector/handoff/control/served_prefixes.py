@@ -12,7 +12,7 @@ from nixl_connector.handoff.control.holds import Hold, HoldPhase
 from nixl_connector.handoff.control.prefix_index import Prefix, PrefixIndex
 from nixl_connector.handoff.control.remote_targets import RemoteTarget
 from nixl_connector.handoff.links import LINK_TOKENS
-from nixl_connector.handoff.names import DIGEST_BYTES
+from nixl_connector.handoff.names import DIGEST_BYTES, mixed_version
 from nixl_connector.layout.planner import Lane
 
 MAX_SERVED = 32
@@ -49,7 +49,7 @@ class ServedPrefixes:
             phase=HoldPhase.FINISHED,
             tables=self._index.tables(prefix),
             ready_tokens=prefix.tokens,
-            weights=versions.pop() if len(versions) == 1 else f"mixed weights on {self._context.info.engine}",
+            weights=versions.pop() if len(versions) == 1 else mixed_version(self._context.info.engine),
         )
 
     def is_evicted(self, lease: int) -> bool:

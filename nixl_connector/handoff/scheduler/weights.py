@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from nixl_connector.handoff.names import mixed_version
 from nixl_connector.handoff.scheduler.adapters import Adapters
 
 MAX_VERSION_CHARS = 200
@@ -26,8 +27,7 @@ class Weights:
 
     @property
     def mixed(self) -> str:
-        """The version of KV that several sets of weights went into. No other engine's version equals it."""
-        return f"mixed weights on {self.engine}"
+        return mixed_version(self.engine)
 
     def version(self, adapter: int | None = None) -> str:
         if self.is_updating:

@@ -358,6 +358,7 @@ def fetch(endpoint, kind="kv.fetch", version="1.0"):
     [
         ({"remote_host": "10.0.0.7", "remote_port": 7777.0}, [], [("10.0.0.7", 7777)]),
         ({"remote_host": "FD00::7", "remote_port": "7770"}, [], [("fd00::7", 7770)]),
+        ({"remote_host": "[fd00::7]", "remote_port": 1}, [fetch("a:2")], [("fd00::7", 1), ("a", 2)]),
         (None, [fetch("tcp://[fd00::7]:5600"), fetch("a.svc:1")], [("fd00::7", 5600), ("a.svc", 1)]),
         (None, [fetch("a:1")] * 9, [("a", 1)] * routers.MAX_HINTS),
         (None, [fetch("a:1", version="2.0"), fetch("a:1", kind="kv.evict"), fetch(None), fetch("a")], []),
