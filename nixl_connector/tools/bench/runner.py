@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -131,8 +130,7 @@ def _tasks(section: str, plan: Plan, hosts: Hosts, results: Results) -> Iterator
         assert plan.fleet is not None
         fleet = Measurements(plan.fleet, plan.device, plan.output)
         results.fleet = fleet.found
-        yield f"{section}: sharing off", partial(fleet.run, sharing=False)
-        yield f"{section}: sharing on", partial(fleet.run, sharing=True)
+        yield f"{section}: sharing off and on", fleet.run
     else:
         for name in plan.contenders:
             yield f"{section}: {name}", figures(name)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from nixl_connector.cli import main
 from nixl_connector.errors import CommandError
 from nixl_connector.tools.bench import command
-from nixl_connector.tools.bench.fleet import checks, plan, trace
+from nixl_connector.tools.bench.fleet import checks, measure, plan, trace
 from nixl_connector.tools.bench.fleet.deployment import counts_between
 from nixl_connector.tools.bench.fleet.records import Counts, Fleet, Misses, Replay
 from nixl_connector.tools.bench.results import Results
@@ -72,7 +72,7 @@ def test_the_fewest_tokens(second, computed):
 
 @pytest.fixture
 def trace_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=16 * 2**30))
+    monkeypatch.setattr(plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * 2**30))
     lines = [
         json.dumps({"timestamp": 0, "input_length": one.input_length, "hash_ids": one.hash_ids})
         for one in conversations()
@@ -155,6 +155,14 @@ def test_counts_are_what_rose_on_each_side():
 
     found = counts_between([page(5), "", page(5)], [page(105), page(10), page(6)])
     assert found == Counts(110, 1, 2, 333, {"slower": 444})
+
+
+def test_the_fleets_take_turns_and_each_goes_first_as_often(monkeypatch):
+    sent = []
+    monkeypatch.setattr(measure, "complete", lambda fleet, prompt: sent.append(fleet + prompt) or sent[-1])
+    timed = measure._in_turns(["a", "b"], list("12345"), turn_requests=2)
+    assert " ".join(sent) == "a1 a2 b1 b2 b3 b4 a3 a4 a5 b5"
+    assert [answer for _, answer in timed[1]] == ["b1", "b2", "b3", "b4", "b5"]
 
 
 def test_a_replay_in_which_nothing_moved_fails():

@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.tools import client, launcher
 from nixl_connector.tools.bench.engines import model
 from nixl_connector.tools.bench.engines.deployment import START_TIMEOUT_S, complete, metrics_page
-from nixl_connector.tools.bench.fleet.plan import BLOCK_TOKENS, PREFILL_ENGINES, TOKEN_BYTES, FleetPlan
+from nixl_connector.tools.bench.fleet.plan import BLOCK_TOKENS, PREFILL_ENGINES, FleetPlan
 from nixl_connector.tools.bench.fleet.records import Counts
 from nixl_connector.tools.host import free_port, visible_gpus
 from nixl_connector.tools.process import Server, wait_healthy
@@ -31,7 +32,6 @@ class Deployment:
     prefillers: list[Server]
     decoder: Server
     routers: dict[str, Server]
-    alone: Server | None  # With sharing on: one more P, which does not share and is behind no router.
 
     def wait_for_peers(self) -> None:
         deadline = time.monotonic() + PEERS_TIMEOUT_S
@@ -79,42 +79,48 @@ def counts_between(before: list[str], after: list[str]) -> Counts:
 
 
 @contextlib.contextmanager
-def deploy(plan: FleetPlan, sharing: bool, folder: Path, device: str, logs: Path) -> Iterator[Deployment]:
-    """Runs the engines on the model in `folder`, and each router that is installed."""
-    *fleet, alone = _plan_engines(plan, folder, device)
-    engines = [*launcher.sharing_prefixes(fleet), alone] if sharing else fleet
-    routers = _plan_routers(fleet)
-    waves = [*launcher.in_waves(engines), routers]
+def deploy(plan: FleetPlan, folder: Path, device: str, logs: Path) -> Iterator[list[Deployment]]:
+    """Runs two fleets on the model in `folder`, the first without sharing and the second with it."""
+    off, on = _plan_engines(plan, folder, device)
+    fleets = {"off": off, "on": launcher.sharing_prefixes(on)}
+    routers = {fleet: _plan_routers(engines, fleet) for fleet, engines in fleets.items()}
+    waves = launcher.in_waves([*chain(*fleets.values())])
+    waves.append([launch for launches in routers.values() for launch in launches.values()])
     with launcher.running(waves, logs, partial(wait_healthy, timeout_s=START_TIMEOUT_S)) as servers:
         named = {server.name: server for server in servers}
-        *prefillers, decoder = (named[engine.name] for engine in fleet)
-        yield Deployment(prefillers, decoder, {r.name: named[r.name] for r in routers}, named.get(alone.name))
+        yield [
+            Deployment(
+                [named[engine.name] for engine in prefillers],
+                named[decoder.name],
+                {router: named[launch.name] for router, launch in routers[fleet].items()},
+            )
+            for fleet, (*prefillers, decoder) in fleets.items()
+        ]
 
 
-def _plan_engines(plan: FleetPlan, folder: Path, device: str) -> list[launcher.Launch]:
-    """The Ps, D, and the P that never shares. All are planned, so that each gets the same cores both ways."""
-
-    def side(name: str, engines: int, cache_bytes: int) -> launcher.Side:
-        arguments = ["--dtype", model.DTYPE_AND_LAYERS[device][0], "--block-size", str(BLOCK_TOKENS)]
-        arguments += ["--max-model-len", str(plan.max_tokens), "--kv-cache-memory-bytes", str(cache_bytes)]
-        return launcher.Side(name, engines, [*arguments, "--gpu-memory-utilization", "0.05"])
-
-    sides = [
-        side("prefill", PREFILL_ENGINES, plan.cache_bytes),
-        side("decode", 1, plan.cache_bytes),
-        side("prefill", 1, 2 * plan.max_tokens * TOKEN_BYTES),
-    ]
+def _plan_engines(plan: FleetPlan, folder: Path, device: str) -> list[list[launcher.Launch]]:
+    """The Ps and D of each fleet. Both are planned at once, so that each has its share of the host."""
+    arguments = ["--dtype", model.DTYPE_AND_LAYERS[device][0], "--block-size", str(BLOCK_TOKENS)]
+    arguments += ["--max-model-len", str(plan.max_tokens), "--kv-cache-memory-bytes", str(plan.cache_bytes)]
+    arguments += ["--gpu-memory-utilization", "0.05"]
+    sides = [launcher.Side("prefill", PREFILL_ENGINES, arguments), launcher.Side("decode", 1, arguments)]
     env = {SECRET_VARIABLE: secrets.token_hex(32), "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-    *fleet, alone = launcher.plan_engines(str(folder), sides, visible_gpus() if device == "cuda" else None)
-    return [replace(one, env={**one.env, **env}) for one in (*fleet, replace(alone, name="prefill-alone"))]
+    engines = launcher.plan_engines(str(folder), 2 * sides, visible_gpus() if device == "cuda" else None)
+    halves = {"off": engines[: len(engines) // 2], "on": engines[len(engines) // 2 :]}
+    return [
+        [replace(one, name=f"{fleet}-{one.name}", env={**one.env, **env}) for one in half]
+        for fleet, half in halves.items()
+    ]
 
 
-def _plan_routers(engines: list[launcher.Launch]) -> list[launcher.Launch]:
-    def router(name: str, program: str, *options: str) -> launcher.Launch:
+def _plan_routers(engines: list[launcher.Launch], fleet: str) -> dict[str, launcher.Launch]:
+    """Each that is installed, by its name in the report."""
+
+    def router(program: str, *options: str) -> launcher.Launch:
         launch = launcher.plan_router(program, engines, LOOPBACK, free_port(), admin=False)
-        return replace(launch, name=name, command=[*launch.command, *options])
+        return replace(launch, name=f"{fleet}-{program}", command=[*launch.command, *options])
 
-    routers = [router("route", "nixl-connector")]
+    routers = {"route": router("nixl-connector")}
     if importlib.util.find_spec("vllm_router"):
-        routers.append(router("vllm-router", "vllm-router", "--policy", "round_robin"))
+        routers["vllm-router"] = router("vllm-router", "--policy", "round_robin")
     return routers

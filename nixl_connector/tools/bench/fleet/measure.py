@@ -27,83 +27,83 @@ from nixl_connector.tools.rpc import RemoteError
 
 WARM_UP_ROUNDS = 3
 MISS_PAIRS = 100
+TURN_REQUESTS = 4  # For each client.
+
+_Timed = tuple[float, Json]
 
 
 class Measurements:
-    """Run with sharing off first: its answers are what those with sharing on are held to."""
+    """The two fleets take short turns, since a host's speed drifts by more than sharing saves."""
 
     def __init__(self, plan: FleetPlan, device: str, output: Path) -> None:
-        self._plan, self._device, self._output = plan, device, output
-        self._off: dict[str, tuple[Replay, list[Json]]] = {}
+        self._plan, self._device, self._logs = plan, device, output.resolve() / "fleet"
         self._random = random.Random(0)
         self.found = Fleet(plan.id_tokens, plan.clients, trace.reuse(plan.requests), plan.trace_reuse)
 
-    def run(self, sharing: bool) -> None:
-        if sharing and not self._off:
-            raise RemoteError("there are no answers with sharing off to compare with")
-        logs = self._output.resolve() / f"fleet-sharing-{'on' if sharing else 'off'}"
+    def run(self) -> None:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 model.build(Path(folder), self._device, KV_HEADS, self._plan.max_tokens)
-                with deploy(self._plan, sharing, Path(folder), self._device, logs) as fleet:
-                    self._with_sharing(fleet) if sharing else self._without_sharing(fleet)
+                with deploy(self._plan, Path(folder), self._device, self._logs) as (off, on):
+                    on.wait_for_peers()
+                    for router in on.routers:
+                        self.found.replays += self._replay(router, off, on)
+                    self.found.misses = self._misses(off, on)
         except CommandError as error:
             raise RemoteError(str(error)) from None
         except (OSError, http.client.HTTPException) as error:
-            raise RemoteError(f"{error}. The logs are in {logs}") from None
+            raise RemoteError(f"{error}. The logs are in {self._logs}") from None
 
-    def _without_sharing(self, fleet: Deployment) -> None:
-        for router in fleet.routers:
-            replay, _ = self._off[router] = self._replay(fleet, router, sharing=False)
-            self.found.replays.append(replay)
-
-    def _with_sharing(self, fleet: Deployment) -> None:
-        fleet.wait_for_peers()
-        for router, (off, expected) in self._off.items():
-            on, answers = self._replay(fleet, router, sharing=True)
-            checks.check_answers(router, answers, expected, LOGPROB_TOLERANCE[self._device])
-            checks.check_shared(on, off)
-            self.found.replays.append(on)
-        self.found.misses = self._misses(fleet)
-
-    def _replay(self, fleet: Deployment, router: str, sharing: bool) -> tuple[Replay, list[Json]]:
+    def _replay(self, router: str, *fleets: Deployment) -> list[Replay]:
+        servers, clients = [fleet.routers[router] for fleet in fleets], self._plan.clients
         # The warm-up pays for handshakes, and shows each P how fast it computes.
-        for _ in range(WARM_UP_ROUNDS * PREFILL_ENGINES):
-            complete(fleet.routers[router], self._fresh_prompt())
-        prompts, before = self._plan.prompts(salt=router), fleet.pages()
-        with ThreadPoolExecutor(self._plan.clients) as clients:
-            timed = list(clients.map(partial(_timed, fleet.routers[router]), prompts))
-        replay = Replay(
-            router,
-            sharing,
-            prompt_tokens=sum(map(len, prompts)),
-            fewest_tokens=trace.fewest_tokens(prompts, BLOCK_TOKENS),
-            tokens=counts_between(before, fleet.pages()),
-            first_token_s=[elapsed_s for elapsed_s, _ in timed],
+        _in_turns(servers, self._fresh_prompts(WARM_UP_ROUNDS * PREFILL_ENGINES))
+        prompts, before = self._plan.prompts(salt=router), [fleet.pages() for fleet in fleets]
+        timed = _in_turns(servers, prompts, clients, TURN_REQUESTS * clients)
+        off, on = (
+            Replay(
+                router,
+                sharing,
+                prompt_tokens=sum(map(len, prompts)),
+                fewest_tokens=trace.fewest_tokens(prompts, BLOCK_TOKENS),
+                tokens=counts_between(pages, fleet.pages()),
+                first_token_s=[elapsed_s for elapsed_s, _ in own],
+            )
+            for sharing, fleet, pages, own in zip((False, True), fleets, before, timed, strict=True)
         )
-        checks.check_handed_off(replay)
-        return replay, [answer for _, answer in timed]
+        expected, answers = ([answer for _, answer in own] for own in timed)
+        checks.check_answers(router, answers, expected, LOGPROB_TOLERANCE[self._device])
+        checks.check_handed_off(off)
+        checks.check_handed_off(on)
+        checks.check_shared(on, off)
+        return [off, on]
 
-    def _misses(self, fleet: Deployment) -> Misses:
-        assert fleet.alone is not None
-        for _ in range(WARM_UP_ROUNDS):
-            complete(fleet.alone, self._fresh_prompt())
-        sharing_s: list[float] = []
-        alone_s: list[float] = []
-        turns, before = [(fleet.prefillers[0], sharing_s), (fleet.alone, alone_s)], fleet.pages()
-        for _ in range(min(MISS_PAIRS, len(self._plan.requests))):
-            prompt = self._fresh_prompt()
-            for engine, times_s in turns:
-                times_s.append(_timed(engine, prompt)[0])
-            turns.reverse()  # So that neither gains by its place in the pair.
-        lookups = rises(before, fleet.pages(), "vllm:nixl_prefix_lookups_total", "result")
+    def _misses(self, off: Deployment, on: Deployment) -> Misses:
+        prompts, before = self._fresh_prompts(min(MISS_PAIRS, len(self._plan.requests))), on.pages()
+        timed = _in_turns([off.prefillers[0], on.prefillers[0]], prompts)
+        alone_s, sharing_s = ([elapsed_s for elapsed_s, _ in own] for own in timed)
+        lookups = rises(before, on.pages(), "vllm:nixl_prefix_lookups_total", "result")
         return Misses(FRESH_PROMPT_TOKENS, sharing_s, alone_s, lookups)
 
-    def _fresh_prompt(self) -> list[int]:
-        return self._random.choices(range(model.VOCAB_SIZE), k=FRESH_PROMPT_TOKENS)
+    def _fresh_prompts(self, count: int) -> list[list[int]]:
+        return [self._random.choices(range(model.VOCAB_SIZE), k=FRESH_PROMPT_TOKENS) for _ in range(count)]
 
 
-def _timed(server: Server, prompt: list[int]) -> tuple[float, Json]:
+def _in_turns(
+    servers: list[Server], prompts: list[list[int]], clients: int = 1, turn_requests: int = 1
+) -> list[list[_Timed]]:
+    """Sends all the prompts to each server, and never to two at once."""
+    timed: list[list[_Timed]] = [[] for _ in servers]
+    turns = list(zip(servers, timed, strict=True))
+    with ThreadPoolExecutor(clients) as pool:
+        for first in range(0, len(prompts), turn_requests):
+            for server, own in turns:
+                own += pool.map(partial(_timed, server), prompts[first : first + turn_requests])
+            turns.reverse()  # So that neither gains by its place.
+    return timed
+
+
+def _timed(server: Server, prompt: list[int]) -> _Timed:
     """The answer has one token, so its time is the time to the first."""
     started = time.perf_counter()
     answer = complete(server, prompt)

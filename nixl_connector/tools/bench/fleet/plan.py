@@ -21,7 +21,7 @@ FRESH_PROMPT_TOKENS = 512  # Of the prompts that warm the engines up, and of tho
 ENGINE_BYTES = 1536 * MIB  # About what an engine on CPU takes beside its cache.
 
 DEFAULT_REQUESTS, MAX_REQUESTS = 200, 20_000
-DEFAULT_ID_TOKENS = {"cpu": 32, "cuda": trace.TRACE_ID_TOKENS}
+DEFAULT_ID_TOKENS = {"cpu": 32, "cuda": 256}  # The eight caches must fit one GPU.
 MAX_TRACE_BYTES = 64 * MIB
 MAX_REPLAY_TOKENS = 2**25
 _FORMAT = (
@@ -121,8 +121,7 @@ def _read(path: Path) -> list[trace.Request]:
 
 
 def _check_memory(plan: FleetPlan) -> None:
-    # The last engine is the one without sharing, whose cache is small.
-    needed_bytes = (PREFILL_ENGINES + 1) * (plan.cache_bytes + ENGINE_BYTES) + ENGINE_BYTES
+    needed_bytes = 2 * (PREFILL_ENGINES + 1) * (plan.cache_bytes + ENGINE_BYTES)
     if needed_bytes > (free_bytes := psutil.virtual_memory().available):
         raise CommandError(
             f"engines whose caches keep the whole replay take {needed_bytes / 2**30:.1f} GiB, and "
