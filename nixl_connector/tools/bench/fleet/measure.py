@@ -26,7 +26,7 @@ from nixl_connector.tools.process import Server
 from nixl_connector.tools.rpc import RemoteError
 
 WARM_UP_ROUNDS = 3
-MISS_PAIRS = 100
+MISS_PAIRS = 100  # For each P.
 TURN_REQUESTS = 4  # For each client.
 
 _Timed = tuple[float, Json]
@@ -79,9 +79,14 @@ class Measurements:
         return [off, on]
 
     def _misses(self, off: Deployment, on: Deployment) -> Misses:
-        prompts, before = self._fresh_prompts(min(MISS_PAIRS, len(self._plan.requests))), on.pages()
-        timed = _in_turns([off.prefillers[0], on.prefillers[0]], prompts)
-        alone_s, sharing_s = ([elapsed_s for elapsed_s, _ in own] for own in timed)
+        """Every P takes part, since two processes can differ in speed by as much as a miss costs."""
+        alone_s: list[float] = []
+        sharing_s: list[float] = []
+        before, count = on.pages(), min(MISS_PAIRS, len(self._plan.requests))
+        for pair in zip(off.prefillers, on.prefillers, strict=True):
+            alone, sharing = _in_turns(list(pair), self._fresh_prompts(count))
+            alone_s += [elapsed_s for elapsed_s, _ in alone]
+            sharing_s += [elapsed_s for elapsed_s, _ in sharing]
         lookups = rises(before, on.pages(), "vllm:nixl_prefix_lookups_total", "result")
         return Misses(FRESH_PROMPT_TOKENS, sharing_s, alone_s, lookups)
 
