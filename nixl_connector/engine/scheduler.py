@@ -106,7 +106,9 @@ class NixlConnectorScheduler:
         patches.listen_to_arrivals(engine.core, self.on_arrival)
         self._parking.install(engine.scheduler)  # First, so that it sees the news of the step's poll.
         engine.poll_before_each_step(lambda: self.core.recvs.is_active and self.control_thread.has_events)
-        engine.sleep_while_loading(lambda: self.core.awaiting_peers, self.core.note_idle)
+        engine.sleep_while_loading(
+            lambda: self.core.awaiting_peers, self.core.awaits_look_up, self.core.note_idle
+        )
 
     # A request's life.
 

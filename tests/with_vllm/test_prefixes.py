@@ -1,12 +1,16 @@
 """`share_prefixes`: engines load prefixes from each other's prefix caches. The forward pass checks the KV."""
 
 import random
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
 
+from nixl_connector.engine.patches import engine_loop
 from nixl_connector.handoff.control import served_prefixes
+from nixl_connector.metrics import Metric
 from nixl_connector.testing.harness.options import PREFILL_LEG, Model
 from nixl_connector.tools.host import free_port
 from tests.support.sharing import SHARING
@@ -507,6 +511,27 @@ def test_an_answer_that_our_own_control_thread_is_late_to_read_is_in_time(fleet)
 
     look_ups.open = open_and_stall
     assert outcome(compute(b, PROMPT)) == ("length", WHOLE_BLOCKS)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS.values(), ids=EXECUTORS)
+def test_an_idle_engine_takes_no_empty_step_for_a_miss(fleet, executor, monkeypatch):
+    monkeypatch.setattr(engine_loop, "MAX_SLEEP_S", 60)
+    a, b = fleet({}, {"wakeable": True, **executor})
+    gauges = {(Metric.PREFIX_PEERS, "ready"): 1, (Metric.PEERS, "target"): 1}.items()
+    run_until(lambda: gauges <= controller(b)._gauges.items())  # Metrics wake an engine too.
+    counted(b, "PEERS")
+    prefixes, may_answer = controller(a).as_source.prefixes, threading.Event()
+    prefixes.answer = lambda *asked: may_answer.wait(SOON_S) and type(prefixes).answer(prefixes, *asked)
+    b.take_input()
+    job = b.add(PROMPT)
+    with ThreadPoolExecutor() as pool:
+        awake = pool.submit(b.take_input)
+        assert not wait([awake], 0.5).done
+        may_answer.set()
+        awake.result(SOON_S)
+    b.step()
+    assert job.request.num_computed_tokens == len(PROMPT)
+    assert outcome(finish(job, b)) == ("length", 0)
 
 
 def test_a_preempted_request_is_looked_up_before_it_lacks_anything(fleet):

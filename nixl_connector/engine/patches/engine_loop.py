@@ -123,22 +123,38 @@ class Engine:
                 scheduler = checked(self.scheduler, _PolledScheduler)
                 wrap(Patch.POLL_BEFORE_STEP, scheduler, schedule=schedule)
 
-    def sleep_while_loading(self, awaiting_peers: Callable[[], int], on_idle: Callable[[], None]) -> None:
+    def sleep_while_loading(
+        self,
+        awaiting_peers: Callable[[], int],
+        awaits_look_up: Callable[[str], bool],
+        on_idle: Callable[[], None],
+    ) -> None:
         """Has the engine sleep until its next input while every request waits for the control thread.
 
         vLLM would take a thousand empty steps a second, each with a call to every worker. With concurrent
         dispatch that lasts the whole prefill, and it holds the GIL against the control thread.
+        A new request sleeps through its look-up before any step, since one empty step would take longer.
         """
         if (inbox := self._inbox) is None:
             return
 
-        def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def sleep_while(all_wait: Callable[[], bool]) -> None:
             step_at = time.monotonic() + MAX_SLEEP_S
-            while self._has_no_step_due(core, scheduler) and awaiting_peers() == len(scheduler.requests):
+            while self._has_no_step_due(core, scheduler) and all_wait():
                 with inbox.not_empty:
                     if inbox.not_empty.wait_for(lambda: inbox.queue, CHECK_S) or time.monotonic() >= step_at:
                         break
                 on_idle()
+
+        def all_look_up() -> bool:
+            return all(map(awaits_look_up, scheduler.requests))
+
+        def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            sleep_while(lambda: awaiting_peers() == len(scheduler.requests))
+            result = original(*args, **kwargs)
+            if not (self._has_no_step_due(core, scheduler) and all_look_up()):
+                return result
+            sleep_while(all_look_up)
             return original(*args, **kwargs)
 
         with installing(Patch.SLEEP_WHILE_LOADING):

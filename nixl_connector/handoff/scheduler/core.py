@@ -356,6 +356,10 @@ class SchedulerCore:
         """How many requests can go no further until the control thread has news of them."""
         return self.recvs.awaiting_peers + self.prefix_loads.awaiting_peers
 
+    def awaits_look_up(self, request_id: str) -> bool:
+        """Whether a step could do nothing for the request until peers have said what they have cached."""
+        return self.prefix_loads.is_looking(request_id) and request_id not in self.recvs.requests
+
     def note_idle(self) -> None:
         """The scheduler is sleeping for want of work, which must not pass for a long step."""
         self._post(commands.Stepped())

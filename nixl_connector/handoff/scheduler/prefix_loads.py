@@ -67,6 +67,9 @@ class PrefixLoads:
         self._forget_ended_loads()
         return len(self._looking) + len(self._in_line)
 
+    def is_looking(self, request_id: str) -> bool:
+        return request_id in self.wishes and self.wishes[request_id].is_looking
+
     def look_ahead(self, request_id: str, spec: RecvSpec, leads: Leads) -> None:
         """Unlike the other methods, this one is for the input thread."""
         wish = _Wish(spec, leads)
