@@ -15,13 +15,13 @@ from nixl_connector.values import MIB
 
 PREFILL_ENGINES = 3
 BLOCK_TOKENS = 32  # The least that vLLM takes on CPU.
-KV_HEADS = 2  # Fewer than in the engines section, so that every cache can keep a whole replay.
+KV_HEADS = 1  # Fewer than in the engines section, so that every cache can keep a whole replay.
 TOKEN_BYTES = model.KV_BYTES // model.PROMPT_TOKENS * KV_HEADS // model.HEADS
 FRESH_PROMPT_TOKENS = 512  # Of the prompts that warm the engines up, and of those that miss.
-ENGINE_BYTES = 1536 * MIB  # About what an engine on CPU takes beside its cache.
+ENGINE_BYTES = 2048 * MIB  # About what an engine on CPU takes beside its cache.
 
 DEFAULT_REQUESTS, MAX_REQUESTS = 200, 20_000
-DEFAULT_ID_TOKENS = {"cpu": 32, "cuda": 256}  # The eight caches must fit one GPU.
+DEFAULT_ID_TOKENS = {"cpu": 32, "cuda": trace.TRACE_ID_TOKENS}
 MAX_TRACE_BYTES = 64 * MIB
 MAX_REPLAY_TOKENS = 2**25
 _FORMAT = (
