@@ -34,7 +34,8 @@ class PrefixSharing:
         lora, adapters = request.lora_request, self._core.weights.adapters
         # The scheduler's thread has yet to learn the version of an adapter that the request brings.
         is_new = lora is not None and adapters.will_be_read(lora.lora_int_id, in_place=lora.load_inplace)
-        if is_new or _expects_hand_off(request) or self._engine.is_shutting_down or not _has_prompt(request):
+        may_be_refused = self._engine.is_shutting_down or self._engine.is_paused
+        if is_new or may_be_refused or _expects_hand_off(request) or not _has_prompt(request):
             return
         if (leads := self._leads(request)) is not None:
             self._core.look_ahead(request.request_id, self._prompt_of(request), leads, adapter_of(request))

@@ -346,6 +346,7 @@ class SchedulerCore:
             self._save_fences.append(SaveFence(report.fence, cached=not report.step_tokens))
         self.saves.end_step()
         self.recvs.end_step()
+        self.prefix_loads.end_step()
         self._post(commands.Stepped())
         fences = self._save_fences, self._recv_fences
         self._save_fences, self._recv_fences, self._unplaced_tokens = [], [], None

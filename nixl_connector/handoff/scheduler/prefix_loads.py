@@ -56,6 +56,7 @@ class PrefixLoads:
         self.wishes: dict[str, _Wish] = {}
         # The input thread enters each request that it looks up, and the scheduler takes it out on seeing it.
         self._ahead: dict[str, _Wish] = {}
+        self._ahead_at_last_step: list[str] = []
         self._loads: dict[str, bytes] = {}  # By request: a link of the first tokens that it loads.
         # The requests that `match` has put off, for a look-up and for another's load.
         self._looking: set[str] = set()
@@ -130,6 +131,12 @@ class PrefixLoads:
         self._stop_waiting(request_id)
         self.wishes.pop(request_id, None)
         self._ahead.pop(request_id, None)
+
+    def end_step(self) -> None:
+        """vLLM reads its input before each step. What it has not passed on since the last, it has refused."""
+        for request_id in self._ahead_at_last_step:
+            self._ahead.pop(request_id, None)
+        self._ahead_at_last_step = list(self._ahead)
 
     def forget_look_ups(self) -> None:
         """The control thread that would have answered them has been replaced."""
