@@ -27,6 +27,10 @@ class Offer(NamedTuple):
             return 0
         return (self.tokens - start) * (self.token_s - WIRE_MARGIN * self.token_wire_s) - LOAD_S
 
+    def is_lost_on_the_link(self, start: int) -> bool:
+        """Whether it does not pay, and the link takes at least half of what each token would save."""
+        return self.saved_s(start) < 0 and 2 * WIRE_MARGIN * self.token_wire_s >= self.token_s
+
     def rank(self, start: int) -> tuple[float, int]:
         """Higher is better. Of two that do not pay the longer wins, for an engine that loads regardless."""
         return max(self.saved_s(start), 0), self.tokens

@@ -10,9 +10,11 @@ import pytest
 
 from nixl_connector.engine.patches import engine_loop
 from nixl_connector.handoff.control import served_prefixes
+from nixl_connector.handoff.wire import LinkCost
 from nixl_connector.metrics import Metric
 from nixl_connector.testing.harness.options import PREFILL_LEG, Model
 from nixl_connector.tools.host import free_port
+from nixl_connector.transport.worker.probe import Probe
 from tests.support.sharing import SHARING
 from tests.with_vllm.conftest import EXECUTORS
 from tests.with_vllm.harnesses import (
@@ -497,6 +499,41 @@ def test_a_request_is_looked_up_as_it_reaches_the_process_and_sits_out_no_step(f
         assert request.num_computed_tokens == tokens
         finish(job, b)
     assert counted(b, "LOOKUPS") == {"none": 1, "found": 1}
+
+
+def test_a_link_that_was_busy_at_pairing_does_not_end_the_sharing(fleet, monkeypatch):
+    bytes_per_s = 1e3
+
+    def measure(_):
+        yield
+        return LinkCost(bytes_per_s, 1e-6)
+
+    monkeypatch.setattr(Probe, "measure", measure)
+    a, b = fleet({}, {}, extra={"always_load_prefixes": False})
+    bytes_per_s, controller(b).context.prefill_rate.token_s = 1e9, 1e-3
+    first = controller(b).as_target.sources.current(a.connector.scheduler.control_thread.address)
+    compute(a, PROMPT)
+    assert outcome(compute(b, PROMPT)) == ("length", 0)
+    assert counted(b, "DECLINED") == {"cost": WHOLE_BLOCKS}
+    run_until(lambda: not first.shares_prefixes)
+    await_peers(b, 1)
+    compute(a, PROMPT[::-1])
+    assert outcome(compute(b, PROMPT[::-1])) == ("length", WHOLE_BLOCKS)
+
+
+def test_requests_that_vllm_refuses_on_arrival_are_forgotten(fleet):
+    """From 0.33 on it does so during a pause, and tells no connector."""
+    _, b = fleet({}, {})
+    scheduler = b.connector.scheduler
+    ahead = scheduler.core.prefix_loads._ahead
+    scheduler.on_arrival(b.prepare(PROMPT).request)
+    allow_sleep(b)
+    b.core.pause_scheduler()
+    scheduler.on_arrival(b.prepare(PROMPT).request)
+    assert len(ahead) == 1
+    b.core.resume_scheduler()
+    compute(b, QUESTION, max_tokens=2)
+    assert not ahead
 
 
 def test_an_answer_that_our_own_control_thread_is_late_to_read_is_in_time(fleet):

@@ -78,6 +78,9 @@ class LookUps:
         self._least_tokens = context.settings.least_optional_tokens
         self._searches: dict[str, _Search] = {}  # By request.
         self._questions: dict[int, _Question] = {}
+        self._too_slow: dict[
+            Address, None
+        ] = {}  # The peers whose link has lost an offer since the last tick.
         self._timers: Timers[int] = Timers()
         self._numbers = itertools.count()
         self._warnings = Warnings()
@@ -151,8 +154,15 @@ class LookUps:
         self.expire(now)
         self._peers.tick(now)
         for source in self._peers.due_for_probe(now):
-            if not any(question.source is source for question in self._questions.values()):
+            if not self._is_asked(source):
                 self._ask(source, now)
+        for source in filter(None, map(self._sources.current, self._too_slow)):
+            if not self._is_asked(source):
+                self._peers.measure_again(source, now)
+        self._too_slow.clear()
+
+    def _is_asked(self, source: RemoteSource) -> bool:
+        return any(question.source is source for question in self._questions.values())
 
     def _addresses(self, command: commands.LookUp, now: float) -> list[Address]:
         named, ticketed = command.leads
@@ -203,5 +213,11 @@ class LookUps:
             stats.add(
                 Metric.PREFIX_DECLINED, search.refused[0] - served, Declined.of(search.refused[1]).value
             )
+        if (
+            best
+            and best.is_lost_on_the_link(search.start)
+            and not self._context.settings.always_load_prefixes
+        ):
+            self._too_slow[best.source] = None
         links = b"" if best is None else command.links.between(0, best.tokens)
         self._context.io.emit(commands.PrefixFound(command.request_id, search.start, best, links))

@@ -16,6 +16,8 @@ MAX_ASKED = 32
 # A peer that has missed a deadline is left alone for twice as long each time, up to this.
 MAX_REST_S = 5.0
 _FIRST_REST_S = 0.05
+# The time between two more measurements of a link that seems too slow. It doubles from one to the other.
+FIRST_MEASURE_GAP_S, MAX_MEASURE_GAP_S = 5.0, 600.0
 WARN_AFTER_S = 60.0  # A fleet's engines do not all start at once.
 
 
@@ -38,6 +40,9 @@ class PrefixPeers:
         self._lapses: dict[Address, _Lapse] = {}
         # Each stands until then, since another attempt to pair would cost that peer's workers time.
         self._refusals: dict[Address, tuple[wire.Refusal, float]] = {}
+        self._measured: dict[
+            Address, tuple[float, float]
+        ] = {}  # When it was last done again, and the gap due.
         self._warn_at: dict[Address, float] = {}
         self._call_at = float("-inf")
         self._warnings = Warnings()
@@ -94,6 +99,17 @@ class PrefixPeers:
             self._own.add(address)
             self._choose()
 
+    def measure_again(self, source: RemoteSource, now: float) -> None:
+        """Pair afresh. The link may only have been busy, as when all a new replica's peers measure it."""
+        address = source.address
+        measured_at, gap_s = self._measured.get(address, (now, 0))
+        is_in_use = self._asks.count_open(source) or self._asks.is_unsettled(source)
+        if source.shares_prefixes and not is_in_use and now >= measured_at + gap_s:
+            self._measured[address] = now, min(2 * gap_s or FIRST_MEASURE_GAP_S, MAX_MEASURE_GAP_S)
+            source.retire()
+            self.note_lapse(address, now)  # So that no look-up waits for the pairing.
+            self._call_one(address, now)
+
     def due_for_probe(self, now: float) -> list[RemoteSource]:
         """A peer that still owes us a write has a stuck worker, however promptly it answers."""
         due = (address for address, lapse in self._lapses.items() if not lapse.is_over and now >= lapse.until)
@@ -112,6 +128,9 @@ class PrefixPeers:
             is_forgiven = lapse.is_over and now >= lapse.until + MAX_REST_S
             if is_forgiven or not (address in self._listed or self._sources.at(address)):
                 del self._lapses[address]
+        self._measured = {
+            address: last for address, last in self._measured.items() if self._sources.at(address)
+        }
         for address, (_, until) in list(self._refusals.items()):
             if now >= until and address not in self.asked:
                 del self._refusals[address]

@@ -223,6 +223,32 @@ def test_the_longest_offer_wins_unless_its_link_is_too_slow():
         assert asker.offers() == [winner]
 
 
+def is_paired_again(asker, tokens=1024, token_wire_s=1e-3):
+    """After an offer from A."""
+    number = asker.look_up(2048)[A].number
+    asker.hear(A, wire.Found, number, tokens, token_wire_s=token_wire_s, token_s=1e-4)
+    asker.tick(asker.now + 1)
+    return A in asker.take_sent(wire.Hello)
+
+
+def test_a_link_that_loses_offers_is_measured_again_ever_more_seldom():
+    asker, times = Asker([A]), []
+    while asker.now < 40:
+        if is_paired_again(asker):
+            times.append(asker.now)
+            assert asker.look_up() == {}  # No request waits for the pairing.
+            asker.welcome(A)
+    assert times == [1, 6, 16, 36]
+
+
+def test_a_link_is_not_measured_again_for_nothing_or_under_a_load():
+    assert not is_paired_again(Asker([A]), token_wire_s=1e-6)
+    assert not is_paired_again(Asker([A]), tokens=128, token_wire_s=1e-6)  # Too short for any link.
+    assert not is_paired_again(Asker([A], always_load_prefixes=True))
+    (loading := Asker([A])).start_load()
+    assert not is_paired_again(loading)
+
+
 def test_a_peer_that_has_never_prefilled_can_make_the_best_offer():
     asker = Asker()
     asked = asker.look_up(2048)
