@@ -39,6 +39,7 @@ pytestmark = pytest.mark.slow
 
 SCHEDULES = 1500
 RARE_SEEDS = (
+    1515,  # A reset ends the load of a prefix.
     1641,  # A hold expires before its ticket comes back.
     2058,  # A calm schedule's long step falls between two jumps of the clock.
     53337,  # The first ask after a freeze goes unanswered, and only the next finds the hold gone.
