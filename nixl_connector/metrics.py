@@ -5,6 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 MAX_SAMPLES = 4096  # The most that one histogram keeps between two engine steps.
+MAX_NAMED_PEERS = 256  # The most that have series of their own, on one engine.
+OTHER_PEERS = "other"  # The label of those that have none.
 
 
 class MetricType(Enum):
@@ -14,11 +16,16 @@ class MetricType(Enum):
 
 
 class Series(NamedTuple):
-    name: str  # Without the prefix "vllm:nixl_".
+    name: str
     type: MetricType
     help: str
     label: str = ""
     buckets: tuple[float, ...] = ()
+    result: str = ""  # The value of a second label, for metrics that share a name.
+
+    @property
+    def full_name(self) -> str:
+        return f"vllm:nixl_{self.name}"
 
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 5.0)
@@ -26,6 +33,7 @@ _BYTES = tuple(2.0**power for power in range(11, 35, 2))
 _DESCRIPTORS = (10, 20, 30, 50, 75, 100, 200, 400, 1000, 2000, 4000, 10_000, 20_000, 50_000)
 _RATES = tuple(gbps * 1e9 / 8 for gbps in (0.1, 1, 2.5, 5, 10, 25, 50, 100, 200, 400, 800, 1600, 3200))
 _COUNTER, _GAUGE, _HISTOGRAM = MetricType
+_PEER_LOADS = Series("peer_loads", _COUNTER, "Loads from each peer.", "peer")
 
 
 class Metric(Enum):
@@ -49,6 +57,11 @@ class Metric(Enum):
     EVICTED = Series("evicted_holds", _COUNTER, "Unclaimed holds that gave way to other requests.")
     STALE = Series("stale_loads", _COUNTER, "Loads of another weight version, under allow_stale_kv.")
     DROPPED = Series("dropped_messages", _COUNTER, "Control messages and connections dropped.", "reason")
+
+    PEER_LOADED = _PEER_LOADS._replace(result="loaded")
+    PEER_FAILED = _PEER_LOADS._replace(result="failed")
+    PEER_RECEIVED = Series("peer_received_bytes", _COUNTER, "Bytes of KV loaded from each peer.", "peer")
+    PEER_EXPOSED = Series("peer_exposed_seconds", _COUNTER, "The exposed time of each peer's loads.", "peer")
 
     PREFIX_LOADED = Series("prefix_loaded_tokens", _COUNTER, "Tokens loaded from peers' prefix caches.")
     PREFIX_SERVED = Series("prefix_served_tokens", _COUNTER, "Tokens written to peers from the prefix cache.")

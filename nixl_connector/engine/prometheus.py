@@ -1,5 +1,6 @@
 """Passes the connector's samples to vLLM's log line and its /metrics."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from nixl_connector.config import TransferPath
+from nixl_connector.engine.peer_series import PEER_METRICS, PeerSeries
 from nixl_connector.fallbacks import Declined, Reason
 from nixl_connector.log import log
 from nixl_connector.metrics import Metric, MetricType, Stats
@@ -73,9 +75,12 @@ class PrometheusMetrics(KVConnectorPromMetrics):
         per_engine_labelvalues: dict[int, list[object]],
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self._families = {metric: self._family(metric, labelnames) for metric in Metric}
+        self._peers = PeerSeries(self._counter_cls, labelnames, per_engine_labelvalues)
+        self._families = {
+            metric: self._family(metric, labelnames) for metric in Metric if metric not in PEER_METRICS
+        }
         for engine in per_engine_labelvalues:
-            for metric in Metric:
+            for metric in self._families:
                 for label in _LABEL_VALUES.get(metric, [""]):
                     self._series(metric, engine, str(label))
 
@@ -83,6 +88,9 @@ class PrometheusMetrics(KVConnectorPromMetrics):
         for name, by_label in transfer_stats_data.items():
             metric = Metric[name]
             for label, found in by_label.items():
+                if metric in PEER_METRICS:
+                    self._peers.add(metric, engine_idx, label, sum(found), time.monotonic())
+                    continue
                 record = getattr(self._series(metric, engine_idx, label), _RECORD[metric.value.type])
                 for value in found:
                     record(value)
@@ -90,7 +98,7 @@ class PrometheusMetrics(KVConnectorPromMetrics):
     def _family(self, metric: Metric, labelnames: list[str]) -> Any:
         series = metric.value
         labels = [*labelnames, series.label] if series.label else labelnames
-        common = {"name": f"vllm:nixl_{series.name}", "documentation": series.help, "labelnames": labels}
+        common = {"name": series.full_name, "documentation": series.help, "labelnames": labels}
         if series.type is MetricType.HISTOGRAM:
             return self._histogram_cls(**common, buckets=list(series.buckets))
         if series.type is MetricType.GAUGE:

@@ -29,6 +29,7 @@ from nixl_connector.engine.vllm_types import (
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import routers
 from nixl_connector.handoff.names import Prompt
+from nixl_connector.handoff.peer_failures import PeerFailures
 from nixl_connector.handoff.scheduler.core import Conversation, SchedulerCore
 from nixl_connector.handoff.scheduler.recv_set import LoadResult, Recv
 from nixl_connector.handoff.scheduler.weights import Weights
@@ -90,6 +91,7 @@ class NixlConnectorScheduler:
             misses_fail=setup.misses_fail and not engine.recomputes_failures,
             on_news=self._parking.wake,
         )
+        self.core.recvs.add_watcher(PeerFailures(self.core.stats, setup.trust))
         self._adapters = AdapterTracker(self.core, self._cached)
         if setup.settings.share_prefixes:
             self._sharing = PrefixSharing(

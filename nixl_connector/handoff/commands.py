@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff.links import Links
 from nixl_connector.handoff.names import Prompt
@@ -249,6 +250,25 @@ class AskOutcome(Enum):
     MISSED = auto()
 
 
+class AskReport(Struct, frozen=True):
+    """How far an ask got, for metrics and traces."""
+
+    has_answered: bool  # An engine was at the ticket's address.
+    # The start and the end of each phase that it reached, on the scheduler's clock.
+    phases: dict[str, tuple[float, float]] = field(default_factory=dict)
+    tokens: int = 0  # Those that it had blocks for.
+    bytes_by_path: dict[TransferPath, int] = field(default_factory=dict)  # Those that were vouched for.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.bytes_by_path.values())
+
+    @property
+    def path(self) -> TransferPath | None:
+        """The one that most bytes took."""
+        return max(self.bytes_by_path, key=self.bytes_by_path.__getitem__, default=None)
+
+
 class AskEnded(Struct, frozen=True):
     """Exactly one for each ask. The source may write the `quarantined` blocks until `QuarantineShrunk`."""
 
@@ -260,6 +280,7 @@ class AskEnded(Struct, frozen=True):
     to_accept: str | None = None  # The request, if it is to ask again. It counts as arrived until `Accepted`.
     lacks_media: bool = False
     was_stalled: bool = False  # For the request's next `OpenAsk`.
+    report: AskReport | None = None  # None if this engine ended it without the source's doing.
 
 
 class QuarantineShrunk(Struct, frozen=True):

@@ -138,6 +138,7 @@ class Controller:
 
     def was_frozen(self, frozen_s: float, now: float) -> None:
         """The control thread has not run for this long. `now` leaves that time out, so no peer is blamed."""
+        self._pulse.note_frozen(frozen_s)
         if frozen_s >= self.context.settings.kv_lease_duration / 2:
             self._pulse.note_stall(now)
 

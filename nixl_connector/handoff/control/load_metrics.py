@@ -1,10 +1,11 @@
-"""The metrics and log lines of a load that has succeeded."""
+"""The metrics and log lines of a load that has succeeded, and the report on any ask that has ended."""
 
 import logging
 from weakref import WeakSet
 
 from nixl_connector.config import TransferPath
 from nixl_connector.handoff import wire
+from nixl_connector.handoff.commands import AskReport
 from nixl_connector.handoff.control.asks import Ask
 from nixl_connector.handoff.control.context import Context
 from nixl_connector.handoff.control.grants import Load
@@ -19,17 +20,22 @@ class LoadMetrics:
         self._context = context
         self._logged: WeakSet[RemoteSource] = WeakSet()  # The sources whose link has been described.
 
-    def record(self, ask: Ask, load: Load, now: float) -> None:
-        source, welcome = ask.source, ask.source.welcome
-        if load.first_grant_at is None or welcome is None:
-            return
-        bytes_by_path = load.bytes_by_path
-        nbytes, path = bytes_by_path.total(), bytes_by_path.most_common(1)[0][0]
-        phases_s = {
-            "queue": load.first_grant_at - ask.asked_at,
-            "wire": now - load.first_grant_at,
-            "exposed": now - max(load.started_at, ask.complete_at or now),
+    def report(self, ask: Ask, now: float) -> AskReport:
+        load, behind_s = ask.load, self._context.pulse.frozen_s
+        phases = {
+            name: (start + behind_s, end + behind_s) for name, (start, end) in _phases(ask, now).items()
         }
+        if load is None:
+            return AskReport(ask.source.has_answered, phases)
+        tokens = load.command.end - load.command.start
+        return AskReport(ask.source.has_answered, phases, tokens, dict(load.bytes_by_path))
+
+    def record(self, ask: Ask, load: Load, now: float) -> None:
+        source, welcome, report = ask.source, ask.source.welcome, self.report(ask, now)
+        if (path := report.path) is None or welcome is None:
+            return
+        nbytes = report.nbytes
+        phases_s = {phase: end - start for phase, (start, end) in report.phases.items()}
         add = self._context.stats.add
         add(Metric.XFER_TIME, phases_s["wire"])
         add(Metric.POST_TIME, sum(receipt.post_s for receipt in load.receipts))
@@ -38,14 +44,18 @@ class LoadMetrics:
         add(Metric.BANDWIDTH, nbytes / max(phases_s["wire"], 1e-9), path.value)
         for phase, seconds in phases_s.items():
             add(Metric.PHASE, seconds, phase)
-        for part_path, part_bytes in bytes_by_path.items():
+        for part_path, part_bytes in report.bytes_by_path.items():
             add(Metric.RECEIVED, part_bytes, part_path.value)
+        peer = str(source.address)
+        add(Metric.PEER_LOADED, 1, peer)
+        add(Metric.PEER_RECEIVED, nbytes, peer)
+        add(Metric.PEER_EXPOSED, phases_s["exposed"], peer)
 
         if source not in self._logged:
             self._log_link(source, welcome.cost, path)
         if log.isEnabledFor(logging.DEBUG):
             times = ", ".join(f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in phases_s.items())
-            size = f"{load.command.end - load.command.start} tokens, {nbytes / MIB:.1f} MiB"
+            size = f"{report.tokens} tokens, {nbytes / MIB:.1f} MiB"
             log.debug(
                 "Loaded %r from %s: %s, %s path, %s.", ask.request_id, source.address, size, path, times
             )
@@ -73,3 +83,14 @@ class LoadMetrics:
                 floor_gbps,
                 remedy,
             )
+
+
+def _phases(ask: Ask, now: float) -> dict[str, tuple[float, float]]:
+    load = ask.load
+    if load is None or load.first_grant_at is None:
+        return {"queue": (ask.asked_at, now)}
+    return {
+        "queue": (ask.asked_at, load.first_grant_at),
+        "wire": (load.first_grant_at, now),
+        "exposed": (max(load.started_at, ask.complete_at or now), now),
+    }

@@ -16,6 +16,7 @@ class Pulse:
         self._scheduler_since: float | None = None
         self._workers_since: float | None = None
         self._stalled_at = _NEVER
+        self.frozen_s = 0.0  # How far the control thread's clock, which stops with it, is behind the others'.
 
     @property
     def is_paused(self) -> bool:
@@ -45,6 +46,9 @@ class Pulse:
 
     def is_long_paused(self, now: float) -> bool:
         return self._paused_since is not None and now >= self._paused_since + PAUSE_S
+
+    def note_frozen(self, frozen_s: float) -> None:
+        self.frozen_s += frozen_s
 
     def note_stall(self, now: float) -> None:
         self._stalled_at = now

@@ -407,9 +407,10 @@ class Target:
         else:
             self._pass_on_status(ask)
             again = ask.request_id if outcome is AskOutcome.ASK_AGAIN else None
+            was_stalled, report = self._was_stalled(ask), self._metrics.report(ask, now)
             self._context.io.emit(
                 commands.AskEnded(
-                    ask.id, outcome, reason, detail, quarantined, again, lacks_media, self._was_stalled(ask)
+                    ask.id, outcome, reason, detail, quarantined, again, lacks_media, was_stalled, report
                 )
             )
         if outcome is AskOutcome.ASK_AGAIN and reason not in (None, Reason.STALLED) and not ask.is_for_prefix:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Protocol
 
 from nixl_connector.fallbacks import Declined, Reason, Warnings
 from nixl_connector.handoff import commands
@@ -93,6 +94,7 @@ class Recv:
     is_for_prefix: bool = False  # It asks the source's prefix cache, and not for a hold.
     lapse: commands.AskEnded | None = None  # If it does so because its ticket's hold was gone: that miss.
     worth_s: float = float("inf")
+    report: commands.AskReport | None = None  # On its last ask, once that has ended.
 
     @property
     def is_optional(self) -> bool:
@@ -103,6 +105,16 @@ class Recv:
     def is_cache_hit(self) -> bool:
         """Whether the client is to count what it loads as cached, which a hand-off is not."""
         return self.is_optional or self.spec.is_earlier_turn
+
+    @property
+    def is_usual_miss(self) -> bool:
+        """Whether it has missed what the source was free to let go, so that nothing is at fault."""
+        if self.is_optional and self.reason is not None:
+            return Declined.of(self.reason) not in (Declined.FAILED, Declined.TIMEOUT)
+        return self.spec.is_earlier_turn and self.reason in _USUAL_BETWEEN_TURNS
+
+    def take_report(self, ended: commands.AskEnded) -> None:
+        self.report = ended.report
 
     def may_turn_to_prefix(self, ended: commands.AskEnded) -> bool:
         links, ticket = self.spec.links, self.ticket
@@ -181,6 +193,15 @@ class Recv:
         self.reason, self.detail = reason, detail
 
 
+class RecvWatcher(Protocol):
+    """Hears once of each recv's beginning and once of its end, however often it asks. Neither may raise."""
+
+    def recv_began(self, recv: Recv) -> None: ...
+
+    def recv_ended(self, recv: Recv, *, is_loaded: bool) -> None:
+        """One that is not loaded has missed, if it has a reason. Otherwise its request no longer wants it."""
+
+
 class RecvSet:
     def __init__(
         self,
@@ -203,6 +224,10 @@ class RecvSet:
         self._after_pause: dict[str, Recv] | None = None  # While paused: those that are to ask again.
         self._ask_numbers = itertools.count()
         self._warnings = Warnings()
+        self._watchers: list[RecvWatcher] = []
+
+    def add_watcher(self, watcher: RecvWatcher) -> None:
+        self._watchers.append(watcher)
 
     @property
     def is_active(self) -> bool:
@@ -220,15 +245,11 @@ class RecvSet:
         return not self._landed_prefixes <= self.results.keys()
 
     def add(self, request_id: str, spec: RecvSpec, ticket: Ticket) -> None:
-        self.requests[request_id] = Recv(request_id, spec, ticket)
-        self._ask(self.requests[request_id])
+        self._ask(self._enter(Recv(request_id, spec, ticket)))
 
     def add_prefix(self, request_id: str, spec: RecvSpec, source: Address, worth_s: float) -> None:
         """Load a prefix that a peer has offered. It takes the place of a hand-off that has missed."""
-        self.requests[request_id] = Recv(
-            request_id, spec, Ticket(source), is_for_prefix=True, worth_s=worth_s
-        )
-        self._ask(self.requests[request_id])
+        self._ask(self._enter(Recv(request_id, spec, Ticket(source), is_for_prefix=True, worth_s=worth_s)))
 
     def add_missed(
         self,
@@ -239,8 +260,7 @@ class RecvSet:
         now: float,
         ticket: Ticket | None = None,
     ) -> None:
-        self.requests[request_id] = Recv(request_id, spec, ticket)
-        self._miss(self.requests[request_id], reason, detail, now)
+        self._miss(self._enter(Recv(request_id, spec, ticket)), reason, detail, now)
 
     def match(self, request_id: str, local_tokens: int) -> int | None:
         """How many tokens to load after those in the prefix cache. None if that is not known yet."""
@@ -294,6 +314,8 @@ class RecvSet:
         self._landed_prefixes.discard(request_id)
         if recv is not None:
             self._leave_window(recv)
+            if recv.phase in (RecvPhase.ASKING, RecvPhase.AVAILABLE):
+                self._tell_end(recv)
         if self._after_pause:
             self._after_pause.pop(request_id, None)
         if recv is not None and recv.ask in self._asks:
@@ -359,6 +381,16 @@ class RecvSet:
             del self.results[request_id]
         return taken
 
+    def _enter(self, recv: Recv) -> Recv:
+        self.requests[recv.request_id] = recv
+        for watcher in self._watchers:
+            watcher.recv_began(recv)
+        return recv
+
+    def _tell_end(self, recv: Recv, *, is_loaded: bool = False) -> None:
+        for watcher in self._watchers:
+            watcher.recv_ended(recv, is_loaded=is_loaded)
+
     def _ask(self, recv: Recv) -> None:
         command = recv.open_ask(next(self._ask_numbers), self._weights)
         self._asks[command.ask] = recv
@@ -385,10 +417,12 @@ class RecvSet:
         request_id, was_loading = recv.request_id, recv.phase is RecvPhase.LOADING
         is_retried = ended.outcome is AskOutcome.ASK_AGAIN and recv.attempts < MAX_ATTEMPTS
         is_lapse = recv.may_turn_to_prefix(ended)
+        recv.take_report(ended)
         self._leave_window(recv)
         if self.requests.get(request_id) is not recv:
             # It was aborted while it loaded, and vLLM waits for a result before it frees the blocks.
             self.results[request_id] = LoadResult.RECOMPUTE
+            self._tell_end(recv)
         elif ended.outcome is AskOutcome.LOADED:
             self.results[request_id] = LoadResult.LOADED
             if self._weights.accept(recv.weights, recv.spec.adapter):
@@ -398,6 +432,7 @@ class RecvSet:
             if recv.is_optional:
                 self._landed_prefixes.add(request_id)
             del self.requests[request_id]
+            self._tell_end(recv, is_loaded=True)
         elif is_retried or is_lapse:
             if is_lapse:
                 recv.turn_to_prefix(ended)
@@ -416,12 +451,13 @@ class RecvSet:
         if reason is Reason.UNKNOWN and recv.ticket is not None and recv.ticket.hold == NO_HOLD:
             reason = Reason.NOT_HELD
         recv.miss(reason, detail, lacks_media=lacks_media)
+        self._tell_end(recv)
         self._note_news(recv.request_id)
         if recv.is_optional:
             self._decline(recv, reason, detail, now)
             return
         self._stats.add(Metric.FALLBACKS, label=reason.value)
-        if recv.spec.is_earlier_turn and reason in _USUAL_BETWEEN_TURNS:
+        if recv.is_usual_miss:
             return
         if reason.is_failure:
             self._stats.add(Metric.FAILED)

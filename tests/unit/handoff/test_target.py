@@ -1,6 +1,7 @@
 """The target's rules, one at a time. Their interplay is the simulator's business."""
 
 from functools import partial
+from unittest.mock import ANY
 
 import pytest
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from nixl_connector.config import TransferPath
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
-from nixl_connector.handoff.commands import AskEnded, AskOutcome, QuarantineShrunk
+from nixl_connector.handoff.commands import AskEnded, AskOutcome, AskReport, QuarantineShrunk
 from nixl_connector.handoff.control.grants import MAX_OPEN_GRANTS, MAX_SPOILED_GRANTS
 from nixl_connector.handoff.names import Prompt
 from nixl_connector.handoff.ticket import Ticket
@@ -39,7 +40,27 @@ def test_a_load_ends_when_every_rank_has_its_share_and_the_source_has_vouched(la
         step()
     assert target.take(AskEnded) == []
     steps[last]()
-    assert target.take(AskEnded) == [AskEnded(0, AskOutcome.LOADED)]
+    assert [(ended.ask, ended.outcome) for ended in target.take(AskEnded)] == [(0, AskOutcome.LOADED)]
+
+
+@pytest.mark.parametrize("frozen_s", [0, 5])
+def test_its_report_has_its_phases_on_the_schedulers_clock(frozen_s):
+    target = TargetDriver()
+    target.controller.was_frozen(frozen_s, 0)
+    target.load()
+    target.now = 1
+    target.status(ready_tokens=64)
+    target.now = 2
+    target.status()
+    target.now = 4
+    for grant in target.take(wire.Grant):
+        target.complete(grant)
+    phases = {"queue": (0, 1), "wire": (1, 4), "exposed": (2, 4)}
+    shifted = {name: (start + frozen_s, end + frozen_s) for name, (start, end) in phases.items()}
+    assert target.take(AskEnded)[0].report == AskReport(True, shifted, 128, {"direct": 2})
+    samples = target.controller.context.stats.samples
+    by_peer = [samples[name] for name in ("PEER_LOADED", "PEER_RECEIVED", "PEER_EXPOSED")]
+    assert by_peer == [{"127.0.0.1:5600": [value]} for value in (1, 2, 2)]
 
 
 def test_a_spoiled_grant_is_made_again_whatever_its_checksums():
@@ -96,7 +117,7 @@ def test_blocks_stay_exposed_until_the_source_is_proven_dead():
     target.tick(30)
     everything = tuple(range(1, 9))
     assert target.take(AskEnded) == [
-        AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, "it is silent", everything)
+        AskEnded(0, AskOutcome.MISSED, Reason.TIMEOUT, "it is silent", everything, report=ANY)
     ]
     target.report(orders.LoadStopped(target.session, 0, (5, 6, 7, 8)))
     assert target.take(QuarantineShrunk) == [QuarantineShrunk(0, (5, 6, 7, 8))]
