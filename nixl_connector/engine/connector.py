@@ -9,7 +9,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from nixl_connector.engine import headroom, patches
 from nixl_connector.engine.kv_cache import describe
@@ -33,7 +32,8 @@ class NixlConnector(KVConnectorBase_V1, SupportsHMA):
 
     scheduler: NixlConnectorScheduler
     worker: NixlConnectorWorker
-    _cache_hit_source = CacheHitSource.P2P
+    if hasattr(KVConnectorBase_V1, "_cache_hit_source"):  # From 0.32 on.
+        _cache_hit_source = type(KVConnectorBase_V1._cache_hit_source).P2P
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
 from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
@@ -29,6 +31,16 @@ def check(vllm_config: Any, cache_groups: Sequence[Any], siblings: list[str]) ->
             "KV cannot be handed off from or to HiSparse's host pool. Remove hisparse_config from "
             "--attention-config, and HiSparseConnector from --kv-transfer-config."
         )
+    if getattr(vllm_config.cache_config, "mamba_cache_mode", None) == "all":  # Only 0.31 has it.
+        raise SetupError(
+            "With --mamba-cache-mode all, vLLM would cache the states before a loaded one, which are not "
+            "handed off. Drop that option."
+        )
+    if _replays_loaded_windows(cache_groups):
+        raise SetupError(
+            "This vLLM cuts a load short and recomputes its last window, so this model's KV cannot be handed "
+            "off. Add --no-swa-bounded-replay on both sides, or use vLLM 0.32 or newer."
+        )
     if _lacks_media_hashes(vllm_config):
         raise SetupError(
             "With prefix caching off and --mm-processor-cache-gb 0, vLLM does not hash images, so one could "
@@ -51,6 +63,13 @@ def can_keep_conversations(vllm_config: Any, cache_groups: Sequence[Any]) -> boo
         )
         return False
     return True
+
+
+def _replays_loaded_windows(cache_groups: Sequence[Any]) -> bool:
+    """From 0.32 on, a connector can say that its load brings the window that a prefix hit would lack."""
+    if hasattr(KVConnectorBase_V1, "get_loaded_kv_cache_group_ids"):
+        return False
+    return any(group.kv_cache_spec.prefix_replay_tokens for group in cache_groups)
 
 
 def _lacks_media_hashes(vllm_config: Any) -> bool:

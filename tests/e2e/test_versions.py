@@ -1,7 +1,11 @@
-"""Each official vLLM against the newest, on real engines, as in a fleet that is being upgraded."""
+"""Each official vLLM against the newest, on real engines, as in a fleet that is being upgraded.
+
+The oldest has the oldest NIXL too.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import metadata
 
 import pytest
 
@@ -38,6 +42,7 @@ class HandOffs:
         assert engines[version].ask_workers("how_it_runs") == [
             {
                 "vllm": version,
+                "nixl": vllms.OLDEST_NIXL if version == vllms.OLDEST else metadata.version("nixl"),
                 "runner": "vllm.v1.worker.gpu.model_runner",
                 "executor": "uni",
                 "async_scheduling": True,

@@ -81,7 +81,8 @@ ALL_SPEED_PATCHES = {"schedule", "get_request_counts", "_process_input_queue", "
         ("0.33.0.post1", True, True),
         ("0.34.0", True, False),
         ("0.35.1", True, False),
-        ("0.31.2", False, True),
+        ("0.31.0", True, True),
+        ("0.30.2", False, True),
         ("0.33.1.dev7+gabc", False, True),
         ("0.34.0rc1", False, True),
         ("0.34.1rc1", False, False),
@@ -110,7 +111,7 @@ def test_the_doctor_knows_the_same_releases_and_the_tests_run_each():
     ]
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "0.31.0"])
+@pytest.mark.parametrize("version", ["0.36.0", "0.30.0"])
 def test_an_untested_vllm_is_warned_of_and_hands_off_without_the_speed_patches(
     start, monkeypatch, warnings, version
 ):

@@ -19,6 +19,7 @@ POLICY_OF_CLASS = {
     "ChunkedLocalAttentionSpec": "chunked",
     "MambaSpec": "recurrent",
     "CircularBufferSpec": "ring",
+    "KpoolTailSpec": "ring",  # 0.31's, although it derives from a window's.
     "EncoderOnlyAttentionSpec": "none",
     "FullAttentionManager": "full",
     "SinkFullAttentionManager": "full",
@@ -28,6 +29,7 @@ POLICY_OF_CLASS = {
     "ChunkedLocalAttentionManager": "chunked",
     "MambaManager": "recurrent",
     "CircularBufferManager": "ring",
+    "KpoolTailManager": "ring",
 }
 # The specs whose pages we can read. A subclass does not count, as it may store or address them differently.
 PAGE_CLASSES = {"AttentionSpec", *(name for name in POLICY_OF_CLASS if name.endswith("Spec"))}
@@ -59,6 +61,7 @@ _FIELDS_BY_MEANING = {
     "where in a page they are": "num_head_slots num_heads num_kv_heads state_alignment state_content_bytes",
     "which ranks hold copies": "max_tp_shards tp_replicated",
     "padding, which shows in the strides": "alignment block_stride_alignment page_size_padded",
+    "how a block is split into pages, which shows in the shape": "storage_block_size",
     "follows from the backend and the format": "cache_dtype_str kv_head_major_slots model_version",
     "HiSparse's, which is refused": "cache_role host_resident is_index_group_leader role topk_buffer_width",
     "blocks beside a running state, which stay behind": "enable_prefix_caching mamba_cache_mode "
@@ -131,12 +134,12 @@ def is_causal(spec: Any, module: Any) -> bool:
 
 
 def state_alignment_bytes(spec: Any) -> int:
-    """The alignment of each state within a recurrent layer's page, which 0.32 does not have."""
+    """The alignment of each state within a recurrent layer's page, which came with 0.33."""
     return int(getattr(spec, "state_alignment", 1))
 
 
 def dcp_interleave_tokens(vllm_config: Any, kv_cache_config: KVCacheConfig) -> int:
-    """The interleave that the workers use. In 0.32 only they adjust it, and the scheduler is not told."""
+    """The interleave that the workers use. Up to 0.32 they adjust it, and the scheduler is not told."""
     if "kv_cache_config" in inspect.signature(vllm_config.adjust_dcp_kv_cache_interleave_size).parameters:
         vllm_config = copy.copy(vllm_config)
         vllm_config.parallel_config = copy.copy(vllm_config.parallel_config)

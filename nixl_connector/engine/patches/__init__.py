@@ -1,4 +1,4 @@
-"""All that reaches past vLLM's connector interface, for vLLM 0.32 to 0.35. table.py lists every patch.
+"""All that reaches past vLLM's connector interface, for vLLM 0.31 to 0.35. table.py lists every patch.
 
 Each difference is detected by the feature itself, since forks and nightly builds carry any version string.
 That string decides only whether the patches for speed go on, and whether a guard's target may be absent.

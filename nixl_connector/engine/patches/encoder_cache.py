@@ -86,7 +86,7 @@ def _send_all_media(scheduler: Scheduler) -> None:
         wrap(Patch.SEND_ALL_MEDIA, scheduler, schedule=schedule)
 
 
-def _spare_encoding_requests(scheduler: Scheduler) -> None:
+def _spare_encoding_requests(scheduler: _EncodingScheduler) -> None:
     """Puts off by one step the preemption of a request whose image this step is to encode.
 
     Priority scheduling would take it out of the step, and still count the image as encoded for all who
@@ -106,7 +106,7 @@ def _spare_encoding_requests(scheduler: Scheduler) -> None:
         encoding.clear()
         return output
 
-    wrap(Patch.SPARE_ENCODING_REQUESTS, scheduler, _allocate_encoder_inputs=allocate)
+    wrap(Patch.SPARE_ENCODING_REQUESTS, scheduler.encoder_cache_manager, allocate=allocate)
     wrap(Patch.SPARE_ENCODING_REQUESTS, scheduler, _request_blocks_can_be_freed=can_be_preempted)
     wrap(Patch.SPARE_ENCODING_REQUESTS, scheduler, schedule=schedule)
 

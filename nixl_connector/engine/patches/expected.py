@@ -10,7 +10,7 @@ from vllm.v1.outputs import KVConnectorOutput
 
 from nixl_connector.engine import vllm_types
 from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
-from nixl_connector.engine.patches.release import unsupported
+from nixl_connector.engine.patches.release import predates, unsupported
 from nixl_connector.engine.patches.requests import check_requests
 from nixl_connector.engine.patches.tools import checked, require
 
@@ -57,6 +57,8 @@ def _check_classes() -> None:
     # A hook that vLLM has renamed would never be called. These are the ones that are not abstract.
     hooks = base.KVConnectorBase_V1
     require(hooks, "on_new_request", "update_connector_output", "reset_cache", "get_kv_connector_stats")
-    require(hooks, "has_pending_block_frees", "has_pending_push_work", "get_loaded_kv_cache_group_ids")
+    require(hooks, "has_pending_block_frees", "has_pending_push_work")
+    if not predates(0, 32):
+        require(hooks, "get_loaded_kv_cache_group_ids")
     require(hooks, "register_kv_caches", "get_handshake_metadata", "set_xfer_handshake_metadata_pp_aware")
     require(hooks, "bind_connector_metadata", "get_transfer_results", "build_connector_worker_meta")

@@ -7,7 +7,7 @@ import vllm
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
 
-OLDEST, NEWEST = (0, 32), (0, 35)
+OLDEST, NEWEST = (0, 31), (0, 35)
 _SUPPORTED = "vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 

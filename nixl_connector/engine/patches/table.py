@@ -91,7 +91,7 @@ class Patch(Enum):
     )
     SLEEP = Wraps(
         "Executor.sleep, Executor.discard",
-        "wait for writes in flight before the cache is unmapped, and in 0.32 unregister it",
+        "wait for writes in flight before the cache is unmapped, and up to 0.32 unregister it",
         "a scheduler-side hook before a sleep, which may refuse it",
     )
     WAKE_UP = Wraps(
@@ -207,7 +207,7 @@ class Patch(Enum):
         versions="up to 0.33",
     )
     SPARE_ENCODING_REQUESTS = Wraps(
-        "Scheduler.schedule, Scheduler._allocate_encoder_inputs, Scheduler._request_blocks_can_be_freed",
+        "Scheduler.schedule, EncoderCacheManager.allocate, Scheduler._request_blocks_can_be_freed",
         "keep priority scheduling from preempting a request in the step that encodes its image",
         "0.35, which rolls the encoder's allocation back",
         versions="up to 0.34",

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from nixl_connector.engine.patches.release import unsupported
+from nixl_connector.engine.patches.release import predates, unsupported
 from nixl_connector.engine.vllm_types import EngineCore, Executor
 from nixl_connector.log import log
 
 STARTS = ("start_weight_update", "start_draft_weight_update")
 SENDS, FINISHES = "update_weights", "finish_weight_update"
-RELOADS, ZEROES = "reload_weights", "reset_weights"
+RELOADS, ZEROES = "reload_weights", "reset_weights"  # The second came with 0.32.
 _WORKER_CALLS = (*STARTS, SENDS, FINISHES, RELOADS, ZEROES)
 _CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|\w+_weight_transfer_engine")
 
@@ -18,7 +18,8 @@ _CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|
 def unknown_worker_updates(executor: Executor) -> list[str]:
     """Checks that the workers have the calls that we listen for. Returns their others that may be updates."""
     methods = executor.collective_rpc(_methods_of_worker)[0]
-    if methods and (missing := [name for name in _WORKER_CALLS if name not in methods]):
+    expected = [name for name in _WORKER_CALLS if name != ZEROES or not predates(0, 32)]
+    if methods and (missing := [name for name in expected if name not in methods]):
         raise unsupported(f"vLLM's worker has no {missing[0]}, so a change of weights could go unnoticed")
     return _unknown_updates("worker", methods, _WORKER_CALLS)
 

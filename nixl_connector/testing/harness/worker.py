@@ -107,8 +107,9 @@ class Worker:
         kv_config = kv_cache_configs[self._groups["_WORLD"].rank]
         cache_config = self._config.cache_config
         cache_config.num_gpu_blocks = kv_config.num_blocks
-        cache_config.hash_block_size = kv_config.hash_block_size
-        cache_config.cache_hit_alignment_tokens = kv_config.cache_hit_alignment_tokens
+        if hasattr(kv_config, "hash_block_size"):  # From 0.32 on.
+            cache_config.hash_block_size = kv_config.hash_block_size
+            cache_config.cache_hit_alignment_tokens = kv_config.cache_hit_alignment_tokens
         kernel_block_sizes = [self._options.kernel_block_size] * len(kv_config.kv_cache_groups)
         if self._device.type != "cpu":
             current_platform.set_device(torch.device(self._device.type, self._device.index or 0))
@@ -143,7 +144,7 @@ class Worker:
             num_tokens=step.total_num_scheduled_tokens,
         )
         with set_forward_context(None, self._config):
-            self._driver.pre_forward(step, batch)
+            self._driver.pre_forward(step, input_batch=batch)
             self._sampled = self._run_layers(step)
         self._driver.finish_forward()
         self._finished_request_ids = step.finished_req_ids

@@ -10,8 +10,8 @@ from nixl_connector.tools.doctor.findings import Finding, Status, from_error
 from nixl_connector.tools.host import is_cpu_build
 from nixl_connector.transport.control.address import read_side_channel
 
-VLLM_RELEASES = ((0, 32), (0, 35))
-LEAST_NIXL = (1, 5, 1)
+VLLM_RELEASES = ((0, 31), (0, 35))
+LEAST_NIXL = (1, 4, 1)
 # Each brings a UCX of its own, and two in one process have caused hangs and crashes.
 OTHER_UCX = ("ucx-py", "ucx-py-cu12", "ucxx", "ucxx-cu12", "ucxx-cu13")
 

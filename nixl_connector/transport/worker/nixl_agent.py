@@ -24,7 +24,7 @@ from nixl_connector.transport.worker import ucx_config
 from nixl_connector.transport.worker.tcp_beacon import BeaconWatch, TcpBeacon
 from nixl_connector.trust import LOOPBACK
 
-INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.5.1'`."
+INSTALL_NIXL = "Install it beside vLLM with `pip install 'nixl>=1.4.1'`."
 # The progress thread sleeps on UCX's event descriptor. This only covers a wake-up that UCX might miss.
 PROGRESS_TIMEOUT_US = 100_000
 # Other backends' threads cannot be woken: they sleep for the whole of this whenever they find no work.

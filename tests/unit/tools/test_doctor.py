@@ -136,7 +136,7 @@ def test_one_fault_of_the_host_gives_one_finding(root, changes, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"vllm": "0.31.2"}, "warn vllm"),
+        ({"vllm": "0.30.2"}, "warn vllm"),
         ({"vllm": "0.36.0rc1"}, "warn vllm"),
         ({"vllm": None}, "note vllm"),
         ({"nixl": "1.4.0"}, "fail nixl"),

@@ -49,6 +49,10 @@ def test_vllm_alone_announces_a_block_whose_parent_it_never_published(hybrid, he
     [(5, (4,)), (13, (4, 8, 12)), (33, (16, 32)), (45, (16, 32, 36, 40, 44)), (32, (16, 20, 24, 28, 32))],
 )
 def test_every_boundary_is_announced_once_and_after_its_parent(hybrid, heard, length, ends):
+    from nixl_connector.engine.patches import release
+
+    if length == 32 and release.predates(0, 32):  # It keeps no entry short of a prompt's last token.
+        ends = (16, 32)
     engine = hybrid()
     for _ in range(2):
         run(engine, PROMPT[:length])

@@ -1,6 +1,7 @@
 """vLLM's CPU worker, which is its GPU worker with the device's calls taken out."""
 
 import os
+from importlib import metadata
 from unittest import mock
 
 import torch
@@ -28,6 +29,7 @@ class StandInWorker(CPUWorker):
         ]
         return {
             "vllm": vllm.__version__,
+            "nixl": metadata.version("nixl"),
             "runner": runners[0],
             "executor": self.parallel_config.distributed_executor_backend,
             "async_scheduling": self.scheduler_config.async_scheduling,
