@@ -1,8 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-SHELL_SCRIPTS := .ci/run scripts/setup $(wildcard launch/*.sh launch/*.sbatch)
+SHELL_SCRIPTS := .ci/run scripts/setup tests/platforms/isolated $(wildcard launch/*.sh launch/*.sbatch)
 
-.PHONY: help demo test quick simulate soak under-load lint setup
+.PHONY: help demo test quick simulate soak under-load dynamo ray platforms lint setup
 
 help:
 	@echo 'make demo         start two engines and a router, and show a hand-off'
@@ -12,6 +12,9 @@ help:
 	@echo 'make simulate     100,000 schedules of the protocol under faults (ARGS=--help)'
 	@echo 'make soak         10,000 hand-offs over real NIXL, with aborts, freezes and kills (ARGS=--help)'
 	@echo 'make under-load   busy, paused and stuck engines, with this connector and the built-in one (ARGS=--help)'
+	@echo 'make dynamo       the recipe for Dynamo, on real Dynamo in a private network (ARGS= goes to pytest)'
+	@echo 'make ray          the same for Ray Serve'
+	@echo 'make platforms    both'
 	@echo 'make lint         ruff, mypy, the import rules and shellcheck'
 
 demo:
@@ -32,6 +35,12 @@ soak: setup
 
 under-load: setup
 	$(BIN)/python -m tests.e2e.under_load $(ARGS)
+
+dynamo ray:
+	@scripts/setup $@
+	$(BIN)/python -m tests.platforms $@ $(ARGS)
+
+platforms: dynamo ray
 
 lint: setup
 	$(BIN)/ruff check
