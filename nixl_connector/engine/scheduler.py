@@ -119,6 +119,7 @@ class NixlConnectorScheduler:
         params = request.kv_transfer_params
         if self._setup.reads_llm_d_keys:
             routers.translate_llm_d(params)
+        patches.identify_made_up_media(request)
         if self._sharing is not None:
             self._sharing.on_arrival(request)
         if request.abort_immediately and is_set(params, patches.REJECTED_KEY):
@@ -143,6 +144,7 @@ class NixlConnectorScheduler:
                 self.core.accept(request.request_id)
                 self.core.decline(params)
             return
+        patches.identify_made_up_media(request)
         self._adapters.use(request)
         if self._sharing is not None:  # Ahead of `_offer`, which may shorten the prompt.
             self._sharing.on_new_request(request)

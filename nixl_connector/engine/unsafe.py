@@ -17,6 +17,7 @@ _HAND_OFF_CONNECTORS = {
     "MooncakeConnector",
     "MoRIIOConnector",
 }
+_SET_BY_DYNAMO = "consolidator_endpoints"  # In the additional_config of each of its workers.
 
 
 def check(vllm_config: Any, cache_groups: Sequence[Any], siblings: list[str]) -> None:
@@ -45,6 +46,11 @@ def check(vllm_config: Any, cache_groups: Sequence[Any], siblings: list[str]) ->
         raise SetupError(
             "With prefix caching off and --mm-processor-cache-gb 0, vLLM does not hash images, so one could "
             "be given another's KV. Set --mm-processor-cache-gb above 0, or turn prefix caching on."
+        )
+    if _hides_made_up_media(vllm_config):
+        raise SetupError(
+            "Dynamo gives a decode worker made-up embeddings in place of images, and with "
+            "--mm-processor-cache-type shm they cannot be told from real ones. Drop that flag on this worker."
         )
     if sum(name in _HAND_OFF_CONNECTORS for name in siblings) > 1:
         raise SetupError(
@@ -78,3 +84,12 @@ def _lacks_media_hashes(vllm_config: Any) -> bool:
     if model is None or model.multimodal_config is None or vllm_config.cache_config.enable_prefix_caching:
         return False
     return bool(model.multimodal_config.mm_processor_cache_gb == 0 and model.supports_multimodal_inputs)
+
+
+def _hides_made_up_media(vllm_config: Any) -> bool:
+    """Whether the scheduler, which sees only an address of each item in shared memory, may be sent any."""
+    model, additional = vllm_config.model_config, vllm_config.additional_config
+    if model is None or model.multimodal_config is None or not vllm_config.kv_transfer_config.is_kv_consumer:
+        return False
+    is_dynamo = isinstance(additional, dict) and _SET_BY_DYNAMO in additional
+    return is_dynamo and model.multimodal_config.mm_processor_cache_type == "shm"

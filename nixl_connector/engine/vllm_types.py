@@ -37,6 +37,7 @@ class PlaceholderRange(Protocol):
 
 class MultiModalFeatureSpec(Protocol):
     identifier: str
+    data: Mapping[str, Any] | None
     mm_position: PlaceholderRange
 
 
@@ -172,4 +173,5 @@ class EngineCore(Protocol):
     model_executor: Executor
 
     def get_weight_version(self) -> str: ...
+    def set_weight_version(self, weight_version: str) -> None: ...
     def list_loras(self) -> set[int]: ...

@@ -4,6 +4,7 @@ It only says where to ask. Clients can write anything here, so nothing in it pro
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ _ID_PREFIX = "nc1."
 NO_HOLD = "none"  # In place of a hold's id, where a prefill leg has left nothing to hand over.
 _MAX_TEXT_CHARS = 256
 _MAX_TOKENS = 2**31
+_MAX_MEDIA_IDS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Ticket:
     hold: str = ""  # Empty where the router wrote the ticket itself, ahead of the prefill.
     prompt_tokens: int = 0  # Of the prompt that was held. A hint: the name decides.
     media: int = 0  # How many items that prompt had.
+    media_ids: tuple[str, ...] = ()  # Their identifiers, in order. Empty if they are too many or too long.
     # Of an early ticket from a stock router.
     is_only: bool = False  # The router will not try again with the real one, so a miss must not be an error.
     shared_id: str = ""  # The router's id for both legs.
@@ -57,6 +60,7 @@ def write_ticket(
         "remote_num_tokens": ticket.prompt_tokens,
         "tp_size": tp_size,
         **({"remote_num_media": ticket.media} if ticket.media else {}),
+        **({"remote_media_ids": list(ids)} if (ids := _media_ids(ticket.media_ids)) else {}),
         **({"transfer_mode": "push"} if push else {}),
     }
 
@@ -85,7 +89,20 @@ def read_ticket(params: Mapping[str, Any]) -> Ticket:
         return _read_early_ticket(params, address, signature)
     hold, _, signature_in_id = _text(params, "remote_request_id").removeprefix(_ID_PREFIX).partition(".")
     tokens, media = (_count(params, key, _MAX_TOKENS) for key in ("remote_num_tokens", "remote_num_media"))
-    return Ticket(address, signature or signature_in_id, hold, tokens, media)
+    media_ids = _media_ids(params.get("remote_media_ids"))
+    return Ticket(address, signature or signature_in_id, hold, tokens, media, media_ids)
+
+
+def read_media_ids(params: Mapping[str, Any], prompt_tokens: int, media: int) -> tuple[str, ...]:
+    """The identifiers of the prefilled prompt's media, if it had this many tokens and items.
+
+    They are not signed. A client that writes them gains nothing over giving its media a `uuid`.
+    """
+    with suppress(BadInput):
+        ticket = read_ticket(params)
+        if (ticket.prompt_tokens, len(ticket.media_ids)) == (prompt_tokens, media):
+            return ticket.media_ids
+    return ()
 
 
 def _read_early_ticket(params: Mapping[str, Any], address: Address, signature: str) -> Ticket:
@@ -98,6 +115,13 @@ def _read_early_ticket(params: Mapping[str, Any], address: Address, signature: s
     signature = engine_id[:_MAX_TEXT_CHARS].removeprefix(_ID_PREFIX).partition(".")[0]
     shared_id = routers.vllm_router_id(request_id)
     return Ticket(address, signature, is_only=True, shared_id=shared_id, needs_prefill=bool(shared_id))
+
+
+def _media_ids(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or len(value) > _MAX_MEDIA_IDS:
+        return ()
+    fit = (isinstance(one, str) and 0 < len(one) <= _MAX_TEXT_CHARS and one.isprintable() for one in value)
+    return tuple(value) if all(fit) else ()
 
 
 def _text(params: Mapping[str, Any], key: str) -> str:

@@ -9,12 +9,18 @@ from enum import Enum
 from typing import Any, Protocol, cast
 
 from nixl_connector.engine.patches import release
+from nixl_connector.engine.patches.made_up_media import is_made_up
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller, checked, installing, require, wrap
 from nixl_connector.engine.vllm_types import Request, Scheduler
 from nixl_connector.log import log
 
 _POSITION_DELTA = "mrope_position_delta"
+_NO_CONTENT = "came without its content. Send the media with the decode leg too."
+_MADE_UP = (
+    "came as made-up embeddings, as Dynamo sends them. Its hand-off missed, or it was preempted. "
+    "Send the request again."
+)
 
 
 class _EncodingScheduler(Scheduler, Protocol):
@@ -139,13 +145,14 @@ def _fail_metadata_only_items(scheduler: Scheduler, model_config: Any) -> None:
     ) -> Any:
         plan = original(request, num_computed_tokens, num_new_tokens, encoder_compute_budget, *args, **kwargs)
         is_checked = vllm_checks and not request.ec_transfer_params
-        if is_checked or all(can_encode(cast(_MediaItem, request.mm_features[index])) for index in plan[0]):
+        items = [request.mm_features[index] for index in plan[0]]
+        if any(is_made_up(request, item) for item in items):
+            cause = _MADE_UP
+        elif is_checked or all(can_encode(cast(_MediaItem, item)) for item in items):
             return plan
-        log.warning(
-            "Request %r fails: it has no KV for an item that came without its content. "
-            "Send the media with the decode leg too.",
-            request.request_id,
-        )
+        else:
+            cause = _NO_CONTENT
+        log.warning("Request %r fails: it has no KV for an item that %s", request.request_id, cause)
         scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
         return [], 0, encoder_compute_budget, *([] for _ in plan[3:])
 

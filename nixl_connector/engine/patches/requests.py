@@ -1,5 +1,7 @@
 """Changes to a request that vLLM has already built."""
 
+from collections.abc import Sequence
+
 import vllm.v1.request
 from vllm.sampling_params import SamplingParams
 
@@ -51,6 +53,12 @@ def report_cached_tokens(request: Request, source_hit_tokens: int | None) -> Non
 def set_salt(request: Request, salt: str | None) -> None:
     """Gives the request another cache salt. Only requests with the same salt can hit on its blocks."""
     request.cache_salt = salt
+    _rehash(request)
+
+
+def set_media(request: Request, items: Sequence[vllm_types.MultiModalFeatureSpec]) -> None:
+    """Gives the request's media other identifiers, by which vLLM's caches then know them."""
+    request.mm_features = items
     _rehash(request)
 
 

@@ -139,6 +139,11 @@ class Patch(Enum):
         "fail a request that came without its media, under either failure policy",
         "a way for `on_new_request` to reject a request",
     )
+    IDENTIFY_MADE_UP_MEDIA = Uses(
+        "Request.mm_features, Request.block_hashes",
+        "know an image by the prefill engine's identifier where Dynamo has replaced it by a constant",
+        "Dynamo sending that identifier, with metadata alone",
+    )
     SHORTEN_PROMPT = Uses(
         "Request.prompt_token_ids, Request._all_token_ids, Request._prompt_embeds_per_block_hashes",
         "stop a prefill at the token whose recurrent state the target needs",

@@ -407,7 +407,8 @@ class SchedulerCore:
         self.weights.forget(request_id)
         if not completed or save is None:
             return None
-        return self.ticket(save.hold, len(save.prompt.token_ids), len(save.prompt.media))
+        ticket = self.ticket(save.hold, len(save.prompt.token_ids), len(save.prompt.media))
+        return replace(ticket, media_ids=tuple(item.identifier for item in save.prompt.media))
 
     def ticket(self, hold: str, prompt_tokens: int, media: int) -> Ticket:
         address = self.control.address

@@ -259,7 +259,9 @@ def test_a_look_up_and_its_load_outlive_any_source(welcome, found, status, frame
 
 
 @fuzz
-@given(st.dictionaries(st.sampled_from([*GOLDEN, "remote_num_media"]), any_json, max_size=3))
+@given(
+    st.dictionaries(st.sampled_from([*GOLDEN, "remote_num_media", "remote_media_ids"]), any_json, max_size=3)
+)
 def test_tickets(change):
     with suppress(BadInput):
         ticket = read_ticket(GOLDEN | change)

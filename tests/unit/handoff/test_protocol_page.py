@@ -40,7 +40,8 @@ def test_every_message_is_listed_with_its_fields(side, messages):
 
 
 def test_every_key_of_the_ticket_is_listed():
-    ticket = write_ticket(Ticket(ADDRESS, media=1), for_decode=True, engine_id="", tp_size=1, push=True)
+    with_media = Ticket(ADDRESS, media=1, media_ids=("cat",))
+    ticket = write_ticket(with_media, for_decode=True, engine_id="", tp_size=1, push=True)
     assert {key for keys, _ in rows("Key") for key in names(keys)} == set(ticket)
 
 

@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from nixl_connector.errors import BadInput
-from nixl_connector.handoff.ticket import Ticket, is_set, read_ticket, write_ticket
+from nixl_connector.handoff.ticket import Ticket, is_set, read_media_ids, read_ticket, write_ticket
 from nixl_connector.trust import Address
 
 TICKET = Ticket(Address("10.0.0.7", 5600), "0f1e2d3c", "a1b2c3", 1234)
@@ -64,6 +65,23 @@ def test_a_bad_one_is_refused_without_being_quoted(change, problem):
     with pytest.raises(BadInput, match=problem) as refusal:
         read_ticket(GOLDEN | change)
     assert "evil" not in str(refusal.value)
+
+
+def test_media_identifiers_are_only_for_a_prompt_of_the_same_shape():
+    ticket = replace(TICKET, media=2, media_ids=("cat", "chien enragé"))
+    params = json.loads(json.dumps(write_ticket(ticket, for_decode=True, engine_id="", tp_size=1)))
+    assert read_media_ids(params, 1234, 2) == ticket.media_ids
+    assert read_media_ids(params, 1234, 1) == read_media_ids(params, 1233, 2) == ()
+    assert read_media_ids(params | {"remote_request_id": "by a router"}, 1234, 2) == ()
+    assert read_media_ids(params | {"remote_port": None}, 1234, 2) == ()
+
+
+@pytest.mark.parametrize("ids", ["c", [1], [""], ["\ud800"], ["c" * 257], ["c"] * 1025])
+def test_unfit_media_identifiers_are_left_out_and_the_ticket_stands(ids):
+    assert read_ticket(GOLDEN | {"remote_media_ids": ids}) == TICKET
+    if isinstance(ids, list):
+        written = write_ticket(replace(TICKET, media_ids=ids), for_decode=True, engine_id="", tp_size=1)
+        assert "remote_media_ids" not in written
 
 
 def test_flags_are_read_by_truth_value():

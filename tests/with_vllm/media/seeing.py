@@ -49,6 +49,16 @@ def compose(*parts):
     return {"prompt": tokens, "mm_features": images}
 
 
+def made_up(request, identifier=None):
+    """As Dynamo gives it to a decode engine. Without `identifier`, the images keep their own."""
+    embeddings = [[2048.0] * 4] * IMAGE_TOKENS
+    images = [
+        image(identifier or item.identifier, item.mm_position.offset, image_embeds=(embeddings, False))
+        for item in request["mm_features"]
+    ]
+    return request | {"mm_features": images}
+
+
 def as_seen(tokens, images):
     """With each image in place of its placeholders, so that the harness's KV depends on it."""
     tokens = list(tokens)
@@ -58,8 +68,9 @@ def as_seen(tokens, images):
     return tokens
 
 
-def right_answer(job):
-    tokens = as_seen(job.request.prompt_token_ids, job.request.mm_features)
+def right_answer(job, real=None):
+    """`real` is the request as the client sent it, if the job's is not."""
+    tokens = as_seen(job.request.prompt_token_ids, real["mm_features"] if real else job.request.mm_features)
     for _ in range(job.request.max_tokens):
         tokens.append(next_token(prefix_tags(tokens, 0)))
     return tokens[job.request.num_prompt_tokens :]
@@ -130,7 +141,9 @@ class SeeingForward(Forward):
     def run(self, step, write):
         names, items = self._runner.prepare_mm_inputs(step.scheduled_encoder_inputs)
         for name, (_, item) in zip(names, items, strict=True):
-            self.cache.encoder_outputs[name] = item["pixels"].data.repeat(IMAGE_TOKENS, 1)
+            given = item.get("image_embeds")
+            output = item["pixels"].data.repeat(IMAGE_TOKENS, 1) if given is None else given.data[:, :1]
+            self.cache.encoder_outputs[name] = output
         self.encoded += names
 
         cached = step.scheduled_cached_reqs

@@ -183,3 +183,27 @@ def test_an_engine_that_would_not_hash_its_images_is_refused(arguments, refused,
     )
     with pytest.raises(SetupError, match="--mm-processor-cache-gb") if refused else nullcontext():
         assert read_setup(config).receives
+
+
+@pytest.mark.parametrize(
+    ("role", "cache", "is_dynamo", "refused"),
+    [
+        ("kv_consumer", "shm", True, True),
+        ("kv_consumer", "lru", True, False),
+        ("kv_consumer", "shm", False, False),
+        ("kv_producer", "shm", True, False),
+    ],
+)
+def test_a_dynamo_worker_that_could_not_see_made_up_images_is_refused(
+    role, cache, is_dynamo, refused, image_model
+):
+    from vllm.config import KVTransferConfig
+
+    from nixl_connector.engine.setup import read_setup
+    from tests.with_vllm.kv_cache.caches import engine_config
+
+    config = engine_config(image_model, skip_tokenizer_init=False, mm_processor_cache_type=cache)
+    config.kv_transfer_config = KVTransferConfig(kv_role=role, kv_buffer_device="cpu", **CONNECTORS["ours"])
+    config.additional_config = {"consolidator_endpoints": None} if is_dynamo else {}
+    with pytest.raises(SetupError, match="--mm-processor-cache-type") if refused else nullcontext():
+        read_setup(config)

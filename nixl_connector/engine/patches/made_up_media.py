@@ -1,0 +1,54 @@
+"""Media that are not the real ones: Dynamo gives a decode engine a constant in place of a Qwen-VL image.
+
+Such an item tells vLLM the image's positions and nothing else. Its identifier is a hash of the constant,
+which other images have too, or else the real image's. So only the content shows what it is.
+"""
+
+from copy import copy
+
+import torch
+
+from nixl_connector.engine.patches.requests import set_media
+from nixl_connector.engine.vllm_types import MultiModalFeatureSpec, Request
+from nixl_connector.handoff.ticket import is_set, read_media_ids
+
+_SAMPLED_VALUES = 1024
+
+
+def is_made_up(request: Request, item: MultiModalFeatureSpec) -> bool:
+    """Whether the item is embeddings of one value throughout. What a prefill leg brings counts as real."""
+    if is_set(request.kv_transfer_params, "do_remote_decode"):
+        return False
+    fields = item.data or {}
+    return any(key.endswith("_embeds") and _is_constant(field.data) for key, field in fields.items())
+
+
+def identify_made_up_media(request: Request) -> None:
+    """Gives each such item the identifier that the real one had on the prefill engine, as the ticket says.
+
+    The hand-off, the prefix cache and peers then all know the KV by the real image. That holds only because
+    the guard in encoder_cache.py lets no KV be computed from the item.
+    """
+    params, items = request.kv_transfer_params, request.mm_features
+    if not (items and is_set(params, "do_remote_prefill")):
+        return
+    identifiers = read_media_ids(params, request.num_prompt_tokens, len(items))
+    renamed = {
+        index: identifier
+        for index, identifier in enumerate(identifiers)
+        if identifier != items[index].identifier and is_made_up(request, items[index])
+    }
+    if renamed:
+        items = [copy(item) for item in items]  # The requests of one prompt may share them.
+        for index, identifier in renamed.items():
+            items[index].identifier = identifier
+        set_media(request, items)
+
+
+def _is_constant(values: object) -> bool:
+    if not isinstance(values, torch.Tensor) or values.numel() < 2:
+        return False
+    flat = values.flatten()
+    # An odd stride, so that the sample does not keep to one channel.
+    sample = flat[:: len(flat) // _SAMPLED_VALUES | 1]
+    return bool((sample == sample[0]).all())
