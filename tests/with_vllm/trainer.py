@@ -18,11 +18,11 @@ def update_and_label(engine, weights):
     engine.core.set_weight_version(f"step-{weights}")
 
 
-def call(engine, method, then=lambda: None):
+def call(engine, method, then=lambda: None, **arguments):
     """A worker method that the harness lacks."""
     for worker in engine.workers:
-        setattr(worker, method, then)
-    engine.core.collective_rpc(method)
+        setattr(worker, method, lambda **_: then())
+    engine.core.collective_rpc(method, None, (), arguments)  # As the engine's client sends it.
 
 
 def update_by_transfer(engine, weights):

@@ -1,9 +1,12 @@
 """Knows which methods of vLLM's worker and engine core change the weights, and warns of new ones."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from nixl_connector.engine.kv_cache.checkpoint import weight_files, weights_digest
 from nixl_connector.engine.patches.release import predates, unsupported
 from nixl_connector.engine.vllm_types import EngineCore, Executor
 from nixl_connector.log import log
@@ -11,8 +14,13 @@ from nixl_connector.log import log
 STARTS = ("start_weight_update", "start_draft_weight_update")
 SENDS, FINISHES = "update_weights", "finish_weight_update"
 RELOADS, ZEROES = "reload_weights", "reset_weights"  # The second came with 0.32.
+# No worker has this call. It takes vLLM's /update_weight_version through Dynamo, which passes on only RPCs.
+LABELS = "update_weight_version"
 _WORKER_CALLS = (*STARTS, SENDS, FINISHES, RELOADS, ZEROES)
 _CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|\w+_weight_transfer_engine")
+# As trainers name them: update_weights_from_path, update_named_param, but not init_weight_update_group.
+_EXTENSION_UPDATE = re.compile(r"(update|(re)?load|refit|receive|sync)_(\w+_)?(weight|param)\w*(?<!_group)")
+_PATH_ARGUMENTS = ("weights_path", "weight_path")  # vLLM's name, and the one that Dynamo gives an extension.
 
 
 def unknown_worker_updates(executor: Executor) -> list[str]:
@@ -22,6 +30,28 @@ def unknown_worker_updates(executor: Executor) -> list[str]:
     if methods and (missing := [name for name in expected if name not in methods]):
         raise unsupported(f"vLLM's worker has no {missing[0]}, so a change of weights could go unnoticed")
     return _unknown_updates("worker", methods, _WORKER_CALLS)
+
+
+def extension_updates(executor: Executor) -> list[str]:
+    """The calls of a trainer's worker extension whose names say that they change the weights."""
+    methods = executor.collective_rpc(_methods_of_extension)[0]
+    found = sorted(filter(_EXTENSION_UPDATE.fullmatch, {*methods} - {LABELS}))
+    if found:
+        log.info("Each call of the worker extension's %s counts as a weight update.", " or ".join(found))
+    return found
+
+
+def checkpoint_in(arguments: Mapping[str, object]) -> str | None:
+    """What identifies the whole model that an update's arguments name. None if no such folder is here."""
+    for path in map(arguments.get, _PATH_ARGUMENTS):
+        if isinstance(path, str):
+            # Whatever is wrong with the files is for the workers to report.
+            with suppress(Exception):
+                if (Path(path) / "config.json").is_file():
+                    files = weight_files(Path(path), prefer_consolidated=False)
+                    # The digest is of samples, so the name tells apart two steps that differ in few values.
+                    return f"{Path(path).name!r} {weights_digest(files)[:16]}"
+    return None
 
 
 def unknown_core_updates(core: EngineCore) -> list[str]:
@@ -48,8 +78,13 @@ def _methods_of_worker(worker: Any) -> list[str]:
     return _methods_by_vllm(getattr(worker, "worker", worker))  # Executors call through a wrapper.
 
 
+def _methods_of_extension(worker: Any) -> list[str]:
+    owner = getattr(worker, "worker", worker)
+    return [*{*dir(type(owner))} - {*_methods_by_vllm(owner), *_WORKER_CALLS}]
+
+
 def _methods_by_vllm(owner: object) -> list[str]:
-    """The methods that vLLM's own classes define. Updates by a plugin's methods show only by their label."""
+    """The methods that vLLM's own classes define."""
     classes = (cls for cls in type(owner).__mro__ if cls.__module__.startswith("vllm."))
     members = (vars(cls).items() for cls in classes if cls.__name__ != "WorkerBase")
     return [name for items in members for name, member in items if callable(member)]

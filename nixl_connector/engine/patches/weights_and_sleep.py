@@ -1,6 +1,6 @@
 """Tells the connector of resets, weight updates and sleeps. vLLM does so too late, or not at all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ class Listener(Protocol):
     def reset(self, do_it: Callable[[], bool], *, running: bool, external: bool) -> bool: ...
     def relabel(self, label: str) -> None: ...
     def begin_update(self) -> None: ...
-    def end_update(self) -> None: ...
+    def end_update(self, checkpoint: str | None) -> None: ...
     def prepare_to_sleep(self) -> None: ...
 
 
@@ -45,22 +45,23 @@ def listen_to_commands(engine: Engine, listener: Listener) -> None:
 
 
 def _listen_to_updates(engine: Engine, listener: Listener) -> None:
-    core, is_zeroed = engine.core, False
+    core, is_zeroed, is_in_transfer = engine.core, False, False
     whole_updates = (updates.RELOADS, *updates.unknown_worker_updates(core.model_executor))
+    by_extension = updates.extension_updates(core.model_executor)
     # From 0.34 an update may borrow an extensible cache's memory. The workers then register the cache anew,
     # without a handshake.
     cache_config = core.vllm_config.cache_config
     lends_cache = getattr(cache_config, "enable_extensible_kv_cache", not release.predates(0, 34))
 
-    def begin(*, zeroes: bool = False) -> None:
-        nonlocal is_zeroed
-        is_zeroed = zeroes
+    def begin(*, zeroes: bool = False, transfers: bool = False) -> None:
+        nonlocal is_zeroed, is_in_transfer
+        is_zeroed, is_in_transfer = zeroes, transfers
         listener.begin_update()
 
-    def end() -> None:
-        nonlocal is_zeroed
-        is_zeroed = False
-        listener.end_update()
+    def end(checkpoint: str | None = None) -> None:
+        nonlocal is_zeroed, is_in_transfer
+        is_zeroed = is_in_transfer = False
+        listener.end_update(checkpoint)
 
     def run(call: Callable[[], Any], *, may_borrow: bool) -> Any:
         try:
@@ -69,21 +70,27 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
             if lends_cache and may_borrow:
                 _repeat_handshake(engine)
 
-    def update(original: _Method, *args: Any, **kwargs: Any) -> Any:
+    def update(call: Callable[[], Any], checkpoint: str | None = None) -> Any:
         begin()  # Before the call: one that fails may have changed some of the weights.
-        result = run(partial(original, *args, **kwargs), may_borrow=True)
-        end()
+        result = run(call, may_borrow=True)
+        end(checkpoint)
         return result
+
+    def update_by_core(original: _Method, *args: Any, **kwargs: Any) -> Any:
+        return update(partial(original, *args, **kwargs))
 
     def collective_rpc(original: _Method, method: Any, *args: Any, **kwargs: Any) -> Any:
         call = partial(original, method, *args, **kwargs)
-        if method in whole_updates:
-            return update(call)
+        if method == updates.LABELS and "new_version" in (named := _named_arguments(*args, **kwargs)):
+            core.set_weight_version(str(named["new_version"]))
+            return []
+        if method in whole_updates or (method in by_extension and not is_in_transfer):
+            return update(call, updates.checkpoint_in(_named_arguments(*args, **kwargs)))
         if method == updates.ZEROES:
             begin(zeroes=True)
         result = run(call, may_borrow=method in (updates.SENDS, updates.FINISHES))
         if method in updates.STARTS:
-            begin()
+            begin(transfers=True)
         elif method == updates.FINISHES:
             end()
         return result
@@ -96,7 +103,14 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
         return result
 
     wrap(Patch.WEIGHT_UPDATES, core, collective_rpc=collective_rpc, set_weight_version=set_weight_version)
-    wrap(Patch.WEIGHT_UPDATES, core, **dict.fromkeys(updates.unknown_core_updates(core), update))
+    wrap(Patch.WEIGHT_UPDATES, core, **dict.fromkeys(updates.unknown_core_updates(core), update_by_core))
+
+
+def _named_arguments(
+    timeout: object = None, args: object = (), kwargs: object = None, *_: object, **__: object
+) -> Mapping[str, object]:
+    """Of the arguments of `collective_rpc` after the method: those that the workers get by name."""
+    return kwargs if isinstance(kwargs, Mapping) else {}
 
 
 def listen_to_adapters(

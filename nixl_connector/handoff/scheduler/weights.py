@@ -16,7 +16,8 @@ class Weights:
 
     label: str  # The trainer's word, which vLLM calls the weight version.
     engine: str  # Unique to this engine.
-    updates: int = 0  # Since the label last changed.
+    checkpoint: str | None = None  # The last whole one that was loaded since the label changed.
+    updates: int = 0  # Since either.
     is_updating: bool = False
     adapters: Adapters = field(init=False)
     outdated: set[str] = field(default_factory=set)  # The requests that have KV of earlier weights.
@@ -32,7 +33,9 @@ class Weights:
     def version(self, adapter: int | None = None) -> str:
         if self.is_updating:
             return self.mixed
-        text = repr(self.label) + (f" + {self.updates} updates" if self.updates else "")
+        text = repr(self.label) + (f" + checkpoint {self.checkpoint}" if self.checkpoint else "")
+        if self.updates:
+            text += f" + {self.updates} updates"
         if adapter is not None:
             text += f" with LoRA {self.adapters.version(adapter)}"
         return text if len(text) <= MAX_VERSION_CHARS else hashlib.sha256(text.encode()).hexdigest()
@@ -47,15 +50,19 @@ class Weights:
         """Returns whether the label is new, and so the KV computed so far is out of date."""
         if label == self.label:  # Saying it again must not hide an update.
             return False
-        self.label, self.updates = label, 0
+        self.label, self.checkpoint, self.updates = label, None, 0
         return True
 
     def begin_update(self) -> None:
         self.is_updating = True
 
-    def end_update(self) -> None:
+    def end_update(self, checkpoint: str | None = None) -> None:
+        """A whole checkpoint leaves nothing of earlier updates, which a restarted engine has not counted."""
         self.is_updating = False
-        self.updates += 1
+        if checkpoint is None:
+            self.updates += 1
+        else:
+            self.checkpoint, self.updates = checkpoint, 0
 
     # The KV of earlier weights.
 
