@@ -9,10 +9,10 @@ import msgspec
 from yarl import URL
 
 from nixl_connector.router import bodies
-from nixl_connector.router.dispatch import Fleet
+from nixl_connector.router.engine import Engine
 from nixl_connector.router.errors import ApiError
+from nixl_connector.router.fleet import Fleet
 from nixl_connector.router.leg import Call, Leg
-from nixl_connector.router.pool import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -73,21 +73,19 @@ async def fan_out(fleet: Fleet, path: str, call: Call, body: bytes) -> tuple[int
     sides = (fleet.decode, fleet.prefill) if path == "/resume" else (fleet.prefill, fleet.decode)
     results: list[dict[str, Any]] = []
     for pool in sides:
-        results += await asyncio.gather(*(_send(engine, call, body) for engine in pool.engines))
+        results += await asyncio.gather(*(_send(engine, path, call, body) for engine in pool.engines))
     # As in vLLM, a declined reset is a 200 that says `"success": false`.
     status = 200 if all(result["status"] == 200 for result in results) else 502
     return status, {"success": all(result["success"] for result in results), "engines": results}
 
 
-async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
+async def _send(engine: Engine, path: str, call: Call, body: bytes) -> dict[str, Any]:
     result = {"side": engine.side, "url": engine.url, "success": False, "status": None}
     leg = Leg(call, engine.ranks[0], body)  # The API server passes a command on to all its ranks.
     try:
-        await asyncio.wait_for(leg.begun, ENGINE_TIMEOUT_S)
+        await leg.begun
     except ApiError as error:
         return {**result, "error": str(error)}
-    except TimeoutError:
-        return {**result, "error": f"No answer in {ENGINE_TIMEOUT_S} s."}
     finally:
         leg.close()
     try:
@@ -96,6 +94,14 @@ async def _send(engine: Engine, call: Call, body: bytes) -> dict[str, Any]:
         answer = leg.opening.decode(errors="replace")[:MAX_TEXT_CHARS]
     declined = isinstance(answer, dict) and answer.get("success") is False
     result.update(success=leg.status == 200 and not declined, status=leg.status, answer=answer)
+    if result["success"]:
+        _note_effect(engine, path)
     if leg.status == 404:
         result["error"] = "The engine lacks this route. Start it with VLLM_SERVER_DEV_MODE=1."
     return result
+
+
+def _note_effect(engine: Engine, path: str) -> None:
+    if path in ("/pause", "/resume"):
+        engine.is_paused = path == "/pause"
+    engine.forget_prefixes()  # Or a prompt could skip the prefill for a prefix that has been cleared.

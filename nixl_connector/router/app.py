@@ -1,26 +1,36 @@
-"""The HTTP server: which route goes where, and the relay of an answer to the client."""
+"""The HTTP server: which route goes where."""
 
 import asyncio
-import contextlib
 import dataclasses
 import posixpath
+import random
 import re
+import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 import aiohttp
+import prometheus_client
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from nixl_connector.router import admin, bodies, events, health
-from nixl_connector.router.dispatch import Dispatch, Fleet, pick_decode
+from nixl_connector.router import admin, apis, bodies, events
+from nixl_connector.router.dispatch import Dispatch, Request
+from nixl_connector.router.engine import Rank, State
 from nixl_connector.router.errors import ApiError
-from nixl_connector.router.leg import Call, Leg, new_session, passed_on
+from nixl_connector.router.fleet import Fleet
+from nixl_connector.router.leg import Call, new_session, passed_on
 from nixl_connector.router.memory import Conversation, Table, Turn, digest
-from nixl_connector.router.pool import Rank
+from nixl_connector.router.metrics import Metrics
+from nixl_connector.router.pool import Affinity
+from nixl_connector.router.prefixes import Prompt
+from nixl_connector.router.relay import relay
 from nixl_connector.values import MIB
 
 MAX_IN_FLIGHT = 16_384
+DESCRIPTORS_PER_REQUEST = 3  # For the client and for each leg.
+SPARE_DESCRIPTORS_SHARE = 0.1  # For probes, idle connections and the clients that are turned away.
+HUNG_UP = 499  # The status that proxies log for a client that left.
 BODY_TIMEOUT_S = 120
 MAX_HEADER_BYTES = 32 * 1024  # Of one header. Signed tokens outgrow aiohttp's 8 KiB.
 
@@ -38,19 +48,22 @@ _FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
 class Router:
     """Serves every HTTP route, and remembers which decode engine has a conversation or a response."""
 
-    def __init__(self, fleet: Fleet, *, max_body_mib: int, enable_admin: bool) -> None:
-        self._fleet = fleet
-        self._max_body_mib = max_body_mib
-        self._enable_admin = enable_admin
+    def __init__(self, fleet: Fleet, max_descriptors: int) -> None:
+        self.fleet = fleet
+        self._settings = fleet.settings
+        self._metrics = Metrics(fleet)
         self._turns: Table[Turn] = Table()
         self._stored_responses: Table[Rank] = Table()
         self._commanding = asyncio.Lock()
         self._in_flight = 0
+        self._metrics.in_flight.set_function(lambda: self._in_flight)
+        room = int(max_descriptors * (1 - SPARE_DESCRIPTORS_SHARE)) // DESCRIPTORS_PER_REQUEST
+        self.max_in_flight = min(MAX_IN_FLIGHT, room)
         self._session: aiohttp.ClientSession
 
     def runner(self, shutdown_timeout_s: float) -> web.AppRunner:
         limits = {"max_field_size": MAX_HEADER_BYTES}
-        app = web.Application(client_max_size=self._max_body_mib * MIB, handler_args=limits)
+        app = web.Application(client_max_size=self._settings.max_body_mib * MIB, handler_args=limits)
         app.cleanup_ctx.append(self._watching_engines)
         app.router.add_route("*", "/{path:.*}", self._handle)
         # When a client hangs up its handler is cancelled, which closes the legs and so aborts them.
@@ -59,43 +72,59 @@ class Router:
         )
 
     async def _watching_engines(self, _: web.Application) -> AsyncIterator[None]:
-        async with new_session() as self._session:
-            await asyncio.gather(*(health.probe(self._session, engine) for engine in self._fleet.engines))
-            watches = asyncio.gather(*(health.watch(self._session, engine) for engine in self._fleet.engines))
+        async with new_session() as self._session, self.fleet.watched(self._session):
             yield
-            watches.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await watches
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         path = posixpath.normpath("/" + request.path.lstrip("/"))
+        if path == "/health":
+            return self._health()
+        if path == "/metrics":
+            page = prometheus_client.generate_latest(self._metrics.registry)
+            return web.Response(body=page, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
         self._in_flight += 1
+        status = 500
         try:
-            if path == "/health":
-                return self._health()
-            if self._in_flight > MAX_IN_FLIGHT:
-                raise ApiError(503, f"The router already has {MAX_IN_FLIGHT} requests in flight.")
-            if path in bodies.GENERATE_PATHS and request.method == "POST":
-                return await self._generate(request, path)
-            if path in admin.COMMANDS:
-                return await self._command(request, path)
-            if ENGINE_CONTROL.fullmatch(path):
-                raise ApiError(404, "The router does not pass this route on. Call it on each engine.")
-            return await self._pass_on(request, path)
+            response = await self._serve(request, path)
+            status = response.status
         except ApiError as error:
-            return web.Response(status=error.status, body=error.to_json(), content_type="application/json")
+            status, body = error.status, error.to_json(for_anthropic=path == apis.ANTHROPIC.path)
+            response = web.Response(status=status, body=body, content_type="application/json")
+            if status == 503:
+                response.force_close()  # Descriptors may be what is short.
+        except asyncio.CancelledError:
+            status = HUNG_UP
+            raise
         finally:
             self._in_flight -= 1
+            self._metrics.requests.labels(path if path in apis.BY_PATH else "other", status).inc()
+        return response
+
+    async def _serve(self, request: web.Request, path: str) -> web.StreamResponse:
+        if self._in_flight > self.max_in_flight:
+            limit = "" if self.max_in_flight == MAX_IN_FLIGHT else ", all that its `ulimit -n` allows"
+            raise ApiError(503, f"The router already has {self.max_in_flight} requests in flight{limit}.")
+        if path in apis.BY_PATH and request.method == "POST":
+            return await self._generate(request, apis.BY_PATH[path])
+        if path in admin.COMMANDS:
+            return await self._command(request, path)
+        if ENGINE_CONTROL.fullmatch(path):
+            raise ApiError(404, "The router does not pass this route on. Call it on each engine.")
+        return await self._pass_on(request, path)
 
     def _health(self) -> web.Response:
-        counts = {
-            pool.side: {"healthy": pool.count_healthy(), "total": len(pool.engines)}
-            for pool in (self._fleet.prefill, self._fleet.decode)
-        }
-        return web.json_response(counts, status=200 if self._fleet.decode.count_healthy() else 503)
+        counts = {}
+        for pool in (self.fleet.prefill, self.fleet.decode):
+            states = [engine.state for engine in pool.engines if not engine.is_draining]
+            counts[pool.side] = {"healthy": states.count(State.UP), "total": len(states)}
+        # Only a request can clear a failing engine, and none would come to a router that is not ready.
+        ranks = (rank for engine in self.fleet.decode.engines for rank in engine.ranks)
+        can_serve = any(rank.state in (State.UP, State.FAILING) for rank in ranks)
+        return web.json_response(counts, status=200 if can_serve else 503)
 
-    async def _generate(self, request: web.Request, path: str) -> web.StreamResponse:
-        """Serves a completion, chat or Responses request through a prefill and a decode engine."""
+    async def _generate(self, request: web.Request, api: apis.Api) -> web.StreamResponse:
+        """Serves a request through a prefill and a decode engine."""
+        arrived_at = time.monotonic()
         body = bodies.parse_request(await self._read(request))
         if self._commanding.locked():
             async with self._commanding:  # Requests wait while the fleet is half way through a command.
@@ -104,7 +133,6 @@ class Router:
         key = conversation.key_of_last_turn() if self._turns else None
         last_turn = self._turns.pop(key, None) if key else None
         body.pop("conversation_id", None)  # The router's own field, unknown to vLLM.
-        home = last_turn.decode if last_turn else self._home_of(bodies.field(body, "previous_response_id"))
 
         def remember(ticket: bodies.Ticket) -> None:
             key = conversation.key_of_this_turn()
@@ -112,14 +140,26 @@ class Router:
                 self._turns.put(key, Turn(leg.rank, ticket))
 
         request_id = request.headers.get("X-Request-Id") or uuid.uuid4().hex
-        call = _as_json(self._call(request, path), request_id)
-        earlier_turn = last_turn.ticket if last_turn else None
-        dispatch = Dispatch(self._fleet, call, path, body, request_id, earlier_turn, home)
+        call = _as_json(self._call(request, api.path), request_id)
+        trace = {} if "traceparent" in request.headers else _new_trace(self._settings.trace_ratio)
+        call = dataclasses.replace(call, api=api, headers=[*call.headers, *trace.items()])
+        prompt = Prompt(api, body) if self._settings.affinity else None
+        wanted = Request(
+            request_id,
+            call,
+            body,
+            affinity=Affinity(prompt, home=last_turn.decode if last_turn else None),
+            earlier_turn=last_turn.ticket if last_turn else None,
+            stored_on=self._home_of(bodies.field(body, "previous_response_id")),
+        )
+        dispatch = Dispatch(self.fleet, self._metrics, wanted)
         try:
             leg = await dispatch.run()
-            if path == bodies.RESPONSES and (response_id := events.response_id(leg.opening)):
+            if leg.is_stream and leg.has_succeeded:
+                self._metrics.first_output.observe(time.monotonic() - arrived_at)
+            if api is apis.RESPONSES and (response_id := events.response_id(leg.opening)):
                 self._stored_responses.put(digest(response_id), leg.rank)
-            response = await _relay(request, leg, remember)
+            response = await relay(request, leg, self._metrics, remember)
             if leg.status == 200:
                 dispatch.finish()
             return response
@@ -127,38 +167,47 @@ class Router:
             dispatch.abort()
 
     async def _pass_on(self, request: web.Request, path: str) -> web.StreamResponse:
-        """Sends any other request to one decode engine."""
+        """Sends any other request to a decode engine."""
         data = await self._read(request)
         # Other routes take kv_transfer_params too, so remove them. vLLM never reads them from a form.
         if data and request.content_type not in _FORM_TYPES:
             data = bodies.encode(bodies.parse_request(data))
         stored = _STORED_RESPONSE.match(path)
-        rank = pick_decode(self._fleet, self._home_of(stored[1] if stored else None))
-        with contextlib.closing(Leg(self._call(request, request.rel_url.raw_path), rank, data)) as leg:
-            await leg.begun
-            return await _relay(request, leg, on_ticket=lambda ticket: None)
+        wanted = Request(
+            request.headers.get("X-Request-Id", path),
+            self._call(request, request.rel_url.raw_path),
+            data=data,
+            stored_on=self._home_of(stored[1] if stored else None),
+        )
+        dispatch = Dispatch(self.fleet, self._metrics, wanted)
+        try:
+            return await relay(request, await dispatch.run(), self._metrics, on_ticket=lambda ticket: None)
+        finally:
+            dispatch.abort()
 
     async def _command(self, request: web.Request, path: str) -> web.Response:
         """Sends an admin command to every engine. New requests wait until it is done."""
-        if not self._enable_admin:
+        if not self._settings.enable_admin:
             raise ApiError(404, f"{path} is off. Start the router with --enable-admin.")
         if request.method != "POST":
             raise ApiError(405, f"{path} takes POST.")
         target, body = admin.engine_request(path, request.query, await self._read(request))
-        call = dataclasses.replace(_as_json(self._call(request, path), uuid.uuid4().hex), path=target)
+        call = _as_json(self._call(request, path), uuid.uuid4().hex)
+        call = dataclasses.replace(call, path=target, timeout_s=admin.ENGINE_TIMEOUT_S)
 
         async def run() -> web.Response:
             async with self._commanding:
                 self._turns.clear()  # Or a prefill engine could take stale KV back from a decode engine.
-                status, report = await admin.fan_out(self._fleet, path, call, body)
-                for engine in self._fleet.prefill.engines:
+                status, report = await admin.fan_out(self.fleet, path, call, body)
+                for engine in self.fleet.prefill.engines:
                     engine.forget_addresses()  # No decode leg may wait on a prefill engine that is paused.
             return web.json_response(report, status=status)
 
         return await asyncio.shield(run())  # A hang-up must not leave the command half done.
 
     async def _read(self, request: web.Request) -> bytes:
-        too_large = ApiError(413, f"The request body is over the router's limit of {self._max_body_mib} MiB.")
+        limit_mib = self._settings.max_body_mib
+        too_large = ApiError(413, f"The request body is over the router's limit of {limit_mib} MiB.")
         if (request.content_length or 0) > request.client_max_size:
             raise too_large
         try:
@@ -173,9 +222,8 @@ class Router:
 
     def _call(self, request: web.Request, path: str) -> Call:
         query = request.rel_url.raw_query_string
-        return Call(
-            self._session, request.method, f"{path}?{query}" if query else path, passed_on(request.headers)
-        )
+        target, headers = f"{path}?{query}" if query else path, passed_on(request.headers)
+        return Call(self._session, request.method, target, headers, self._settings.request_timeout_s)
 
     def _home_of(self, response_id: object) -> Rank | None:
         """The rank that made a stored response. The Responses API keeps it nowhere else."""
@@ -189,23 +237,11 @@ def _as_json(call: Call, request_id: str) -> Call:
     return dataclasses.replace(call, headers=[*headers, *own.items()])
 
 
-async def _relay(
-    request: web.Request, leg: Leg, on_ticket: Callable[[bodies.Ticket], None]
-) -> web.StreamResponse:
-    """Gives the client the answer as it comes, but without tickets, which hold engines' addresses."""
-    if leg.status >= 400 and bodies.parse_object(leg.opening) is None:  # From a proxy on the way, say.
-        raise ApiError(leg.status, f"The engine answered: {leg.opening[:500].decode(errors='replace')}")
-    if not leg.is_stream:
-        body = bodies.hide_ticket(leg.opening, on_ticket)
-        return web.Response(status=leg.status, headers=leg.headers, body=body)
-    response = web.StreamResponse(status=leg.status, headers=leg.headers)
-    with contextlib.suppress(ConnectionError):  # The client has gone.
-        await response.prepare(request)
-        data = leg.opening
-        try:
-            while data:
-                await response.write(events.hide_tickets(data, on_ticket))
-                data = await leg.next_events()
-        except ApiError as error:
-            await response.write(b"data: " + error.to_json() + events.END)
-    return response
+def _new_trace(ratio: float) -> dict[str, str]:
+    """The header that puts the spans of both legs in one trace. Without it each would start its own."""
+    flags = int(random.random() < ratio)
+    return (
+        {"traceparent": f"00-{random.randbytes(16).hex()}-{random.randbytes(8).hex()}-0{flags}"}
+        if ratio
+        else {}
+    )

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
+from nixl_connector.router.apis import RESPONSES, Api
 from nixl_connector.router.errors import ApiError
 
 Body = dict[str, msgspec.Raw]
 Ticket = dict[str, Any]
 
 PARAMS = "kv_transfer_params"
-COMPLETIONS, CHAT, RESPONSES = GENERATE_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 
 # The fields of a ticket that are the same for every request to one engine and DP rank.
 ADDRESS_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "remote_signature")
@@ -61,31 +61,52 @@ def field(body: Body, key: str) -> Any:
         return None
 
 
-def gains_from_prefill(body: Body) -> bool:
-    """Whether a prefill leg helps. It cannot if the decode engine must run the prompt or has its history."""
-    wants_logprobs = field(body, "logprobs") is not None and field(body, "logprobs") is not False
-    return not (
-        field(body, "prompt_logprobs") is not None
-        or (field(body, "echo") and wants_logprobs)
-        or field(body, "use_beam_search")
-        or field(body, "previous_response_id")
+def items(body: Body, key: str) -> list[msgspec.Raw]:
+    """The unparsed items of a field, or none if it is no list."""
+    try:
+        return msgspec.json.decode(body[key], type=list[msgspec.Raw])
+    except (KeyError, ValueError, RecursionError):
+        return []
+
+
+def needs_whole_prompt(api: Api, body: Body) -> bool:
+    """Whether the decode engine must run the prompt itself, so that a prefill leg cannot help."""
+    options = _options(api, body) or {}
+    wants_logprobs = field(options, "logprobs") is not None and field(options, "logprobs") is not False
+    return bool(
+        field(options, "prompt_logprobs") is not None
+        or (field(options, "echo") and wants_logprobs)
+        or field(options, "use_beam_search")
     )
 
 
-def for_prefill(path: str, body: Body, earlier_turn: Ticket | None) -> bytes:
+def _options(api: Api, body: Body) -> Body | None:
+    return parse_object(body.get(api.options_field, b"")) if api.options_field else body
+
+
+def for_prefill(api: Api, body: Body, earlier_turn: Ticket | None) -> bytes:
     """The prefill leg's body: one token, not streamed. `earlier_turn` is the ticket for the history's KV."""
     leg: dict[str, Any] = {
         **body,
         "stream": False,
         PARAMS: {**(earlier_turn or {}), "do_remote_decode": True},
     }
-    for key in ("stream_options", "min_tokens", "max_completion_tokens"):
-        leg.pop(key, None)
-    if path == RESPONSES:
-        leg.update(max_output_tokens=1, store=False, background=False)
-    else:
-        leg["max_tokens"] = 1
+    options = leg
+    if api.options_field and (given := _options(api, body)) is not None:
+        options = leg[api.options_field] = dict(given)
+    leg.pop("stream_options", None)
+    for key in ("min_tokens", "max_completion_tokens"):
+        options.pop(key, None)
+    options[api.max_tokens_field] = 1
+    if api is RESPONSES:
+        leg.update(store=False, background=False)
     return encode(leg)
+
+
+def first_chat(batch: Body) -> Body:
+    """A chat request for the first conversation of a batch."""
+    first = items(batch, "messages")[:1]
+    return {**batch, "messages": first[0]} if first else batch
 
 
 def for_decode(body: Body, ticket: Ticket | None) -> bytes:
@@ -105,6 +126,11 @@ def early_ticket(ticket: Ticket) -> Ticket | None:
     if not all(key in address for key in ADDRESS_FIELDS[:3]):
         return None
     return {**address, "do_remote_prefill": True}
+
+
+def ticket_in(answer: bytes) -> Ticket | None:
+    ticket = field(parse_object(answer) or {}, PARAMS)
+    return ticket if ticket and isinstance(ticket, dict) else None
 
 
 def hide_ticket(answer: bytes, on_ticket: Callable[[Ticket], None]) -> bytes:

@@ -12,6 +12,8 @@ from nixl_connector.router import bodies
 END = b"\n\n"
 _DATA = re.compile(rb"^(data: ?)(\{.*)$", re.MULTILINE)
 _HAS_TICKET = re.compile(rb'"kv_transfer_params":\s*\{')
+# Quotes within a string are escaped, so no generated text matches.
+_ABORTED = re.compile(rb'"finish_reason":\s*"abort"|"status":\s*"cancelled"')
 
 
 class Opening(enum.Enum):
@@ -30,21 +32,36 @@ def classify(events: bytes) -> Opening:
         except (ValueError, RecursionError):
             return Opening.OUTPUT
         if isinstance(error := event.get("error"), dict):
-            return Opening.OUTPUT if error.get("code") in range(400, 500) else Opening.FAILURE
-        if event.get("type") in ("error", "response.failed"):
+            is_clients = error.get("code") in range(400, 500) or error.get("type") == "invalid_request_error"
+            return Opening.OUTPUT if is_clients else Opening.FAILURE
+        if _is_failure(event):
             return Opening.FAILURE
         if not _is_preamble(event):
             return Opening.OUTPUT
     return Opening.OUTPUT if b"data: [DONE]" in events else Opening.PREAMBLE
 
 
+def _is_failure(event: dict[str, Any]) -> bool:
+    match event:
+        case {"type": "error" | "response.failed"} | {"delta": {"finish_reason": "ERROR"}}:
+            return True
+    return False
+
+
 def _is_preamble(event: dict[str, Any]) -> bool:
     match event:
-        case {"type": "response.created" | "response.in_progress"}:
+        case {
+            "type": "response.created" | "response.in_progress" | "message_start" | "message-start" | "ping"
+        }:
             return True
         case {"choices": [{"delta": {"role": str(), **rest}} as choice]}:
             return not any(rest.values()) and not choice.get("finish_reason")
     return False
+
+
+def is_aborted(opening: bytes) -> bool:
+    """Whether the engine ended the request itself. It reports that as a success."""
+    return _ABORTED.search(opening) is not None
 
 
 def hide_tickets(events: bytes, on_ticket: Callable[[bodies.Ticket], None]) -> bytes:

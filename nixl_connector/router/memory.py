@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from nixl_connector.router import bodies
-from nixl_connector.router.pool import Rank
+from nixl_connector.router.engine import Rank
 
 T = TypeVar("T")
 
@@ -56,11 +56,11 @@ class Conversation:
         self._name = next((str(name) for name in (*names, headers.get("X-Session-ID")) if name), None)
 
     def key_of_this_turn(self) -> bytes | None:
-        return self._key(self._messages())
+        return self._key(bodies.items(self._body, "messages"))
 
     def key_of_last_turn(self) -> bytes | None:
         """The key under which the last turn was stored: the messages before the assistant's latest."""
-        messages = self._messages()
+        messages = bodies.items(self._body, "messages")
         while messages and bodies.field(bodies.parse_object(messages.pop()) or {}, "role") != "assistant":
             pass
         return self._key(messages)
@@ -69,9 +69,3 @@ class Conversation:
         if self._name is not None:
             return digest(self._owner, self._name)
         return digest(self._owner, "", *messages) if messages else None
-
-    def _messages(self) -> list[msgspec.Raw]:
-        try:
-            return msgspec.json.decode(self._body["messages"], type=list[msgspec.Raw])
-        except (KeyError, ValueError, RecursionError):
-            return []

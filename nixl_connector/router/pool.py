@@ -1,92 +1,89 @@
-"""The engines of one side, their health and load, and the choice among them. No I/O."""
+"""The engines of one side, and the choice among them. No I/O, and time is an argument."""
 
-import asyncio
-import enum
 import itertools
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from nixl_connector.router.bodies import Ticket
+from nixl_connector.router.engine import Engine, Rank, State
+from nixl_connector.router.prefixes import Prompt
 
 logger = logging.getLogger(__name__)
 
-
-class Health(enum.Enum):
-    UP = enum.auto()
-    # Refuses connections or reports an error. Trying it costs nothing, so it is the last resort.
-    DOWN = enum.auto()
-    # Does not answer at all. A request sent there would hang.
-    SILENT = enum.auto()
-
-
-@dataclass(eq=False)
-class Rank:
-    """One data-parallel rank of an engine: what a leg is sent to."""
-
-    engine: "Engine"
-    index: int
-    legs: set[object] = field(default_factory=set)  # Those in flight, which are its load.
-    picked_turn: int = 0
-    early_ticket: Ticket | None = None
+# A rank that has a prompt's prefix gets it unless its load exceeds the least by more than this. Prefills wait
+# for each other, but decodes share their steps.
+EXTRA_LOAD_SHARE = 0.25
+EXTRA_LEGS = {"prefill": 1, "decode": 4}
+# A prefix that saves less, such as a short system prompt, would only make requests crowd together.
+MIN_PREFIX_SHARE = 0.1
 
 
-class Engine:
-    """One vLLM API server."""
+@dataclass(frozen=True)
+class Affinity:
+    """What draws a request to a rank, load permitting."""
 
-    def __init__(self, side: str, url: str, dp_size: int | None) -> None:
-        self.side = side
-        self.url = url
-        self.given_dp_size = dp_size
-        self.dp_size = dp_size  # None until given or seen.
-        self.ranks = [Rank(self, index) for index in range(dp_size or 1)]
-        self.health = Health.DOWN
-        self.reason = "not asked yet"
-        # A timeout for each pending read from this engine. `health.watch` fires them if it stays silent.
-        self.waits: set[asyncio.Timeout] = set()
+    prompt: Prompt | None = None
+    home: Rank | None = None
 
-    def __str__(self) -> str:
-        return f"{self.side} engine {self.url}"
-
-    def mark_up(self, seen_dp_size: int | None) -> None:
-        self.dp_size = self.given_dp_size or seen_dp_size
-        if len(self.ranks) != (self.dp_size or 1):
-            self.ranks = [Rank(self, index) for index in range(self.dp_size or 1)]
-        self.health, self.reason = Health.UP, ""
-        logger.info("%s is up%s", self, f" with {len(self.ranks)} DP ranks" if len(self.ranks) > 1 else "")
-
-    def mark_unhealthy(self, health: Health, reason: str) -> None:
-        if (health, reason) != (self.health, self.reason):
-            logger.warning("%s is %s: %s", self, health.name.lower(), reason)
-        self.health, self.reason = health, reason
-        self.forget_addresses()
-
-    def forget_addresses(self) -> None:
-        """Drops the early tickets, so that the next request to each rank waits for a real one."""
-        for rank in self.ranks:
-            rank.early_ticket = None
+    def of(self, rank: Rank) -> float:
+        if rank is self.home:
+            return 1.0
+        share = self.prompt.share_of(rank.prefixes.pieces_of(self.prompt)) if self.prompt else 0.0
+        return share if share >= MIN_PREFIX_SHARE else 0.0
 
 
 class Pool:
-    def __init__(self, side: str, urls: Sequence[str], dp_size: int | None) -> None:
+    def __init__(self, side: str, dp_size: int | None) -> None:
         self.side = side
-        self.engines = [Engine(side, url, dp_size) for url in urls]
+        self._dp_size = dp_size
+        self._engines: dict[str, Engine] = {}
         self._turns = itertools.count(1)
 
-    def pick(self, avoid: Collection[Engine] = (), prefer: Rank | None = None) -> Rank | None:
-        """Picks a rank, healthy if possible: `prefer`, or the least loaded, taking turns among equals."""
-        for health in (Health.UP, Health.DOWN):
-            usable = [engine for engine in self.engines if engine.health is health and engine not in avoid]
-            ranks = [rank for engine in usable for rank in engine.ranks]
-            if ranks:
-                chosen = prefer if prefer is not None and prefer in ranks else min(ranks, key=_load)
-                chosen.picked_turn = next(self._turns)
-                return chosen
+    @property
+    def engines(self) -> list[Engine]:
+        return list(self._engines.values())
+
+    def update(self, urls: Collection[str]) -> None:
+        """Adds the engines that are new, drains those that are not listed, and forgets the drained."""
+        for url in urls:
+            if url not in self._engines:
+                self._engines[url] = Engine(self.side, url, self._dp_size)
+        for engine in self.engines:
+            if engine.is_draining != (is_unlisted := engine.url not in urls):
+                engine.is_draining = is_unlisted
+                logger.info("%s is %s", engine, "draining" if is_unlisted else "listed again")
+            if engine.is_draining and not engine.in_flight:
+                logger.info("%s has drained, and is removed", engine)
+                del self._engines[engine.url]
+
+    def pick(self, affinity: Affinity, avoid: Collection[Engine] = ()) -> Rank | None:
+        """Picks a rank. One that fails at once is a last resort, but one that would hang is never picked."""
+        states = [State.UP, State.FAILING, State.DOWN]
+        if self.side == "decode":  # No other engine can stand in, and the step may only be very long.
+            states.append(State.STUCK)
+        ranks = next(filter(None, (self._ranks(state, avoid) for state in states)), None)
+        return self._choose(ranks, affinity) if ranks else None
+
+    def pick_for_trial(self, now: float) -> Rank | None:
+        """Picks a rank of a failing engine, if one is due to be tried again."""
+        for engine in self._engines.values():
+            if engine.state is State.FAILING and engine.failures.take_trial(now):
+                return self._choose(engine.ranks, Affinity())
         return None
 
-    def count_healthy(self) -> int:
-        return sum(engine.health is Health.UP for engine in self.engines)
+    def has_one_up(self, avoid: Collection[Engine] = ()) -> bool:
+        return bool(self._ranks(State.UP, avoid))
 
+    def _ranks(self, state: State, avoid: Collection[Engine]) -> list[Rank]:
+        engines = (engine for engine in self._engines.values() if engine not in avoid)
+        return [rank for engine in engines for rank in engine.ranks if rank.state is state]
 
-def _load(rank: Rank) -> tuple[int, int]:
-    return len(rank.legs), rank.picked_turn
+    def _choose(self, ranks: list[Rank], affinity: Affinity) -> Rank:
+        """The most attractive of those with room, or else the least loaded, taking turns among equals."""
+        limit = min(len(rank.legs) for rank in ranks) * (1 + EXTRA_LOAD_SHARE) + EXTRA_LEGS[self.side]
+        chosen = min(
+            (rank for rank in ranks if len(rank.legs) <= limit),
+            key=lambda rank: (-affinity.of(rank), len(rank.legs), rank.picked_turn),
+        )
+        chosen.picked_turn = next(self._turns)
+        return chosen

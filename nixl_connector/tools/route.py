@@ -3,54 +3,37 @@
 import argparse
 import asyncio
 import logging
-import re
 import resource
 import signal
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
-from yarl import URL
 
-from nixl_connector import hosts
+from nixl_connector import values
 from nixl_connector.errors import CommandError
-from nixl_connector.router.app import Router
-from nixl_connector.router.dispatch import Fleet
+from nixl_connector.router.app import MAX_IN_FLIGHT, Router
+from nixl_connector.router.errors import is_shortage
+from nixl_connector.router.fleet import Fleet, Settings
 from nixl_connector.router.pool import Pool
-from nixl_connector.tools import arguments
-from nixl_connector.trust import LOOPBACK, WILDCARDS, Address
+from nixl_connector.tools import arguments, engine_list
+from nixl_connector.trust import Address
 
 logger = logging.getLogger(__name__)
 
-DRAIN_S = 25  # Within the 30 s that Kubernetes and Slurm allow between SIGTERM and SIGKILL.
-_Place = tuple[str, int | None, str]  # A host, a port and a path.
+SHUTDOWN_TIMEOUT_S = 25  # Within the 30 s that Kubernetes and Slurm allow between SIGTERM and SIGKILL.
+STUCK_TIMEOUT_S = 45  # Longer than a lease, for which a hung peer can keep a healthy engine from stepping.
+REQUEST_TIMEOUT_S = 3600
+MAX_TIMEOUT_S = 7 * 24 * 3600
+SHORTAGE_LOG_INTERVAL_S = 10
 
 EXAMPLES = """\
   nixl-connector route --prefill 10.0.0.1:8100 --decode 10.0.0.2:8200
   nixl-connector route --prefill p1:8100 --prefill p2:8100 --decode d1:8200 --host 0.0.0.0
   nixl-connector route --prefill p1:8100 --decode d1:8200 --enable-admin
+  nixl-connector route --prefill dns+prefill:8000 --decode dns+decode:8000 --host 0.0.0.0
+  nixl-connector route --engines-file engines.txt
 """
-
-
-class _Engines(argparse.Action):
-    """Collects the URLs of one side."""
-
-    def __call__(
-        self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None
-    ) -> None:
-        for before, word in pairwise(words):
-            is_local = re.fullmatch(r"(localhost|127\.0\.0\.1)?[-:,\d]+", before)
-            if word.lower() == "none" or (word.isdecimal() and not is_local):
-                raise argparse.ArgumentError(
-                    self,
-                    f"{word!r} looks like vllm-router's bootstrap port, which is not needed. Leave it out, "
-                    f"or give another engine its own {flag}",
-                )
-        try:
-            urls = [url for word in words for url in arguments.server_urls(word)]
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
-        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *urls])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,10 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{side}",
             metavar="URL",
             nargs="+",
-            action=_Engines,
-            required=True,
-            help=f"a {side} engine; repeat for more",
+            action=engine_list.AppendEntries,
+            help=f"a {side} engine, or dns+NAME:PORT for one at each address of a name; repeat for more",
         )
+    parser.add_argument(
+        "--engines-file",
+        metavar="FILE",
+        type=Path,
+        help="lines of `prefill URL` or `decode URL`, which may change while the router runs",
+    )
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=arguments.port, default=8000, help="(default: %(default)s)")
     parser.add_argument(
@@ -81,6 +69,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"data-parallel ranks of each {side} engine (default: read from its /metrics)",
         )
     parser.add_argument(
+        "--no-affinity",
+        action="store_true",
+        help="pick engines by load alone, and not by the prefixes that they have",
+    )
+    parser.add_argument(
+        "--skip-prefill-below",
+        metavar="TOKENS",
+        type=arguments.whole_number(0, 2**20, k=1024),
+        default=0,
+        help="let the decode engine compute a prompt of which it lacks fewer tokens than this (default: off)",
+    )
+    for flag, default_s, meaning in (
+        ("--stuck-timeout", STUCK_TIMEOUT_S, "an engine that makes no progress for this long loses its work"),
+        ("--request-timeout", REQUEST_TIMEOUT_S, "longest wait for an answer, or for a stream's next event"),
+        ("--shutdown-timeout", SHUTDOWN_TIMEOUT_S, "how long requests may finish after SIGTERM"),
+    ):
+        parser.add_argument(
+            flag,
+            metavar="SECONDS",
+            type=arguments.argument(values.seconds(0.1, MAX_TIMEOUT_S)),
+            default=default_s,
+            help=f"{meaning} (default: %(default)s)",
+        )
+    parser.add_argument(
+        "--trace-ratio",
+        metavar="RATIO",
+        type=arguments.argument(values.number(0, 1)),
+        default=1,
+        help="share of the requests without a traceparent that engines trace, if they export traces; "
+        "0 adds no header (default: %(default)s)",
+    )
+    parser.add_argument(
         "--max-body-mib",
         metavar="N",
         type=arguments.whole_number(1, 4096),
@@ -95,34 +115,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def build_router(args: argparse.Namespace) -> Router:
-    prefill, decode = (list(dict.fromkeys(side)) for side in (args.prefill, args.decode))
-    places = {url: _places(url) for url in prefill + decode}
-    of_decode = set().union(*(places[url] for url in decode))
-    if both := [url for url in prefill if places[url] & of_decode]:
-        raise CommandError(f"{both[0]} is given as both --prefill and --decode; an engine serves one side")
-    if own := [url for url in places if _is_own(places[url], args.host, args.port)]:
-        raise CommandError(f"{own[0]} is the router's own address; give the router another --port")
-    fleet = Fleet(
-        prefill=Pool("prefill", prefill, args.prefill_dp_size),
-        decode=Pool("decode", decode, args.decode_dp_size),
+    if args.skip_prefill_below and args.no_affinity:
+        raise CommandError(
+            "--skip-prefill-below needs the prefixes that --no-affinity ignores; leave one out"
+        )
+    flagged = {side: getattr(args, side) or [] for side in engine_list.SIDES}
+    engines = engine_list.EngineList(flagged, args.engines_file, Address(args.host, args.port))
+    settings = Settings(
         concurrent=args.dispatch == "concurrent",
+        affinity=not args.no_affinity,
+        skip_prefill_below_tokens=args.skip_prefill_below,
+        stuck_timeout_s=args.stuck_timeout,
+        request_timeout_s=args.request_timeout,
+        trace_ratio=args.trace_ratio,
+        max_body_mib=args.max_body_mib,
+        enable_admin=args.enable_admin,
     )
-    return Router(fleet, max_body_mib=args.max_body_mib, enable_admin=args.enable_admin)
-
-
-def _places(url: str) -> set[_Place]:
-    """Where a URL leads, so that two spellings of one engine compare equal. A name may not resolve yet."""
-    parsed = URL(url)
-    host = parsed.host or ""
-    found = hosts.resolve(host) or [host]
-    return {(LOOPBACK if ip in WILDCARDS else ip, parsed.port, parsed.path) for ip in found}
-
-
-def _is_own(places: set[_Place], host: str, port: int) -> bool:
-    ips = {ip for ip, their_port, _ in places if their_port == port and Address(ip, 0).ip is not None}
-    if host in ("", *WILDCARDS):
-        return any(map(hosts.is_own, ips))
-    return bool(ips and ips & set(hosts.resolve(host)))
+    prefill, decode = Pool("prefill", args.prefill_dp_size), Pool("decode", args.decode_dp_size)
+    max_descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return Router(Fleet(engines, prefill, decode, settings), max_descriptors)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -130,16 +141,32 @@ def run(args: argparse.Namespace) -> int:
     # Each request takes three sockets, and the usual soft limit is 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    asyncio.run(_serve(build_router(args), args.host, args.port))
+    asyncio.run(_serve(build_router(args), args.host, args.port, args.shutdown_timeout))
     return 0
 
 
-async def _serve(router: Router, host: str, port: int) -> None:
+class _ShortageLog:
+    """asyncio logs a traceback for each connection that it cannot accept. This logs a line now and then."""
+
+    def __init__(self) -> None:
+        self._next_at = float("-inf")
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not is_shortage(context.get("exception")):
+            loop.default_exception_handler(context)
+        elif loop.time() >= self._next_at:
+            self._next_at = loop.time() + SHORTAGE_LOG_INTERVAL_S
+            logger.warning("cannot accept clients: %s. Raise `ulimit -n`", context["exception"].strerror)
+
+
+async def _serve(router: Router, host: str, port: int, shutdown_timeout_s: float) -> None:
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
-    runner = router.runner(shutdown_timeout_s=DRAIN_S)
+    loop.add_signal_handler(signal.SIGHUP, router.fleet.relist_now.set)
+    loop.set_exception_handler(_ShortageLog())
+    runner = router.runner(shutdown_timeout_s)
     await runner.setup()
     try:
         try:
@@ -149,8 +176,10 @@ async def _serve(router: Router, host: str, port: int) -> None:
                 f"cannot listen on {host!r} port {port}: {error.strerror or error}. Change --host or --port."
             ) from None
         logger.info("serving on %s", arguments.http_url(host, port))
+        if router.max_in_flight < MAX_IN_FLIGHT:
+            logger.warning("`ulimit -n` allows only %d requests in flight", router.max_in_flight)
         await stopping.wait()
-        logger.info("stopping once requests in flight are done, in %d s at most", DRAIN_S)
+        logger.info("stopping once requests in flight are done, in %g s at most", shutdown_timeout_s)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
     finally:
         await runner.cleanup()

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nixl_connector.router import dispatch, health
+from nixl_connector.router import dispatch, fleet, health
 from tests.unit.router.mocks import RoutedMocks, eventually
 
 
@@ -12,6 +12,7 @@ from tests.unit.router.mocks import RoutedMocks, eventually
 def routed(monkeypatch, caplog):
     """Also checks, after each test, that every leg was closed and nothing raised unseen."""
     monkeypatch.setattr(health, "PROBE_INTERVAL_S", 0.05)
+    monkeypatch.setattr(fleet, "RELIST_INTERVAL_S", 0.05)
     monkeypatch.setattr(dispatch, "PREFILL_LINGER_S", 0.2)
     routed = RoutedMocks()
     try:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import openai
 from aiohttp import web
 
+from nixl_connector.router import apis
+from nixl_connector.tools import client
 from nixl_connector.tools import route as command
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.process import direct_http
@@ -20,6 +22,14 @@ WORDS = ["The", " sky", " is", " blue"]
 TEXT = "".join(WORDS)
 HELLO = [{"role": "user", "content": "Hello"}]
 LOAD_FAILED = {"error": {"message": "Internal server error", "type": "InternalServerError", "code": 500}}
+# How a stream opens, and how it reports a failed load.
+OTHER_STREAMS = {
+    "/v1/messages": ({"type": "message_start"}, {"type": "error", "error": {"type": "api_error"}}),
+    "/cohere/v2/chat": (
+        {"type": "message-start"},
+        {"type": "message-end", "delta": {"finish_reason": "ERROR"}},
+    ),
+}
 
 
 def eventually(condition, timeout_s=10):
@@ -51,27 +61,31 @@ class Seen:
 
 
 class MockEngine:
-    """`faults` are applied one to a request: an HTTP status, "drop", "no ticket" or "load fails"."""
+    """`faults` are applied one to a request: an HTTP status, "drop", "no ticket", "load fails" or "abort"."""
 
     def __init__(self, routed, name, dp_size=1):
         self.routed, self.name, self.dp_size = routed, name, dp_size
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.host, self.port = "127.0.0.1", free_port()
+        self.url = f"http://{self.host}:{self.port}"
         self.seen = []
         self.faults = []
+        self.fault_for = lambda seen: None  # Once `faults` are used up.
         self.signature = "signed"
         self.block_ids = [[]]
         self.gives_tickets = name.startswith("p")
         self.publishes_ranks = True
         self.command_answer = {"success": True}
-        self.gates = set()  # Points at which it waits: "answer", "second token", "health".
+        self.gates = set()  # Points at which it waits: "answer", "second token", "health", "probe".
+        self.probes = []  # The router's own requests for one token.
+        self.steps = None  # What its metrics count, if it is making progress.
+        self.is_paused = None  # None without vLLM's development routes.
 
     async def start(self):
         app = web.Application(client_max_size=2**30, handler_args={"max_field_size": 2**16})
         app.router.add_route("*", "/{path:.*}", self.handle)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self.runner.setup()
-        await web.TCPSite(self.runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self.runner, self.host, self.port).start()
 
     async def gate(self, name):
         while name in self.gates:
@@ -80,23 +94,36 @@ class MockEngine:
     async def handle(self, request):
         if request.path == "/health":
             await self.gate("health")
-            return web.Response()
+            response = web.Response()
+            response.force_close()  # So that each probe needs a new connection.
+            return response
         if request.path == "/metrics":
             ranks = range(self.dp_size if self.publishes_ranks else 0)
-            series = 'vllm:num_requests_running{{engine="{}",model_name="m"}} 0.0\n'
-            return web.Response(text="".join(series.format(rank) for rank in ranks))
+            series = 'vllm:num_requests_running{{engine="{0}",model_name="m"}} 0.0\n'
+            tokens = next(self.steps) if self.steps else 0
+            series += 'vllm:generation_tokens_total{{engine="{0}",model_name="m"}} {1}\n'
+            return web.Response(text="".join(series.format(rank, tokens * (rank == 0)) for rank in ranks))
+        if request.path == "/is_paused":
+            status = 404 if self.is_paused is None else 200
+            return web.json_response({"is_paused": self.is_paused}, status=status)
         seen = Seen(request.path, request.headers, dict(request.query), await request.read())
+        if seen.raw == b'{"prompt":[0],"max_tokens":1}':
+            self.probes.append(seen)
+            await self.gate("probe")
+            return web.json_response({})
         self.seen.append(seen)
         self.routed.order.append(self.name)
         try:
-            return await self.answer(request, seen, self.faults.pop(0) if self.faults else None)
+            return await self.answer(
+                request, seen, self.faults.pop(0) if self.faults else self.fault_for(seen)
+            )
         except asyncio.CancelledError:
             seen.hung_up = True
             raise
 
     async def answer(self, request, seen, fault):
-        generates = seen.path in ("/v1/completions", "/v1/chat/completions", "/v1/responses")
-        if generates and seen.body.get("stream") and fault in (None, "load fails"):
+        generates = seen.path in apis.BY_PATH
+        if generates and seen.body.get("stream") and fault in (None, "load fails", "abort"):
             return await self.stream(request, seen, fault)
         await self.gate("answer")
         if fault == "drop":
@@ -104,18 +131,21 @@ class MockEngine:
             return web.Response()
         if fault == "load fails":
             return web.json_response(LOAD_FAILED, status=500)
+        if fault == "abort":
+            return web.json_response({"choices": [{"text": "", "finish_reason": "abort"}]})
         if isinstance(fault, int):
             return web.json_response({"error": {"message": f"from {self.name}", "code": fault}}, status=fault)
         if not generates:
             answer = {"data": [{"id": "m"}]} if seen.path == "/v1/models" else self.command_answer
             return web.json_response(answer, headers={"X-Engine": self.name, "Set-Cookie": "who=first"})
+        gives_ticket = fault != "no ticket" and seen.path != apis.CHAT_BATCH.path
         content = [{"type": "output_text", "text": TEXT}]
         return web.json_response(
             {
                 "id": f"resp_{self.name}_{len(self.seen)}",
                 "choices": [{"text": TEXT, "message": {"role": "assistant", "content": TEXT}}],
                 "output": [{"type": "message", "content": content}],
-                "kv_transfer_params": None if fault == "no ticket" else self.ticket(seen),
+                "kv_transfer_params": self.ticket(seen) if gives_ticket else None,
             }
         )
 
@@ -136,6 +166,8 @@ class MockEngine:
             await send({"type": "response.created", "response": {"id": f"resp_{self.name}_{len(self.seen)}"}})
         elif seen.path == "/v1/chat/completions":
             await send({"choices": [{"delta": {"role": "assistant", "content": ""}, "finish_reason": None}]})
+        elif seen.path in OTHER_STREAMS:
+            await send(OTHER_STREAMS[seen.path][0])
         await self.gate("answer")
         if fault and responses:
             request.transport.close()
@@ -145,8 +177,10 @@ class MockEngine:
             chunk["kv_transfer_params"] = self.ticket(seen) if word == WORDS[-1] else None
             await send({"type": "response.output_text.delta", "delta": word} if responses else chunk)
             await self.gate("second token")
-        if fault:
-            await send(LOAD_FAILED)
+        if fault == "abort":
+            await send({"choices": [{"text": "", "delta": {}, "finish_reason": "abort"}]})
+        elif fault:
+            await send(OTHER_STREAMS[seen.path][1] if seen.path in OTHER_STREAMS else LOAD_FAILED)
         await response.write(b"" if responses else b"data: [DONE]\n\n")
         return response
 
@@ -193,7 +227,9 @@ class RoutedMocks:
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
         urls = ["--prefill", *(p.url for p in self.ps), "--decode", *(decode_url or d.url for d in self.ds)]
-        self.router = command.build_router(parser.parse_args([*urls, *options]))
+        if any(str(option).startswith(("--engines-file", "--decode=")) for option in options):
+            urls = []
+        self.router = command.build_router(parser.parse_args([*urls, *map(str, options)]))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.call(self._serve())
@@ -206,6 +242,9 @@ class RoutedMocks:
 
     def stop(self, engine):
         self.call(engine.runner.cleanup())
+
+    def stop_listening(self, engine):
+        self.call(next(iter(engine.runner.sites)).stop())
 
     def close(self):
         for runner in filter(None, [self.runner, *(engine.runner for engine in self.engines)]):
@@ -259,8 +298,22 @@ class RoutedMocks:
             with error:
                 return error.code, json.load(error)
 
+    def metric(self, name, **labels):
+        page = client.fetch(f"{self.url}/metrics")
+        assert client.samples(page, f"nixl_router_{name}"), name
+        return client.total(page, f"nixl_router_{name}", **labels)
+
+    def wait_for(self, name, value):
+        eventually(lambda: self.metric(name) == value)
+
+    def state_of(self, engine):
+        found = client.samples(client.fetch(f"{self.url}/metrics"), "nixl_router_engine_state")
+        return next(
+            (one.labels["state"] for one in found if one.labels["url"] == engine.url and one.value), None
+        )
+
     def legs_in_flight(self):
-        return sum(len(rank.legs) for engine in self.router._fleet.engines for rank in engine.ranks)
+        return sum(len(rank.legs) for engine in self.router.fleet.engines for rank in engine.ranks)
 
 
 _CLIENT = openai.OpenAI(

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 
 import openai
 import pytest
@@ -164,13 +165,13 @@ def test_a_prefill_that_decode_gave_up_on_is_still_used(routed, background):
     assert [seen.params for seen in routed.d.seen] == [EARLY, routed.p.ticket(routed.p.seen[0])]
 
 
-def test_a_request_that_keeps_failing_stays_on_one_decode_engine(routed):
-    routed.start(decode=2).warm()
+@pytest.mark.parametrize(("fault", "legs"), [(500, 4), (503, 4), (404, 4), (400, 1)])
+def test_a_request_that_fails_everywhere_is_sent_only_so_often(routed, fault, legs):
+    routed.start("--dispatch", "sequential", decode=5)
     for engine in routed.ds:
-        engine.faults = [500] * 9
-    with pytest.raises(openai.InternalServerError, match="from d1"):
-        routed.chat()
-    assert [len(engine.seen) for engine in routed.ds] == [0, 3]
+        engine.faults = [fault]
+    assert routed.http("/v1/completions", {"prompt": "Hello"})[0] == fault
+    assert sum(len(engine.seen) for engine in routed.ds) == legs
 
 
 def test_a_request_that_loses_decode_engines_moves_only_once(routed):
@@ -269,3 +270,19 @@ def test_ranks_that_cannot_be_counted_go_sequentially(routed, options, concurren
 def test_prefill_is_skipped_where_decode_would_compute_the_prompt_anyway(routed, option):
     assert routed.start().http("/v1/completions", {"prompt": "Hello", **option})[0] == 200
     assert routed.order == ["d0"]
+    assert routed.metric("without_prefill_total", reason="needs_whole_prompt") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "expected"),
+    [
+        ((), None, "00-[0-9a-f]{32}-[0-9a-f]{16}-01"),
+        (("--trace-ratio", "1e-12"), None, "00-[0-9a-f]{32}-[0-9a-f]{16}-00"),
+        (("--trace-ratio", "0"), None, ""),
+        ((), "the client's", "the client's"),
+    ],
+)
+def test_both_legs_are_in_one_trace(routed, options, given, expected):
+    routed.start(*options).chat(extra_headers={"Traceparent": given} if given else {})
+    (found,) = {"".join(engine.seen[0].headers.getall("traceparent", [])) for engine in routed.engines}
+    assert re.fullmatch(expected, found)
