@@ -186,7 +186,7 @@ class Dispatch:
         return rank
 
     def _can_be_trial(self) -> bool:
-        """Whether the request can show that an engine has recovered. With two in doubt it would clear neither."""
+        """Whether it can show that an engine has recovered. With two in doubt it would clear neither."""
         ranks = (self._decode_rank, self._prefill and self._prefill.rank)
         is_in_doubt = any(rank and rank.state is State.FAILING for rank in ranks)
         return bool(self._request.call.api) and not (

@@ -91,8 +91,8 @@ def cache(engine, prompt, **fields):
 def routed(program, prefillers, decoder, folder):
     sides = [*(replace(one.plan, side="prefill") for one in prefillers), replace(decoder.plan, side="decode")]
     plan = launcher.plan_router(program, sides, "127.0.0.1", free_port(), admin=False)
-    if program == "vllm-router":
-        plan = replace(plan, command=[*plan.command, "--policy", "round_robin"])
+    round_robin = ["--policy", "round_robin"] if program == "vllm-router" else ["--no-affinity"]
+    plan = replace(plan, command=[*plan.command, *round_robin])
     with launcher.running([[plan]], folder, partial(process.wait_healthy, timeout_s=60)):
         yield Client(plan.url)
 

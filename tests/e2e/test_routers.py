@@ -11,10 +11,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
-from nixl_connector.tools.client import fetch, loaded_tokens
+from nixl_connector.tools.client import fetch, loaded_tokens, total
 from nixl_connector.tools.host import cpu_environment, free_port
 from nixl_connector.tools.process import Server, wait_healthy
 from tests.e2e.fleet import FLAGS, arguments, model
@@ -179,6 +180,36 @@ def test_our_router_with_chat_and_responses(fleet, client, stream):
         expected.tokens = (list(answer)[-1].response if stream else answer).usage.input_tokens - 1
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "prompts"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": STORY}], "max_tokens": 3}, 1),
+        ("/invocations", {"prompt": PROMPT, "max_tokens": 3}, 1),
+        ("/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": {"max_tokens": 3}}, 1),
+        (
+            "/v1/chat/completions/batch",
+            {"messages": [[{"role": "user", "content": text + STORY}] for text in "AB"], "max_tokens": 3},
+            2,
+        ),
+    ],
+)
+def test_our_router_with_vllms_other_routes(fleet, path, body, prompts):
+    def computed_on_d():
+        return total(
+            fetch(f"{fleet.d}/metrics"), "vllm:prompt_tokens_by_source_total", source="local_compute"
+        )
+
+    for stream in (False, True)[: 3 - prompts]:  # A batch cannot be streamed.
+        before, received = computed_on_d(), tokens_received(fleet.d)
+        answer = fetch(
+            fleet.ours + path, body | {"model": "tiny", "stream": stream, "cache_salt": uuid.uuid4().hex}
+        )
+        assert '"error"' not in answer
+        assert "remote_host" not in answer
+        eventually(lambda: tokens_received(fleet.d) >= received + 200 * prompts)  # noqa: B023
+        assert computed_on_d() - before == prompts
+
+
 def test_our_router_brings_a_conversation_back_to_the_prefill_engine(fleet, client):
     messages, salt = [{"role": "user", "content": STORY}], uuid.uuid4().hex
     first = chat(client, messages, salt)
@@ -213,6 +244,19 @@ def test_our_router_hides_the_real_engines_failed_load(fleet, api, stream, caplo
         salted = {"cache_salt": uuid.uuid4().hex, "temperature": 0}
         limit = {"max_output_tokens" if api == "responses" else "max_tokens": 4}
         assert routed.ask(api, stream, model="tiny", extra_body=salted | limit, text=STORY)
+    assert caplog.text.count("again without a ticket") == 1
+
+
+def test_our_router_hides_a_failed_load_from_anthropics_clients(fleet, caplog):
+    ticket = prefill(fleet, completion())
+    with contextlib.closing(RoutedMocks()) as routed:
+        routed.start(
+            decode_url=fleet.d, prepare=lambda engine: setattr(engine, "ticket", lambda seen: ticket)
+        )
+        client = anthropic.Anthropic(base_url=routed.url, api_key="-", max_retries=0)
+        messages = [{"role": "user", "content": uuid.uuid4().hex + STORY}]
+        with client, client.messages.stream(model="tiny", max_tokens=4, messages=messages) as stream:
+            assert stream.get_final_message().usage.output_tokens == 4
     assert caplog.text.count("again without a ticket") == 1
 
 

@@ -12,7 +12,11 @@ import openai
 import pytest
 
 from nixl_connector.cli import main
-from nixl_connector.router import app
+from nixl_connector.router import apis, app
+from nixl_connector.router.engine import State
+from nixl_connector.router.metrics import Alone
+from nixl_connector.router.verdicts import Retry
+from nixl_connector.tools.client import fetch
 from nixl_connector.tools.host import free_port
 from nixl_connector.tools.process import Server, wait_healthy
 from tests.unit.router.mocks import HELLO, TEXT, eventually
@@ -164,3 +168,11 @@ def test_the_command_finishes_its_streams_before_it_stops(routed, tmp_path):
         routed.d.gates.clear()
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == TEXT
         assert router.process.wait(10) == 0
+
+
+def test_the_manual_names_every_series_state_and_reason(routed):
+    manual = (Path(__file__).parents[3] / "docs/router.md").read_text()
+    routed.start().chat()
+    series = set(re.findall(r"^# TYPE (\w+)(?<!_created) ", fetch(f"{routed.url}/metrics"), re.MULTILINE))
+    assert series == set(re.findall(r"^\| `(nixl_router_\w+)`", manual, re.MULTILINE))
+    assert [word for word in (*State, *Retry, *Alone, *apis.BY_PATH) if f"{word}`" not in manual] == []

@@ -120,7 +120,7 @@ def _plan_routers(engines: list[launcher.Launch], fleet: str) -> dict[str, launc
         launch = launcher.plan_router(program, engines, LOOPBACK, free_port(), admin=False)
         return replace(launch, name=f"{fleet}-{program}", command=[*launch.command, *options])
 
-    routers = {"route": router("nixl-connector")}
+    routers = {"route": router("nixl-connector", "--no-affinity")}
     if importlib.util.find_spec("vllm_router"):
         routers["vllm-router"] = router("vllm-router", "--policy", "round_robin")
     return routers
