@@ -240,5 +240,5 @@ class CachingScheduler(Scheduler):
             blocks = request.checkpoints
         else:
             blocks = dict(enumerate(request.tables[index] if request.tables else ()))
-        blocks = [blocks.get(at, 0) for at in positions]
+        blocks = [blocks.get(at, NULL_BLOCK) for at in positions]
         return blocks, list(map(self.cache.stamps.get, blocks))

@@ -152,7 +152,7 @@ class Engine:
         def take_input(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             sleep_while(lambda: awaiting_peers() == len(scheduler.requests))
             result = original(*args, **kwargs)
-            if not (self._has_no_step_due(core, scheduler) and all_look_up()):
+            if not (all_look_up() and self._has_no_step_due(core, scheduler)):
                 return result
             sleep_while(all_look_up)
             return original(*args, **kwargs)

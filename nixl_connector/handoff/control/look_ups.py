@@ -78,9 +78,8 @@ class LookUps:
         self._least_tokens = context.settings.least_optional_tokens
         self._searches: dict[str, _Search] = {}  # By request.
         self._questions: dict[int, _Question] = {}
-        self._too_slow: dict[
-            Address, None
-        ] = {}  # The peers whose link has lost an offer since the last tick.
+        # The peers whose link has lost an offer since the last tick.
+        self._too_slow: dict[Address, None] = {}
         self._timers: Timers[int] = Timers()
         self._numbers = itertools.count()
         self._warnings = Warnings()

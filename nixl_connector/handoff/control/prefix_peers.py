@@ -40,9 +40,8 @@ class PrefixPeers:
         self._lapses: dict[Address, _Lapse] = {}
         # Each stands until then, since another attempt to pair would cost that peer's workers time.
         self._refusals: dict[Address, tuple[wire.Refusal, float]] = {}
-        self._measured: dict[
-            Address, tuple[float, float]
-        ] = {}  # When it was last done again, and the gap due.
+        # When each link was last measured again, and the gap that is due before the next time.
+        self._measured: dict[Address, tuple[float, float]] = {}
         self._warn_at: dict[Address, float] = {}
         self._call_at = float("-inf")
         self._warnings = Warnings()

@@ -60,12 +60,13 @@ class Measurements:
         _in_turns(servers, self._fresh_prompts(WARM_UP_ROUNDS * PREFILL_ENGINES))
         prompts, before = self._plan.prompts(salt=router), [fleet.pages() for fleet in fleets]
         timed = _in_turns(servers, prompts, clients, TURN_REQUESTS * clients)
+        fewest_tokens = trace.fewest_tokens(prompts, BLOCK_TOKENS)
         off, on = (
             Replay(
                 router,
                 sharing,
                 prompt_tokens=sum(map(len, prompts)),
-                fewest_tokens=trace.fewest_tokens(prompts, BLOCK_TOKENS),
+                fewest_tokens=fewest_tokens,
                 tokens=counts_between(pages, fleet.pages()),
                 first_token_s=[elapsed_s for elapsed_s, _ in own],
             )
