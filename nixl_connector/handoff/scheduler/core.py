@@ -99,6 +99,7 @@ class SchedulerCore:
         misses_fail: bool = False,
         new_hold_id: Callable[[], str] = lambda: secrets.token_hex(12),
         on_news: Callable[[str], None] = lambda request_id: None,
+        on_release: Callable[[commands.HoldReleased], None] = lambda event: None,
     ) -> None:
         """Hold ids must be unguessable, since whoever knows one can end its hold."""
         self.control, self.weights, self.stats = control, weights, Stats()
@@ -110,7 +111,7 @@ class SchedulerCore:
         # Not handed over: the prompt's last token, which the target samples from, or a drafter's lookahead.
         self.kept_back_tokens = max(1, lookahead_tokens)
         self._groups, self._settings, self._trust = groups, settings, trust
-        self._lookahead_tokens = lookahead_tokens
+        self._lookahead_tokens, self._on_release = lookahead_tokens, on_release
         self._receives, self._misses_fail = receives, misses_fail
         self.targets = commands.TargetsChanged()
         self._is_paused = False
@@ -187,6 +188,7 @@ class SchedulerCore:
         except BadInput as problem:
             miss(spec, Reason.BAD_TICKET, str(problem))
             return True
+        miss = partial(miss, ticket=ticket)
         if is_earlier_turn and ticket.hold == NO_HOLD and self._settings.share_prefixes:
             return True  # The turn is in that engine's prefix cache, and the ticket is only a lead.
         if not is_earlier_turn and ticket.finds_media_missing(prompt):
@@ -194,7 +196,6 @@ class SchedulerCore:
             miss(replace(spec, required=True), Reason.MISMATCH, "it came without its media")
             self.decline(params)
             return False
-        miss = partial(miss, ticket=ticket if ticket.is_only else None)
         if not self._trust.may_dial(ticket.address, ticket.signature):
             miss(spec, Reason.UNTRUSTED, f"the ticket names {ticket.address}")
         elif not self._receives:
@@ -371,6 +372,7 @@ class SchedulerCore:
         while event := self.control.take_event():
             if isinstance(event, commands.HoldReleased):
                 self.saves.release(event.hold)
+                self._on_release(event)
                 self._unplaced_tokens = None  # It may fit now.
             elif isinstance(event, commands.TargetsChanged):
                 self.targets = event
