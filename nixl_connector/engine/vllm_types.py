@@ -58,6 +58,7 @@ class Request(Protocol):
     kv_transfer_params: Any  # As the client sent them.
     ec_transfer_params: Any
     kv_hints: Any
+    trace_headers: Mapping[str, str] | None
     cache_salt: str | None
     lora_request: LoRARequest | None
     mm_features: Sequence[MultiModalFeatureSpec]
