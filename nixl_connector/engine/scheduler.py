@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from nixl_connector.engine import next_token, patches, prometheus
@@ -38,6 +38,9 @@ from nixl_connector.layout.geometry import Kind
 from nixl_connector.log import log
 from nixl_connector.transport.control.thread import ControlThread
 
+if TYPE_CHECKING:
+    from nixl_connector.engine.traces import Traces
+
 _BlockIds = Sequence[Sequence[int]]  # By cache group.
 
 
@@ -64,6 +67,7 @@ class NixlConnectorScheduler:
         self._loads: WeakKeyDictionary[Request, Recv] = WeakKeyDictionary()
         self._pinned_to_rank: WeakSet[Request] = WeakSet()
         self._parking = patches.Parking()
+        self._traces = _start_traces(setup.traces_endpoint)
 
         # Both are worked out only once, as reloading weights rewrites the configuration.
         self._fingerprint, self._resolved_fingerprint = fingerprint.fingerprints(
@@ -90,8 +94,11 @@ class NixlConnectorScheduler:
             receives=setup.receives,
             misses_fail=setup.misses_fail and not engine.recomputes_failures,
             on_news=self._parking.wake,
+            on_release=self._traces.hold_ended if self._traces else lambda released: None,
         )
         self.core.recvs.add_watcher(PeerFailures(self.core.stats, setup.trust))
+        if self._traces is not None:
+            self.core.recvs.add_watcher(self._traces)
         self._adapters = AdapterTracker(self.core, self._cached)
         if setup.settings.share_prefixes:
             self._sharing = PrefixSharing(
@@ -145,6 +152,8 @@ class NixlConnectorScheduler:
                 self.core.decline(params)
             return
         patches.identify_made_up_media(request)
+        if self._traces is not None:
+            self._traces.on_new_request(request)
         self._adapters.use(request)
         if self._sharing is not None:  # Ahead of `_offer`, which may shorten the prompt.
             self._sharing.on_new_request(request)
@@ -249,6 +258,8 @@ class NixlConnectorScheduler:
             ticket = self.core.ticket(NO_HOLD, 0, len(request.mm_features))  # Routers expect one anyway.
         if ticket is None:
             return None
+        if self._traces is not None and (blocks := self.core.saves.pinned.get(ticket.hold)):
+            self._traces.hold_began(request, ticket.hold, len(blocks), is_turn=not is_prefill)
         return write_ticket(
             ticket,
             for_decode=is_prefill,
@@ -293,6 +304,8 @@ class NixlConnectorScheduler:
             return
         self.core.disconnect(self._cached, time.monotonic())
         self.control_thread.stop()
+        if self._traces is not None:
+            self._traces.end_holds()
         self._workers = workers
         self.control_thread = self._start_control_thread()
         self.core.reconnect(self.control_thread)
@@ -403,6 +416,14 @@ class NixlConnectorScheduler:
         # A drafter still runs when its step's output is out, and zeroing is queued behind the step in flight.
         is_touched = self._has_drafter or self._kv_cache_config.needs_kv_cache_zeroing
         return not is_touched and self._engine.frees_only_idle_blocks
+
+
+def _start_traces(endpoint: str | None) -> "Traces | None":
+    if endpoint is None:
+        return None
+    from nixl_connector.engine.traces import Traces  # vLLM runs without OpenTelemetry, unless it traces.
+
+    return Traces(endpoint)
 
 
 def _is_leg(request: Request) -> bool:

@@ -42,6 +42,7 @@ class Setup(WorkerSetup):
     keeps_conversations: bool
     reads_llm_d_keys: bool  # Or a sibling does.
     shares_its_url: bool  # With other data-parallel ranks.
+    traces_endpoint: str | None
 
 
 def read_worker_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -> WorkerSetup:
@@ -76,6 +77,7 @@ def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -
         keeps,
         reads_llm_d_keys=not patches.has_p2p_sibling(),
         shares_its_url=is_rank and not vllm_config.parallel_config.data_parallel_external_lb,
+        traces_endpoint=vllm_config.observability_config.otlp_traces_endpoint,
     )
 
 

@@ -217,6 +217,8 @@ Command = (
 
 class HoldReleased(Struct, frozen=True):
     hold: str
+    reason: Reason = Reason.UNKNOWN  # What a later ask would be told. This one, if a target has let it go.
+    was_read: bool = False
 
 
 class TargetsChanged(Struct, frozen=True):

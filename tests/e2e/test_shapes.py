@@ -4,13 +4,17 @@ Engines are slow to start, so each pair differs in several ways at once and is u
 """
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nixl_connector.tools import process
+from nixl_connector.tools.host import free_port
 from tests.e2e.fleet import (
     HINTED,
     SMALL_STAGING,
+    Client,
     Spec,
     assert_clean,
     assert_same,
@@ -23,6 +27,7 @@ from tests.e2e.fleet import (
     share_prefix,
 )
 from tests.support import vllms
+from tests.support.collector import PROMPT_EXPORT, Trace, collecting
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -228,11 +233,19 @@ class TestDataParallelAndSpeculation:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def engines(cls):
-        flags = {"--data-parallel-size": 2, "--api-server-count": 1}
+    def collector(cls):
+        with collecting() as started:
+            yield started
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls, collector):
+        traced = {"--otlp-traces-endpoint": collector.endpoint}
+        flags = traced | {"--data-parallel-size": 2, "--api-server-count": 1}
         flags |= {"--block-size": 32, "--max-num-batched-tokens": 80, "--max-num-seqs": 8}
-        parallel = spec("llama", flags, transfer={"engine_id": "same"})
-        with fleet(parallel, spec("llama", {"--speculative-config": NGRAM})) as started:
+        parallel = spec("llama", flags, transfer={"engine_id": "same"}, env=PROMPT_EXPORT)
+        speculating = spec("llama", traced | {"--speculative-config": NGRAM}, env=PROMPT_EXPORT)
+        with fleet(parallel, speculating) as started:
             yield started
             assert_clean(*started)
 
@@ -246,6 +259,39 @@ class TestDataParallelAndSpeculation:
         with rises(parallel.metric("vllm:prompt_tokens_by_source_total", **labels), len(prompt) - 1):
             answer = parallel.complete(prompt, ticket, headers={"X-data-parallel-rank": str(target)})
         assert_same(answer, parallel.alone(prompt))
+
+    @pytest.mark.parametrize("step", [1, -1], ids=["from a rank", "to a rank"])
+    def test_a_routed_hand_off_is_in_its_requests_trace(self, engines, collector, step, tmp_path):
+        (prefill, decode), port, prompt, client = engines[::step], free_port(), random_prompt(200), Trace()
+        command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(port)]
+        command += ["--prefill", prefill.url, "--decode", decode.url]
+        received = decode.metric("vllm:nixl_received_bytes_total")
+        before = received.read()
+        with process.Server("route", command, url=f"http://127.0.0.1:{port}", log=tmp_path / "log") as router:
+            process.wait_healthy([router], 60)
+            with rises(decode.loaded_tokens, len(prompt) - 1):
+                Client(router.url).complete(prompt, headers=client.headers)
+
+        in_trace = {"trace": client.id, "parent": client.parent, "error": None}
+        legs = collector.wait_for("llm_request", 2, **in_trace)
+        (decode_leg,) = (leg for leg in legs if leg.attributes["gen_ai.usage.completion_tokens"] > 1)
+        (load,) = collector.wait_for("nixl.load", **in_trace)
+        assert decode_leg.start_ns < load.start_ns < load.end_ns < decode_leg.end_ns
+        for phase in ("queue", "wire", "exposed"):
+            (child,) = collector.wait_for(f"nixl.{phase}", trace=client.id, parent=load.id)
+            assert load.start_ns <= child.start_ns < child.end_ns <= load.end_ns
+        assert load.attributes["nixl.bytes"] == received.read() - before
+        assert load.attributes["nixl.tokens"] == len(prompt) - 1
+        peer, path = load.attributes["nixl.peer"], load.attributes["nixl.path"]
+        assert peer in [f"127.0.0.1:{prefill.side_port + rank}" for rank in range(2)]
+        for series, label in [("peer_received_bytes", {"peer": peer}), ("received_bytes", {"path": path})]:
+            assert decode.metric(f"vllm:nixl_{series}_total", **label).peek() >= load.attributes["nixl.bytes"]
+
+    def test_a_hold_is_in_its_requests_trace(self, engines, collector):
+        (prefill, decode), prompt, client = engines, random_prompt(100), Trace()
+        hand_off(prefill, decode, prompt, headers=client.headers)
+        (hold,) = collector.wait_for("nixl.hold", trace=client.id, parent=client.parent, error=None)
+        assert hold.attributes["nixl.result"] == "loaded"
 
     def test_a_router_is_told_to_push_only_if_it_chooses_the_rank(self, engines):
         (parallel, other), pinned = engines, {"X-data-parallel-rank": "0"}

@@ -18,6 +18,16 @@ def require(condition, invariant, detail):
         raise Violation(f"{invariant}: {detail}")
 
 
+class OpenRecvs(set):
+    """Watches the recv set as the traces do, which keep a span for each recv until they hear of its end."""
+
+    recv_began = set.add
+
+    def recv_ended(self, recv, *, is_loaded):
+        require(recv in self, "one result", "a watcher heard twice of a recv's end")
+        self.remove(recv)
+
+
 def check_scheduler(scheduler):
     pinned = sum(map(len, scheduler.core.saves.pinned.values())) + sum(
         map(len, scheduler.core.recvs.quarantine.values())
@@ -98,6 +108,7 @@ def hand_off_leftovers(engine):
     tables = {
         "save set": saves.requests or saves.pinned,
         "recv set": recvs.requests or recvs.is_active or recvs.awaiting_peers,
+        "watched recvs": scheduler.open_recvs,
         "quarantine": recvs.quarantine,
         "blocks": engine.cache.used_blocks,
         "holds": list(controller.as_source.holds),

@@ -18,7 +18,7 @@ from nixl_connector.handoff.scheduler.weights import Weights
 from nixl_connector.handoff.ticket import Ticket, write_ticket
 from nixl_connector.layout.geometry import Kind
 from nixl_connector.trust import Trust
-from tests.simulator.invariants import check_scheduler, require
+from tests.simulator.invariants import OpenRecvs, check_scheduler, require
 from tests.simulator.kv import right_kv, strands_of
 from tests.simulator.loop import Gate
 
@@ -101,6 +101,8 @@ class Scheduler:
             new_hold_id=hold_ids.__next__,
             on_news=self._unpark,
         )
+        self.open_recvs = OpenRecvs()
+        self.core.recvs.add_watcher(self.open_recvs)
         if engine.chunk_tokens < 64:  # In a quarter of the engines, loads wait for each other.
             self.core.recvs.window.max_loads = 1
         self.requests = {}

@@ -66,6 +66,7 @@ class Hold:
     hit_tokens: int = 0
     leases: set[int] = field(default_factory=set)
     is_optional: bool = False  # A kept conversation, which its target can do without.
+    was_read: bool = False  # Some write from it has been vouched for.
     presented: bool = False  # Its ticket has come back, with another prompt.
     has_grace: bool = True  # False from when its target has said that it will not ask for a while.
     # Both count only while the hold is kept and has no lease.
@@ -102,6 +103,9 @@ class Hold:
 
     def note_rewritten(self) -> None:
         self.is_rewritten = True
+
+    def note_read(self) -> None:
+        self.was_read = True
 
     def ready_tokens_in(self, layers: frozenset[str] | None) -> int:
         """How many tokens are final in these layers, or with None in all."""

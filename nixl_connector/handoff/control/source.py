@@ -122,7 +122,7 @@ class Source:
         if (hold := self.holds.get(hold_id)) is not None:
             self._release(hold, Reason.INTERNAL)
         else:
-            self._context.io.emit(commands.HoldReleased(hold_id))
+            self._context.io.emit(commands.HoldReleased(hold_id, Reason.INTERNAL))
 
     # A target's messages.
 
@@ -307,6 +307,8 @@ class Source:
             self._fail(lease, Reason.EVICTED, now)
         elif write is not None:
             self.targets.tell(target, wire.Written(target.session, report.ask, report.grant, write.receipt))
+            assert lease.hold is not None
+            lease.hold.note_read()
             if lease.announce.links and not write.receipt.spoiled:
                 self._context.stats.add(Metric.PREFIX_SERVED, write.tokens)
 
@@ -446,4 +448,4 @@ class Source:
             self._tell_miss(self.leases[number], reason)
             self._unbind(self.leases[number])
         self.holds.remove(hold, reason)
-        self._context.io.emit(commands.HoldReleased(hold.id))
+        self._context.io.emit(commands.HoldReleased(hold.id, reason, hold.was_read))

@@ -139,7 +139,7 @@ def test_a_source_outlives_any_target(frames):
         source.report(orders.ShareWritten(share.session, share.ask, share.grant, controllers.RECEIPT))
     for now in (100, 200):
         source.tick(now)
-    assert source.take(commands.HoldReleased) == [commands.HoldReleased("h")]
+    assert [event.hold for event in source.take(commands.HoldReleased)] == ["h"]
     assert not (source.controller.as_source.leases or len(source.controller.as_source.targets))
 
 

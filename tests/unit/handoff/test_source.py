@@ -106,7 +106,7 @@ def test_a_renewed_hold_neither_expires_nor_yields():
         source.command(commands.EvictHolds(down_to_blocks=0))
     assert source.take(commands.HoldReleased) == []
     source.tick(210)
-    assert source.take(commands.HoldReleased) == [commands.HoldReleased("h")]
+    assert source.take(commands.HoldReleased) == [commands.HoldReleased("h", Reason.EXPIRED)]
 
 
 @pytest.mark.parametrize(("is_being_read", "released"), [(False, ["h", "turn"]), (True, ["h"])])
@@ -127,7 +127,7 @@ def test_a_kept_conversation_yields_even_if_renewed_but_last(is_being_read, rele
 
 def test_an_unclaimed_hold_yields_after_the_grace_period_and_a_late_asker_is_told_so():
     source = SourceDriver()
-    for now, released in ((1.9, []), (2.0, [commands.HoldReleased("h")])):
+    for now, released in ((1.9, []), (2.0, [commands.HoldReleased("h", Reason.EVICTED)])):
         source.tick(now)
         source.command(commands.EvictHolds(down_to_blocks=0))
         assert source.take(commands.HoldReleased) == released

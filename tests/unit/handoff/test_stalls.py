@@ -303,7 +303,7 @@ def test_a_command_that_raises_leaves_no_request_waiting():
         source.command(commands.AddHold("broken", broken, 1))
     with pytest.raises(TypeError):
         target.command(commands.OpenAsk(1, "r", Ticket(ADDRESS), broken, 1, None))
-    assert source.take(commands.HoldReleased) == [commands.HoldReleased("broken")]
+    assert source.take(commands.HoldReleased) == [commands.HoldReleased("broken", Reason.INTERNAL)]
     assert endings(target) == [(AskOutcome.MISSED, Reason.INTERNAL)]
 
 
