@@ -7,7 +7,7 @@ from nixl_connector.handoff.scheduler.recv_set import Recv
 from nixl_connector.metrics import MAX_NAMED_PEERS, OTHER_PEERS, Metric, Stats
 from nixl_connector.trust import Address, Trust
 
-_NOT_THE_PEERS_FAULT = (Reason.RESET, Reason.STALLED, Reason.NOT_HELD)
+_NOT_THE_PEERS_FAULT = (Reason.RESET, Reason.WEIGHTS, Reason.STALLED, Reason.NOT_HELD)
 
 
 class PeerFailures:

@@ -69,11 +69,11 @@ def test_a_request_counts_once_however_often_it_asks():
 
 def test_what_is_not_the_peers_doing_does_not_count_against_it():
     engine = Engine()
-    for reason in (Reason.RESET, Reason.STALLED, Reason.NOT_HELD):
+    for reason in (Reason.RESET, Reason.WEIGHTS, Reason.STALLED, Reason.NOT_HELD):
         engine.ask().end(reason)
     engine.ask(spec=RecvSpec(SPEC.prompt, 69, False, is_earlier_turn=True)).end(Reason.EXPIRED)
     engine.ask().recvs.remove("r")
-    engine.ask().recvs.discard_all(Reason.WEIGHTS, 0)
+    engine.ask().recvs.discard_all(Reason.RESET, 0)
     engine.recvs.add_missed("r", SPEC, Reason.UNTRUSTED, "", 0, Ticket(PEER))
     assert engine.failed == {}
 
