@@ -11,6 +11,7 @@
 #   SIDE_CHANNEL_PORT  plus one for each further DP rank (default: 5600 for prefill, 5700 for decode)
 #   EXTRA_CONFIG       the connector's settings, as a JSON object
 #
+# After SIGTERM the engine finishes its requests, for at most 300 s unless you give a --shutdown-timeout.
 # docs/support.md says how far this has been tested.
 set -euo pipefail
 usage="usage: several-hosts.sh prefill|decode MODEL [vLLM arguments]"
@@ -27,9 +28,10 @@ address=${ADDRESS:-$(hostname -I | cut -d' ' -f1)}
 export VLLM_NIXL_SIDE_CHANNEL_HOST=$address
 export VLLM_NIXL_SIDE_CHANNEL_PORT=${SIDE_CHANNEL_PORT:-$side_channel_port}
 echo "$1 engine at $address, port ${PORT:-$port}" >&2
-exec vllm serve "$model" --host "$address" --port "${PORT:-$port}" --kv-transfer-config '{
+exec vllm serve "$model" --host "$address" --port "${PORT:-$port}" --shutdown-timeout 300 --kv-transfer-config '{
     "kv_connector": "NixlConnector",
     "kv_connector_module_path": "nixl_connector",
     "kv_role": "'"$role"'",
+    "kv_load_failure_policy": "recompute",
     "kv_connector_extra_config": '"${EXTRA_CONFIG:-"{}"}"'
 }' "${@:3}"

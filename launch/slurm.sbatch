@@ -3,12 +3,14 @@
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=1
 #SBATCH --exclusive
+#SBATCH --signal=B:TERM@120
 #
 # One engine on each node, over all the node's GPUs, and the router on the first node's port 8000.
 # Submit it from the clone's root, with vllm and nixl-connector on PATH:
 #
 #   [PREFILL_NODES=1] sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sbatch MODEL [vLLM arguments]
 #
+# Two minutes before its time limit, or on `scancel --batch --signal=TERM JOB`, it finishes its requests and ends.
 # docs/support.md says how far this has been tested.
 set -euo pipefail
 model=${1:?usage: sbatch launch/slurm.sbatch MODEL [vLLM arguments]}
@@ -34,6 +36,9 @@ for index in "${!nodes[@]}"; do
         --tensor-parallel-size "$SLURM_GPUS_ON_NODE" "${@:2}" &
     engines+=("--$side" "$address:8100")
 done
-nixl-connector route "${engines[@]}" --host 0.0.0.0 --port 8000 &
+nixl-connector route "${engines[@]}" --host 0.0.0.0 --port 8000 --shutdown-timeout 110 &
+router=$!
+# Every request passes through the router, so the engines are idle once it has ended.
+trap 'kill "$router"; wait "$router"; exit 0' TERM
 
 wait -n # The job ends when any of them does, and Slurm stops the rest.

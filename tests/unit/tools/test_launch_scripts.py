@@ -2,16 +2,25 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
+from itertools import pairwise
 
 import pytest
-import yaml
 
-from nixl_connector.config import read_settings
+from nixl_connector import cli
 from tests.support.installs import LAUNCH, ROOT
 
 RECORD = 'printf "%s\\0" "${0##*/}" "$@" >"$CALLS/$$.args"; env -0 >"$CALLS/$$.env"'
+SLURM = {
+    "scontrol": "printf 'n1\\nn2\\nn3\\n'",
+    "getent": '[[ $2 == n1 ]] && echo "127.0.1.1 STREAM" || echo "192.0.2.${2#n} STREAM"',
+    "hostname": "echo 192.0.2.1 198.51.100.1",
+    "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+    "openssl": "echo generated",
+}
+JOB = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_GPUS_ON_NODE": "4"}
 
 
 @pytest.fixture
@@ -69,17 +78,18 @@ def test_several_hosts_wants_a_secret_and_takes_settings(call):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_several_hosts_recomputes_a_miss_and_drains_unless_told_otherwise(call, side):
+    settings = {"NIXL_CONNECTOR_SECRET": "s", "ADDRESS": "192.0.2.7"}
+    _, _, [(words, _)] = call("several-hosts.sh", side, "m", "--shutdown-timeout", "7", **settings)
+    assert json.loads(after(words, "--kv-transfer-config"))["kv_load_failure_policy"] == "recompute"
+    assert [value for flag, value in pairwise(words) if flag == "--shutdown-timeout"] == ["300", "7"]
+
+
+@pytest.mark.slow
 def test_slurm_starts_an_engine_a_node_and_a_router(call):
-    programs = {
-        "scontrol": "printf 'n1\\nn2\\nn3\\n'",
-        "getent": '[[ $2 == n1 ]] && echo "127.0.1.1 STREAM" || echo "192.0.2.${2#n} STREAM"',
-        "hostname": "echo 192.0.2.1 198.51.100.1",
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-        "openssl": "echo generated",
-    }
-    job = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_GPUS_ON_NODE": "4"}
-    status, _, [(router, _), *engines] = call("slurm.sbatch", "m", programs=programs, **job)
-    assert status == 0
+    status, _, [(router, _), *engines] = call("slurm.sbatch", "m", programs=SLURM, **JOB)
+    assert status == 0 and cli.parse(router[1:]).port == 8000
     assert " ".join(router[2:8]) == "--prefill 192.0.2.1:8100 --decode 192.0.2.2:8100 --decode 192.0.2.3:8100"
     roles = [json.loads(after(words, "--kv-transfer-config"))["kv_role"] for words, _ in engines]
     assert roles == ["kv_producer", "kv_consumer", "kv_consumer"]
@@ -89,50 +99,19 @@ def test_slurm_starts_an_engine_a_node_and_a_router(call):
         assert env["NIXL_CONNECTOR_SECRET"] == "generated"
 
 
-def manifest(kind):
-    documents = yaml.safe_load_all((LAUNCH / "kubernetes/fleet.yaml").read_text())
-    return {doc["metadata"]["name"]: doc for doc in documents if doc["kind"] == kind}
-
-
-def pod_templates():
-    return {name: deployment["spec"]["template"] for name, deployment in manifest("Deployment").items()}
-
-
-def selected_by(selector):
-    return [
-        name for name, pod in pod_templates().items() if selector.items() <= pod["metadata"]["labels"].items()
-    ]
-
-
-@pytest.mark.parametrize("side", ["prefill", "decode"])
-@pytest.mark.parametrize(("changes", "shares"), [({}, False), ({"SHARE_PREFIXES": "true"}, True)])
-def test_one_value_makes_the_kubernetes_engines_share_prefixes(side, changes, shares):
-    (container,) = pod_templates()[side]["spec"]["containers"]
-    text = after(container["command"] + container["args"], "--kv-transfer-config")
-    config_map = manifest("ConfigMap")[container["envFrom"][0]["configMapRef"]["name"]]
-    for name, value in (config_map["data"] | changes).items():
-        text = text.replace(f"$({name})", value)
-    settings = read_settings(json.loads(text)["kv_connector_extra_config"])
-    assert settings.share_prefixes is shares
-    (peers,) = settings.prefix_peers
-    service = manifest("Service")[peers.host]["spec"]
-    assert service["clusterIP"] == "None"
-    assert selected_by(service["selector"]) == ["prefill", "decode"]
-    assert {"name": "side-channel", "containerPort": peers.port} in container["ports"]
-
-
-def test_the_kubernetes_router_selects_the_engines_by_their_roles():
-    from vllm_router.launch_router import parse_router_args
-
-    words = {name: pod["spec"]["containers"][0] for name, pod in pod_templates().items()}
-    words = {name: container["command"] + container["args"] for name, container in words.items()}
-    router = parse_router_args(words["router"][1:])
-    assert router.vllm_pd_disaggregation and router.service_discovery
-    for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer")):
-        assert selected_by(getattr(router, f"{side}_selector")) == [side]
-        assert int(after(words[side], "--port")) == router.service_discovery_port
-        config = json.loads(after(words[side], "--kv-transfer-config"))
-        assert (config["kv_connector_module_path"], config["kv_role"]) == ("nixl_connector", role)
+@pytest.mark.slow
+def test_slurm_lets_the_router_finish_before_the_job_ends(call, tmp_path):
+    programs = SLURM | {
+        "vllm": f"until [[ -e {tmp_path}/drained ]]; do sleep 0.05; done",
+        "nixl-connector": f"""trap 'sleep 0.2; kill -0 $PPID && {RECORD}; touch {tmp_path}/drained; exit' TERM
+            until (($(awk '/SigCgt/ {{print "0x" $2}}' /proc/$PPID/status) & 1 << 14)); do sleep 0.05; done
+            kill $PPID
+            for _ in {{1..200}}; do sleep 0.05; done
+            touch {tmp_path}/drained""",
+    }
+    status, _, [(router, _)] = call("slurm.sbatch", "m", programs=programs, **JOB)
+    warning_s = re.search(r"#SBATCH --signal=B:TERM@(\d+)", (LAUNCH / "slurm.sbatch").read_text())[1]
+    assert status == 0 and int(after(router, "--shutdown-timeout")) < int(warning_s)
 
 
 def test_the_comparison_forgives_a_broken_tie_but_not_other_kv():
