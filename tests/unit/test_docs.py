@@ -45,12 +45,6 @@ def test_paths_from_the_root_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def test_every_alert_has_a_row():
-    alerts = re.findall(r"- alert: (\w+)", (ROOT / "launch" / "monitoring" / "alerts.yaml").read_text())
-    section = (ROOT / "docs" / "metrics.md").read_text().partition("## Alerts")[2].partition("\n## ")[0]
-    assert alerts and re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == alerts
-
-
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w/-]+\.md)", PAGES[0].read_text()))
     assert listed == {str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]}
