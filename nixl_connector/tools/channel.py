@@ -14,6 +14,7 @@ from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
 
 ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
+TICK_S = 0.5
 
 
 class NoAnswer(Exception):
@@ -68,7 +69,8 @@ class Channel:
         """Wait until there is something to receive. Returns False if the time ran out first."""
         deadline = time.monotonic() + timeout_s
         while not self._received[peer] and (left_s := deadline - time.monotonic()) > 0:
-            self.reactor.run_once(left_s)
+            self.reactor.run_once(min(left_s, TICK_S))
+            self._sockets.tick(time.monotonic())
         return bool(self._received[peer])
 
     def receive(self, peer: Address, timeout_s: float) -> bytes:

@@ -3,8 +3,10 @@
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
 
 import pytest
@@ -14,6 +16,7 @@ from nixl_connector.handoff.wire import MAX_FRAME_BYTES
 from nixl_connector.tools.host import free_port
 from nixl_connector.transport.control import side_channel
 from nixl_connector.transport.control.address import SideChannelConfig
+from nixl_connector.transport.control.screening import HANG_UP_S, Found, Screening
 from nixl_connector.transport.control.side_channel import SideChannel
 from nixl_connector.transport.reactor import Reactor
 from nixl_connector.trust import Address, Trust
@@ -89,9 +92,65 @@ def test_each_step_of_changing_the_secret_talks_to_the_next(end):
 )
 def test_another_secret_gets_no_message_through(end, ours, theirs):
     target, source = end(*ours), end(*theirs)
-    assert greet(target, source) == ["the handshake failed, as it does when NIXL_CONNECTOR_SECRET differs"]
+    assert greet(target, source) == [Found.LOCKED if theirs else Found.OPEN]
     run_until(lambda: source.drops, source)
     assert (source.frames, set(source.drops)) == ([], {"handshake"})
+
+
+@pytest.mark.parametrize("secrets", [(), (OLD,)])
+@pytest.mark.parametrize(
+    ("kind", "found"), [(zmq.ROUTER, Found.BUILT_IN), (zmq.PUB, Found.OTHER), (zmq.REP, Found.OTHER)]
+)
+def test_another_programs_socket_gets_no_message(end, secrets, kind, found):
+    """The ROUTER is a stand-in for the built-in connector's. tests/e2e/test_doctor.py has the real one."""
+    target = end(*secrets)
+    with zmq.Context() as context, context.socket(kind) as theirs:
+        address = Address("127.0.0.1", theirs.bind_to_random_port("tcp://127.0.0.1"))
+        target.channel.to_source(address, b"hello")
+        run_until(lambda: target.channel.tick(time.monotonic() + HANG_UP_S) or target.losses, target)
+        assert target.losses == [found]
+        assert not theirs.poll(100)
+
+
+@pytest.mark.parametrize("secrets", [(), (OLD,)])
+def test_an_http_port_is_not_a_wrong_secret(end, secrets):
+    """This server reads a whole line before it answers."""
+    target = end(*secrets)
+    with HTTPServer(("127.0.0.1", 0), Hasty) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        target.channel.to_source(Address(*server.server_address), b"hello")
+        run_until(lambda: target.losses, target)
+        server.shutdown()
+    assert target.losses == [Found.HTTP]
+
+
+class Hasty(BaseHTTPRequestHandler):
+    timeout = 0.1  # It gives up on CURVE's greeting, which has no line end.
+
+
+def test_screening_costs_a_side_channel_no_dropped_message_and_keeps_the_order(end):
+    target, source, frames = end(), end(), [b"%d" % number for number in range(200)]
+    for frame in frames:
+        assert target.channel.to_source(source.address, frame)
+    run_until(lambda: len(source.frames) == len(frames), target, source)
+    source.channel.tick(time.monotonic() + 10)
+    assert (source.frames, source.drops) == (frames, [])
+
+
+@pytest.mark.parametrize(
+    ("pieces", "found"),
+    [
+        ([], Found.CLOSED),
+        ([b"SSH-2.0"], Found.OTHER),
+        ([b"\xff", b"\0" * 11, b"CURVE", b"\0" * 47], Found.LOCKED),
+    ],
+)
+def test_screening_reads_an_answer_in_any_pieces(pieces, found):
+    screening = Screening()
+    for piece in [b"", *pieces, b""]:
+        if not screening.is_over:
+            screening.receive(piece, now=0)
+    assert screening.is_over and screening.found is found
 
 
 def test_with_a_secret_no_message_is_readable_on_the_way(end):
@@ -150,13 +209,15 @@ def test_a_peer_that_is_not_there_or_leaves_is_reported(end):
     assert target.losses == ["it closed the connection"]
 
 
-def test_a_frozen_peer_is_silent_and_not_one_with_another_secret(end, monkeypatch):
+@pytest.mark.parametrize("secrets", [(), (OLD,)])
+def test_a_frozen_peer_is_silent_and_not_one_with_another_secret(end, monkeypatch, secrets):
     monkeypatch.setattr(side_channel, "HANDSHAKE_MS", 100)
-    target = end(OLD)
+    target = end(*secrets)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         address, until = Address(*frozen.getsockname()), time.monotonic() + 0.5
         target.channel.to_source(address, b"hello")
         run_until(lambda: time.monotonic() > until, target)
+        target.channel.tick(until + 60)
         assert target.losses == []
 
 

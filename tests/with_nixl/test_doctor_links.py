@@ -104,7 +104,13 @@ def test_two_peers_are_compared(card_doctor, engines, first, second, difference)
 def test_another_secret(card_doctor, engines, secret):
     os.environ["NIXL_CONNECTOR_SECRET"] = secret
     status, found = card_doctor(*at(engines["p"]))
-    assert (status, found["secret"]["status"]) == (1, "fail")
+    assert (status, found["secret"]["status"]) == (1, "fail") and "old,new" in found["secret"]["remedy"]
+
+
+def test_the_whole_list_reaches_an_engine_while_its_secret_is_changed(card_doctor, engines):
+    os.environ["NIXL_CONNECTOR_SECRET"] = f"the secret that is coming in,{SECRET}"
+    status, found = card_doctor(*at(engines["p"]))
+    assert (status, found["secret"]["status"]) == (0, "ok")
 
 
 def test_another_wire_version(card_doctor, engines, monkeypatch):

@@ -136,7 +136,7 @@ def test_one_wrong_bit_from_another_host_fails_the_run(monkeypatch, tmp_path, ca
         wait_ready(peer)
         monkeypatch.setenv("NIXL_CONNECTOR_SECRET", SECRET.upper())
         assert main(words) == 1
-        assert "NIXL_CONNECTOR_SECRET differs" in capsys.readouterr().err
+        assert "a secret that NIXL_CONNECTOR_SECRET lacks" in capsys.readouterr().err
         monkeypatch.setenv("NIXL_CONNECTOR_SECRET", SECRET)
         assert main(words) == 1
     results = json.loads((tmp_path / "results.json").read_text())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE, Settings
+from nixl_connector.config import HOST_VARIABLE, MODULE, MODULE_KEY, PORT_VARIABLE, SECRET_VARIABLE, Settings
 from nixl_connector.errors import BadInput
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import wire
@@ -13,9 +13,29 @@ from nixl_connector.handoff.control.context import RETRY_S, lanes_between
 from nixl_connector.layout.geometry import Incompatible
 from nixl_connector.tools.channel import Channel, NoAnswer
 from nixl_connector.tools.doctor.findings import Finding, Status
+from nixl_connector.transport.control.screening import Found
 from nixl_connector.trust import Address, Trust
 
 ANSWER_S = 8.0
+_WHERE = (
+    f"Give the engine's {HOST_VARIABLE} and {PORT_VARIABLE} (plus its DP rank), which it logs at start-up."
+)
+_NOT_REACHED = "reach", f"{_WHERE} Check that it has finished starting, and that no firewall is in the way."
+_REMEDIES: dict[str, tuple[str, str]] = {
+    Found.OPEN: ("secret", f"Give that engine the same {SECRET_VARIABLE}, or unset it here."),
+    Found.LOCKED: (
+        "secret",
+        f"Set {SECRET_VARIABLE} here as that engine has it. While a secret is being changed, give the whole "
+        "list, as in old,new: an engine loads from peers with any in its list, but listens with the first.",
+    ),
+    Found.BUILT_IN: (
+        "reach",
+        "It was sent no message, and is unharmed. The two connectors cannot exchange KV: to run this one, "
+        f'add "{MODULE_KEY}": "{MODULE}" to that engine\'s --kv-transfer-config.',
+    ),
+    Found.HTTP: ("reach", f"{_WHERE} Or check engines by their URLs, with --prefill and --decode."),
+    Found.OTHER: ("reach", _WHERE),
+}
 
 
 class Peer(NamedTuple):
@@ -57,14 +77,7 @@ def meet(address: Address, trust: Trust) -> tuple[Peer | None, list[Finding]]:
         with Channel(trust) as channel:
             reply = inquire(channel, address)
     except NoAnswer as error:
-        if SECRET_VARIABLE in str(error):
-            check, remedy = "secret", f"Set {SECRET_VARIABLE} here as that engine has it, or has it not."
-        else:
-            check = "reach"
-            remedy = (
-                f"Give the engine's {HOST_VARIABLE} and {PORT_VARIABLE} (plus its DP rank), not its HTTP "
-                "port. Check that it has finished starting, and that no firewall is in the way."
-            )
+        check, remedy = _REMEDIES.get(str(error), _NOT_REACHED)
         return None, [Finding(check, Status.FAIL, f"{address}: {error}.", remedy, where)]
 
     peer = Peer(address, reply.info, reply.versions)

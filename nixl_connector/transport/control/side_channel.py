@@ -13,16 +13,16 @@ from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
 from nixl_connector import hosts
-from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE, SECRET_VARIABLE
+from nixl_connector.config import HOST_VARIABLE, PORT_VARIABLE
 from nixl_connector.errors import SetupError
 from nixl_connector.handoff.wire import MAX_ASKS, MAX_CLAIMS, MAX_FRAME_BYTES, MAX_PEERS
 from nixl_connector.transport.control.address import SideChannelConfig
+from nixl_connector.transport.control.screening import HANG_UP_BYTES, Found, Screening
 from nixl_connector.transport.reactor import Reactor, Socket
 from nixl_connector.trust import Address, Trust, derive_key
 
 MAX_UNREAD_MESSAGES = 64  # From one peer. Beyond that, TCP holds it back.
 MAX_UNSENT_MESSAGES = 2 * (MAX_ASKS + MAX_CLAIMS)  # To one peer. Beyond that, they are dropped.
-MAX_EARLY_MESSAGES = 64
 HANDSHAKE_MS = 5000
 LINGER_MS = 200
 _HANDSHAKE_FAILED = (
@@ -58,10 +58,17 @@ class _Dial:
     monitor: Socket
     secret_index: int
     ipv6: bool
+    screening: Screening | None  # If there is one, the socket is plain TCP, and carries no message.
     dialled_at: float = field(default_factory=time.monotonic)
+    is_accepted: bool = False  # Only for a screening.
     connected: bool = False
-    # What was sent before a handshake succeeded, to be sent again if the next secret must be tried.
-    early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_EARLY_MESSAGES))
+    # What was sent before a handshake succeeded, to be sent again on the next connection.
+    early: deque[bytes] = field(default_factory=lambda: deque(maxlen=MAX_UNSENT_MESSAGES))
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether either end may have given up waiting for the handshake."""
+        return time.monotonic() >= self.dialled_at + HANDSHAKE_MS / 1000
 
 
 class SideChannel:
@@ -93,12 +100,13 @@ class SideChannel:
 
     def to_source(self, address: Address, frame: bytes) -> bool:
         try:
-            dial = self._dials.get(address) or self._dial(address, secret_index=0)
+            # CURVE lets no message reach a stranger. Without it, the listener is screened first.
+            dial = self._dials.get(address) or self._dial(address, secret_index=0, screens=not self._keys)
         except zmq.ZMQError:  # Out of descriptors, or a name that ZeroMQ will not take.
             return False
         if not dial.connected:
             dial.early.append(frame)
-        return self._reactor.send(dial.socket, frame)
+        return dial.screening is not None or self._reactor.send(dial.socket, frame)
 
     def hang_up(self, address: Address) -> None:
         if (dial := self._dials.pop(address, None)) is not None:
@@ -107,7 +115,11 @@ class SideChannel:
             self._reactor.drop(dial.socket, LINGER_MS if dial.connected else 0)
 
     def tick(self, now: float) -> None:
-        """Count overdue handshakes as dropped. ZeroMQ reports nothing for a caller of another protocol."""
+        for address, dial in list(self._dials.items()):
+            if dial.screening is not None:
+                dial.screening.tick(now)
+                self._end_screening_if_over(address, dial, dial.screening)
+        # Overdue handshakes count as dropped. ZeroMQ reports nothing for a caller of another protocol.
         while self._handshakes_since and now > self._handshakes_since[0] + HANDSHAKE_MS / 1000 + 1:
             self._handshakes_since.popleft()
             self._listener.dropped("handshake")
@@ -121,7 +133,7 @@ class SideChannel:
         socket = self._context.socket(kind)
         socket.linger, socket.handshake_ivl = 0, HANDSHAKE_MS
         socket.rcvhwm, socket.sndhwm = MAX_UNREAD_MESSAGES, MAX_UNSENT_MESSAGES
-        socket.maxmsgsize = 2 * MAX_FRAME_BYTES  # Above this ZeroMQ hangs up, and we cannot count it.
+        socket.maxmsgsize = HANG_UP_BYTES  # Above this ZeroMQ hangs up, and we cannot count it.
         return socket
 
     def _bind(self, where: SideChannelConfig) -> Address:
@@ -153,16 +165,21 @@ class SideChannel:
         verdict = b"200" if hmac.compare_digest(request[-1], expected) else b"400"
         self._reactor.send(zap, b"1.0", request[1], verdict, b"", b"", b"")
 
-    def _dial(self, address: Address, secret_index: int, *, ipv6: bool = False) -> _Dial:
-        socket = self._socket(zmq.DEALER)
+    def _dial(self, address: Address, secret_index: int, *, screens: bool, ipv6: bool = False) -> _Dial:
+        socket = self._socket(zmq.STREAM if screens else zmq.DEALER)
         socket.ipv6 = ipv6 = ipv6 or ":" in address.host
-        if self._keys:
+        if self._keys and not screens:
             server, client = self._keys[secret_index]
             socket.curve_serverkey = server.public
             socket.curve_publickey, socket.curve_secretkey = client
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-        dial = self._dials[address] = _Dial(socket, socket.get_monitor_socket(events), secret_index, ipv6)
-        self._reactor.watch(socket, partial(self._read_source, address))
+        events = zmq.EVENT_CONNECTED if screens else zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        monitor = socket.get_monitor_socket(events | zmq.EVENT_CONNECT_RETRIED)
+        screening = Screening() if screens else None
+        dial = self._dials[address] = _Dial(socket, monitor, secret_index, ipv6, screening)
+        if screening is None:
+            self._reactor.watch(socket, partial(self._read_source, address))
+        else:
+            self._reactor.watch(socket, partial(self._read_screened, address, dial, screening))
         self._reactor.watch(dial.monitor, partial(self._read_event, address, dial))
         socket.connect(f"tcp://{address}")
         return dial
@@ -173,25 +190,52 @@ class SideChannel:
             dial.connected = True
             dial.early.clear()
             return
+        if event == zmq.EVENT_CONNECTED or dial.is_accepted:
+            # A screening hears of the end through its own socket, after the last bytes.
+            dial.is_accepted = True
+            return
         # Do not let ZeroMQ reconnect: it would deliver the queued messages to whichever engine comes next.
         self.hang_up(address)
         if dial.connected:
             self._listener.lost(address, "it closed the connection")
         elif event == zmq.EVENT_CONNECT_RETRIED and address.ip is None and not dial.ipv6:
             # ZeroMQ tries one address of a name. Listeners prefer IPv4, so that has come first.
-            self._dial_again(address, dial, dial.secret_index, ipv6=True)
+            self._dial_again(address, dial, dial.secret_index, ipv6=True, screens=dial.screening is not None)
         elif event == zmq.EVENT_CONNECT_RETRIED:
             self._listener.lost(address, "nothing accepts connections there")
-        elif time.monotonic() >= dial.dialled_at + HANDSHAKE_MS / 1000:
+        elif dial.is_overdue:
             # Its kernel accepts, and its process is frozen. That is silence, for the caller to time out.
-            self._dial_again(address, dial, dial.secret_index)
+            self._dial_again(address, dial, dial.secret_index, screens=not self._keys)
         elif dial.secret_index + 1 < len(self._keys):
-            self._dial_again(address, dial, dial.secret_index + 1)
+            self._dial_again(address, dial, dial.secret_index + 1, screens=False)
+        elif self._keys:  # ZeroMQ does not say why the handshake failed.
+            self._dial_again(address, dial, dial.secret_index, screens=True)
         else:
-            self._listener.lost(address, f"the handshake failed, as it does when {SECRET_VARIABLE} differs")
+            self._listener.lost(address, Found.CLOSED)
 
-    def _dial_again(self, address: Address, failed: _Dial, secret_index: int, *, ipv6: bool = False) -> None:
-        self._dial(address, secret_index, ipv6=ipv6 or failed.ipv6)
+    def _read_screened(
+        self, address: Address, dial: _Dial, screening: Screening, frames: list[bytes]
+    ) -> None:
+        route, data = frames
+        if reply := screening.receive(data, time.monotonic()):
+            self._reactor.send(dial.socket, route, reply)
+        self._end_screening_if_over(address, dial, screening)
+
+    def _end_screening_if_over(self, address: Address, dial: _Dial, screening: Screening) -> None:
+        if not screening.is_over:
+            return
+        self.hang_up(address)
+        if screening.found is Found.OPEN and not self._keys:
+            self._dial_again(address, dial, 0, screens=False)
+        elif screening.found in (Found.CLOSED, Found.OTHER) and dial.is_overdue:
+            self._dial_again(address, dial, 0, screens=not self._keys)  # This process may have been frozen.
+        else:
+            self._listener.lost(address, screening.found)
+
+    def _dial_again(
+        self, address: Address, failed: _Dial, secret_index: int, *, screens: bool, ipv6: bool = False
+    ) -> None:
+        self._dial(address, secret_index, screens=screens, ipv6=ipv6 or failed.ipv6)
         for frame in failed.early:
             self.to_source(address, frame)
 

@@ -103,7 +103,7 @@ def test_a_silent_listener_times_out(connect):
 
 def test_another_secret_or_command_is_refused_and_takes_nothing_over(connect):
     remote = connect()
-    with pytest.raises(NoAnswer, match="NIXL_CONNECTOR_SECRET differs"):
+    with pytest.raises(NoAnswer, match="a secret that NIXL_CONNECTOR_SECRET lacks"):
         connect(trust=Trust((b"the secret of another fleet",)))
     with pytest.raises(rpc.RemoteError, match="it runs `example` of nixl-connector"):
         connect(command="bench")

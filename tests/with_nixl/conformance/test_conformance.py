@@ -124,7 +124,10 @@ def test_a_planted_fault_is_caught(sender, monkeypatch, capsys, plant, section, 
 def test_a_listener_serves_only_its_secret(sender, capsys, secret):
     os.environ["NIXL_CONNECTOR_SECRET"] = secret
     assert main(["conformance", "--peer", sender.url]) == 1
-    assert "NIXL_CONNECTOR_SECRET differs" in (printed := capsys.readouterr().err) and SECRET not in printed
+    assert (
+        "a secret that NIXL_CONNECTOR_SECRET lacks" in (printed := capsys.readouterr().err)
+        and SECRET not in printed
+    )
     assert not results()["passed"]
 
 

@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.tools.bench.fabric.constants import Constants
 from nixl_connector.tools.bench.fabric.model.agents import Fabric
 from nixl_connector.tools.bench.fabric.model.clock import Clock
@@ -31,6 +33,8 @@ class Machines:
     def install(self) -> None:
         """There is no way back, so this is for a process that does nothing else."""
         os.environ[batching.VARIABLE] = "false"  # The model has no batched copies.
+        # As between hosts. Without one, peers are screened over plain TCP, which is not modelled.
+        os.environ[SECRET_VARIABLE] = secrets.token_hex(32)
         bindings = importlib.import_module("nixl._bindings")
         Fabric(self.clock, self.constants, self.memory, self.wire, bindings, {}).install()
         Network(self.waiting, self.constants).install()
