@@ -28,8 +28,8 @@ class Reason(StrEnum):
     )
     UNREACHABLE = (
         "unreachable",
-        "Check that the peer runs, that its VLLM_NIXL_SIDE_CHANNEL_HOST can be reached from "
-        "here, and that both engines have the same NIXL_CONNECTOR_SECRET.",
+        "Check that the peer runs, with this connector and the same NIXL_CONNECTOR_SECRET, and that its "
+        "VLLM_NIXL_SIDE_CHANNEL_HOST can be reached from here: `nixl-connector doctor --peer` tells.",
     )
     INCOMPATIBLE = "incompatible", "Start both engines with the same value."
     UNKNOWN = "unknown", "The ticket was used already, or the prefill ran on another engine or rank."
@@ -43,12 +43,13 @@ class Reason(StrEnum):
     NOT_HELD = "not_held", "The prefill engine cannot hand over this kind of request; no action is needed."
     MISMATCH = (
         "mismatch",
-        "Send both legs the same prompt, media, LoRA and cache_salt, through the same chat template.",
+        "Send both legs the same prompt, media, LoRA and cache_salt, through the same chat template. "
+        "`nixl-connector doctor --prefill URL --decode URL` compares the engines' templates.",
     )
     EXPIRED = (
         "expired",
-        "Have the router send the decode leg, with its kv_transfer_params, within the prefill engine's "
-        "kv_lease_duration.",
+        "Check that the router passes the prefill engine's kv_transfer_params on with the decode leg. If it "
+        "does, send that leg sooner, or raise kv_lease_duration on the prefill engine.",
     )
     EVICTED = (
         "evicted",
@@ -131,14 +132,18 @@ class Warnings:
     """Logs each reason with its remedy at most once in an interval, so that clients cannot flood the log."""
 
     def __init__(self) -> None:
-        self._quiet_until: dict[Reason, float] = {}
-        self._withheld: Counter[Reason] = Counter()
+        self._quiet_until: dict[str, float] = {}
+        self._withheld: Counter[str] = Counter()
 
     def warn(self, reason: Reason, now: float, what: str, detail: str = "") -> None:
-        if now < self._quiet_until.get(reason, now):
-            self._withheld[reason] += 1
-            return
-        self._quiet_until[reason] = now + WARNING_INTERVAL_S
-        more = self._withheld.pop(reason, 0)
         cause = f"{reason}: {printable(detail)}" if detail else reason
-        log.warning("%s (%s). %s%s", what, cause, reason.advice, f" [{more} more like it]" if more else "")
+        self.warn_of(reason, now, f"{what} ({cause})", reason.advice)
+
+    def warn_of(self, kind: str, now: float, what: str, advice: str) -> None:
+        """For what is no fallback, and so has its own remedy. There must be few kinds."""
+        if now < self._quiet_until.get(kind, now):
+            self._withheld[kind] += 1
+            return
+        self._quiet_until[kind] = now + WARNING_INTERVAL_S
+        more = self._withheld.pop(kind, 0)
+        log.warning("%s. %s%s", what, advice, f" [{more} more like it]" if more else "")

@@ -319,6 +319,7 @@ class NixlConnectorScheduler:
             [worker.endpoint for worker in self._workers],
             fingerprint=self._fingerprint,
             resolved_fingerprint=self._resolved_fingerprint,
+            model_path=self._vllm_config.model_config.model,
             settings=setup.settings,
             trust=setup.trust,
             where=setup.side_channel,

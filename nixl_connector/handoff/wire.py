@@ -84,6 +84,7 @@ class EngineInfo(Struct, frozen=True, rename=_WIRE_NAMES):
     verify: bool = False
     # As the workers resolved it. Earlier releases send none, and compare the scheduler's `fingerprint`.
     resolved_fingerprint: Fingerprint | None = None
+    model_path: Text = ""  # Only to tell the operator which checkpoints differ. Earlier releases send none.
 
 
 class LinkCost(Struct, frozen=True):

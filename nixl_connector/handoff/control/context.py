@@ -66,8 +66,16 @@ def lanes_between(source: EngineInfo, target: EngineInfo, settings: Settings) ->
             sent, wanted = source.fingerprint, target.fingerprint
         for entry in sorted(sent.keys() | wanted.keys()):
             if sent.get(entry) != wanted.get(entry):
-                raise Incompatible(entry, sent.get(entry), wanted.get(entry))
+                raise Incompatible(entry, sent.get(entry), wanted.get(entry), _paths(source, target, entry))
     return pair([rank.geometry for rank in source.ranks], [rank.geometry for rank in target.ranks])
+
+
+def _paths(source: EngineInfo, target: EngineInfo, entry: str) -> str:
+    """Which models these are, if the difference is in a model's files. A digest alone does not say."""
+    is_in_files = entry == "model" or entry.startswith("config.")
+    if is_in_files and source.model_path and target.model_path:
+        return f"the models {source.model_path!r} and {target.model_path!r}"
+    return ""
 
 
 def travelling_groups(info: EngineInfo) -> dict[int, Group]:

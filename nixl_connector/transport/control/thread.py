@@ -31,6 +31,10 @@ from nixl_connector.trust import Address, Trust
 STOP_S = 5.0
 ANSWER_S = 60.0  # For `writes`. The thread answers at once unless the whole process is frozen.
 MAX_GAP_S = 1.0  # The thread reads its clock ten times a second, so in a longer gap it has not run.
+_STRAYS = (
+    "The caller has another NIXL_CONNECTOR_SECRET, runs vLLM's built-in connector, or is no engine, like a "
+    "port scan or a health check."
+)
 _decode_report = msgspec.msgpack.Decoder(orders.Report).decode
 
 
@@ -46,13 +50,19 @@ class ControlThread:
         trust: Trust,
         where: SideChannelConfig,
         resolved_fingerprint: dict[str, str] | None = None,
+        model_path: str = "",
         lookahead_tokens: int = 0,
         on_news: Callable[[], None] = lambda: None,
         stamp_of: Callable[[int], object] | None = None,
     ) -> None:
         ranks = tuple(endpoint.info for endpoint in workers)
         self.info = wire.EngineInfo(
-            secrets.token_hex(12), dict(fingerprint), ranks, settings.verify, resolved_fingerprint
+            secrets.token_hex(12),
+            dict(fingerprint),
+            ranks,
+            settings.verify,
+            resolved_fingerprint,
+            wire.clip(model_path),
         )
         self._loop = _Loop(workers, self.info, settings, trust, where, lookahead_tokens, on_news, stamp_of)
         self.address = self._loop.channel.address
@@ -209,7 +219,7 @@ class _Loop:
 
     def dropped(self, why: str) -> None:
         self.stats.add(Metric.DROPPED, label=why)
-        self._warnings.warn(Reason.UNTRUSTED, time.monotonic(), "Dropped traffic on the side channel", why)
+        self._warnings.warn_of(why, time.monotonic(), f"Dropped traffic on the side channel ({why})", _STRAYS)
 
     # Outputs.
 
