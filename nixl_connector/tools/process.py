@@ -21,6 +21,7 @@ STOP_GRACE_S = 10
 POLL_S = 0.2
 PROBE_TIMEOUT_S = 2.0
 LOG_TAIL_BYTES = 256 * 1024
+MAX_CAUSE_LINES = 8
 
 # A shell script that leads the server's process group, and reads a pipe that only we hold. However we
 # end, SIGKILL included, the pipe closes and the script kills the group.
@@ -93,8 +94,9 @@ class Server:
         status = self.process.poll()
         if status is None:
             return
-        cause = "".join(f"\n    {line}" for line in cause_of_death(self.log_tail()))
-        raise CommandError(f"{self.name} {describe_exit(status)}:{cause}\nIts whole log is {self.log}")
+        raise CommandError(
+            f"{self.name} {explain_exit(status, self.log_tail())}\nIts whole log is {self.log}"
+        )
 
     def _kill_group(self) -> None:
         self.send_signal(signal.SIGKILL)
@@ -166,6 +168,9 @@ _VLLM_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )*((?P<level>[A-Z]+) \d\d-\d\d [\d
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\w*: |\S+( \w+)?: error: ")
 # What vLLM's outer processes raise when an inner one has died of something more telling.
 _ECHOES = re.compile(r"initialization failed|EngineDeadError|see (the )?(root cause|stack trace)", re.I)
+# vLLM's API server exits with status 0 both when it is asked to and when its engine has died.
+_ASKED_TO_STOP = re.compile(r"API server: shutdown triggered")
+_ENGINE_DIED = re.compile(r"EngineCore encountered a fatal error|(died|exited) unexpectedly|EngineDeadError")
 
 
 def plain_lines(text: str) -> list[str]:
@@ -176,14 +181,43 @@ def without_prefix(line: str) -> str:
     return _VLLM_PREFIX.sub("", line)
 
 
-def cause_of_death(log_lines: Sequence[str], max_lines: int = 8) -> list[str]:
+def explain_exit(status: int, log_lines: Sequence[str]) -> str:
+    """Says how a server ended. It may have logged errors that it survived, and those are not the cause."""
+    died_at, asked_at = (_first(pattern, log_lines) for pattern in (_ENGINE_DIED, _ASKED_TO_STOP))
+    if status == 0 and (asked_at < died_at or died_at == len(log_lines)):
+        return "was stopped, as by SIGTERM."
+    if status < 0 and died_at == len(log_lines):
+        return f"{describe_exit(status)}."
+    if died_at < len(log_lines):
+        earlier = [line for line in log_lines[:died_at] if not line.startswith("(APIServer")]
+        lines = [*earlier, *log_lines[died_at:]]
+        cause = _last_exception(lines) or [without_prefix(log_lines[died_at])]
+    else:
+        cause = cause_of_death(log_lines)
+    return f"{describe_exit(status)}:" + "".join(f"\n    {line}" for line in cause)
+
+
+def _first(pattern: re.Pattern[str], lines: Sequence[str]) -> int:
+    """The index of the first line that matches, or else their number."""
+    return next((index for index, line in enumerate(lines) if pattern.search(line)), len(lines))
+
+
+def cause_of_death(log_lines: Sequence[str], max_lines: int = MAX_CAUSE_LINES) -> list[str]:
     """Finds the last exception in a log that does not just report another, or else the log's last lines."""
-    lines = [without_prefix(line) for line in log_lines if not _is_warning(line)]
+    return _last_exception(log_lines, max_lines) or _without_warnings(log_lines)[-max_lines:]
+
+
+def _last_exception(log_lines: Sequence[str], max_lines: int = MAX_CAUSE_LINES) -> list[str]:
+    lines = _without_warnings(log_lines)
     for index in reversed(range(len(lines))):
         if _EXCEPTION.match(lines[index]) and not _ECHOES.search(lines[index]):
             details = takewhile(lambda line: line.startswith(" "), lines[index + 1 : index + max_lines])
             return [lines[index], *details]
-    return lines[-max_lines:]
+    return []
+
+
+def _without_warnings(log_lines: Sequence[str]) -> list[str]:
+    return [without_prefix(line) for line in log_lines if not _is_warning(line)]
 
 
 def _is_warning(line: str) -> bool:

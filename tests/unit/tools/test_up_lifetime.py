@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from nixl_connector.tools.host import free_port
-from nixl_connector.tools.process import Server, cause_of_death, plain_lines
+from nixl_connector.tools.process import Server, cause_of_death, explain_exit, plain_lines
 from tests.unit.router.mocks import eventually
 
 
@@ -134,3 +134,28 @@ def test_the_cause_is_the_inner_exception_not_its_echoes():
 """
     assert cause_of_death(plain_lines(log)) == ["pkg.SetupError: transfer_path is 'fast'", "  Choose auto."]
     assert cause_of_death(["loading", "Segmentation fault"], max_lines=1) == ["Segmentation fault"]
+
+
+SURVIVED = "(APIServer pid=1) ERROR 01-02 03:00:00 [hermes.py:1] json.decoder.JSONDecodeError: no value"
+ASKED = "(APIServer pid=1) INFO 01-02 03:01:30 [launcher.py:1] [shutdown] API server: shutdown triggered"
+CORE_GONE = "(APIServer pid=1) WARNING 01-02 03:01:30 [core_client.py:1] engine core exited unexpectedly"
+CORE_RAISED = [
+    "(EngineCore pid=2) ERROR 01-02 03:01:30 [core.py:1] EngineCore encountered a fatal error.",
+    "(EngineCore pid=2) ERROR 01-02 03:01:30 [core.py:1] RuntimeError: CUDA error",
+]
+ECHO = "(APIServer pid=1) ERROR 01-02 03:01:31 [async_llm.py:1] vllm.EngineDeadError: It has died."
+
+
+@pytest.mark.parametrize(
+    ("status", "last_lines", "explanation"),
+    [
+        (0, [], "was stopped, as by SIGTERM."),
+        (0, [ASKED, CORE_GONE, ECHO], "was stopped, as by SIGTERM."),
+        (-signal.SIGKILL, [], "was killed (SIGKILL, often for lack of memory)."),
+        (0, [CORE_GONE, ECHO], "exited with status 0:\n    engine core exited unexpectedly"),
+        (0, [*CORE_RAISED, ECHO, ASKED], "exited with status 0:\n    RuntimeError: CUDA error"),
+        (1, ["(APIServer pid=1) OSError: no room"], "exited with status 1:\n    OSError: no room"),
+    ],
+)
+def test_an_error_that_the_engine_survived_is_not_the_cause(status, last_lines, explanation):
+    assert explain_exit(status, [SURVIVED, *last_lines]) == explanation
