@@ -20,7 +20,7 @@ from nixl_connector.errors import CommandError
 COMMANDS = {
     "up": ("up.command", "start prefill and decode engines with a router in front"),
     "route": ("route", "serve the OpenAI API in front of prefill and decode engines"),
-    "doctor": ("doctor.command", "find out why a link is slow or broken"),
+    "doctor": ("doctor.command", "find out why a link or a fleet is slow or broken"),
     "conformance": ("conformance.command", "check every cache shape byte for byte over real NIXL"),
     "bench": ("bench.command", "measure this connector beside the ones built into vLLM"),
     "speedtest": ("speedtest.command", "time a hand-off beside plain NIXL writes, with no vLLM"),

@@ -7,11 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
+import zmq
 
+from nixl_connector.config import SECRET_VARIABLE
 from nixl_connector.handoff.control.controller import TICK_S
 from nixl_connector.tools import client
+from nixl_connector.tools.doctor import peers
+from nixl_connector.trust import Address, Trust
 from tests.e2e.fleet import (
     PREFILL_LEG,
     HttpError,
@@ -21,9 +26,11 @@ from tests.e2e.fleet import (
     eventually,
     fleet,
     hand_off,
+    model,
     random_prompt,
     rises,
 )
+from tests.support.doctor import doctor
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
@@ -56,6 +63,7 @@ def engines():
         "decode": spec("kv_consumer", "direct"),
         "staged": spec("kv_both", "staged"),
         "host": spec("kv_both", "host"),
+        "built-in": Spec("kv_both", transfer={"kv_connector_module_path": None}),
     }
     with fleet(*specs.values()) as started:
         yield dict(zip(specs, started, strict=True))
@@ -250,3 +258,42 @@ def test_the_first_load_from_a_peer_is_logged_once_with_its_path_and_rate(engine
         hand_off(prefill, decode, random_prompt(10))
     line = rf"Paired with 127.0.0.1:{prefill.side_port}: direct path, [\d.]+ Gbit/s"
     assert len(re.findall(line, decode.log.read_text())) == 1
+
+
+def test_an_engine_tells_its_peers_its_models_path(engines):
+    peer, _ = peers.meet(Address("127.0.0.1", engines["decode"].side_port), Trust())
+    assert peer.info.model_path == str(model())
+
+
+def test_doctor_names_engines_that_lack_this_connector(engines):
+    theirs, lone = engines["built-in"], engines["lone"]
+    found = doctor("--prefill", engines["prefill"].url, "--decode", theirs.url, lone.url)["engine", "fail"]
+    assert f"{theirs.url} runs vLLM's built-in connector" in found and f"{lone.url} shows no sign" in found
+
+
+@pytest.mark.parametrize("secret", ["", "the secret of the new fleet"])
+def test_the_built_in_connectors_listener_survives_doctor(engines, monkeypatch, secret):
+    theirs = engines["built-in"]
+    monkeypatch.setenv(SECRET_VARIABLE, secret)
+    found = doctor("--peer", theirs.side_port, "--peer", theirs.url)
+    first, second = found["reach", "fail"].splitlines()
+    assert "like the built-in connector's" in first and "an HTTP port" in second
+    assert_still_listens(theirs)
+
+
+def test_the_built_in_connectors_listener_survives_a_call_from_our_engine(engines):
+    theirs, decode = engines["built-in"], engines["decode"]
+    early = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": theirs.side_port}
+    with rises(decode.fallbacks(reason="unreachable"), 1), pytest.raises(HttpError):
+        decode.complete(random_prompt(40), early)
+    assert "like the built-in connector's" in decode.log.read_text()
+    assert_still_listens(theirs)
+
+
+def assert_still_listens(engine):
+    """Asks for its metadata, as the built-in connector's own peers do."""
+    with zmq.Context() as context, context.socket(zmq.REQ) as socket:
+        socket.linger, socket.rcvtimeo = 0, 30_000
+        socket.connect(f"tcp://127.0.0.1:{engine.side_port}")
+        socket.send(msgspec.msgpack.encode((b"get_meta_msg", 0, 0)))
+        assert "agent_metadata_bytes" in msgspec.msgpack.decode(socket.recv_multipart()[0])

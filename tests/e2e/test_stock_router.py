@@ -22,6 +22,7 @@ from tests.e2e.fleet import (
     rises,
     wait_healthy,
 )
+from tests.support.doctor import doctor
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow, pytest.mark.xdist_group("stock router")]
 
@@ -91,6 +92,24 @@ def test_a_client_that_hangs_up_costs_another_of_the_same_prompt_nothing(site):
     assert d.fallbacks().read() - fallbacks == d.fallbacks(reason="aborted").read() - aborted <= 1
     assert_same(answer, d.alone(prompt))
     assert_clean(p, d)
+
+
+def test_doctor_proves_the_hand_off_and_finds_the_other_length(site):
+    p, d, _ = site
+    before = d.loaded_tokens.read()
+    with rises(d.fallbacks(), 0):
+        found = doctor("--prefill", p.url, "--decode", d.url)
+    moved = round(d.loaded_tokens.read() - before)
+    assert moved > 50 and f"the KV of {moved} of {moved + 1} tokens moved" in found["hand-off", "ok"]
+    assert [key for key in found if key[1] != "ok"] == [("length", "warn")]
+    assert_clean(p, d)
+
+
+def test_doctor_finds_swapped_roles_and_leaves_no_hold(site):
+    p, d, _ = site
+    with rises(d.metric("vllm:nixl_num_kv_expired_reqs_total"), 0):
+        assert f"to {p.url}: no KV moved" in doctor("--prefill", d.url, "--decode", p.url)["role", "fail"]
+        assert_clean(p, d)
 
 
 def test_a_prefill_engine_that_restarts_at_another_address_fails_nobody_and_is_found_again(site):

@@ -1,1 +1,1 @@
-"""`nixl-connector doctor`: why a link is slow or broken, and what to do about it."""
+"""`nixl-connector doctor`: why a link or a fleet is slow or broken, and what to do about it."""

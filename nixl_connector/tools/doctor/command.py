@@ -4,17 +4,19 @@ import argparse
 import json
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from nixl_connector.config import Settings, read_settings
-from nixl_connector.errors import CommandError, SetupError
-from nixl_connector.placement import check_key_placement
+from nixl_connector.config import Settings
+from nixl_connector.errors import CommandError
 from nixl_connector.tools import arguments, channel
-from nixl_connector.tools.doctor import findings, peers, software
+from nixl_connector.tools.doctor import findings, peers, software, transfer_config
 from nixl_connector.tools.doctor.findings import Finding, Status
+from nixl_connector.tools.doctor.fleet import checks as fleet
+from nixl_connector.tools.doctor.fleet.api import KEY_VARIABLE
 from nixl_connector.tools.doctor.hardware import check_hardware
 from nixl_connector.tools.doctor.links import Links
 from nixl_connector.tools.doctor.machine import Machine
@@ -26,6 +28,7 @@ EXAMPLES = """\
   nixl-connector doctor --peer 10.0.0.1:5600      and the link from that engine
   nixl-connector doctor --peer 10.0.0.1:5600 --peer 10.0.0.2:5600    and whether the two match
   nixl-connector doctor --config '{"backends": ["LIBFABRIC"]}' --json
+  nixl-connector doctor --prefill p1:8100 p2:8100 --decode d1:8200   a whole fleet, from any host
 """
 
 MAX_PEERS = 2
@@ -48,6 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="the engine's --kv-transfer-config, or only its kv_connector_extra_config",
     )
+    for side in ("prefill", "decode"):
+        parser.add_argument(
+            f"--{side}",
+            metavar="URL",
+            type=arguments.server_urls,
+            nargs="+",
+            action="extend",
+            default=[],
+            help=f"a {side} engine's HTTP API: check the fleet, and not this host",
+        )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -55,7 +68,10 @@ def run(args: argparse.Namespace) -> int:
     if len(args.peer) > MAX_PEERS:
         raise CommandError("--peer can be given twice at most: a prefill engine and a decode engine.")
     console, waiting, found = Console(highlight=False), Console(stderr=True), []
-    checks = examine(Machine(Path("/"), os.environ), args.config, args.peer)
+    if args.prefill or args.decode:
+        checks = _examine_fleet(args)
+    else:
+        checks = examine(Machine(Path("/"), os.environ), args.config, args.peer)
     while True:
         with waiting.status("checking"):
             finding = next(checks, None)
@@ -69,14 +85,13 @@ def run(args: argparse.Namespace) -> int:
     return 0 if findings.is_healthy(found) else 1
 
 
-def examine(machine: Machine, config: dict[str, Any], addresses: Sequence[Address]) -> Iterator[Finding]:
+def examine(machine: Machine, given: dict[str, Any], addresses: Sequence[Address]) -> Iterator[Finding]:
     versions = list(software.check_versions(installed_version, bool(machine.gpus)))
     yield from versions
     yield from check_hardware(machine)
-    try:
-        settings = read_settings(config)
-    except SetupError as error:
-        yield findings.from_error("config", error, "Correct --config.")
+    config, settings, found = transfer_config.read(given)
+    yield from found
+    if settings is None:
         return
     yield from software.check_side_channel(settings, machine.environ)
 
@@ -110,21 +125,27 @@ def _examine_peers(
         yield Finding("compatible", Status.NOTE, "Only the wire version was compared.", remedy)
 
 
+def _examine_fleet(args: argparse.Namespace) -> Iterator[Finding]:
+    prefill, decode = (list(dict.fromkeys(chain(*side))) for side in (args.prefill, args.decode))
+    if not (prefill and decode):
+        raise CommandError("give both --prefill and --decode: a hand-off needs one of each.")
+    if args.peer or args.config:
+        raise CommandError(
+            "--peer and --config check an engine's host. Run them apart from --prefill and --decode."
+        )
+    if max(len(prefill), len(decode)) > fleet.MAX_ENGINES:
+        raise CommandError(f"give at most {fleet.MAX_ENGINES} engines of each side at a time.")
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not key.isprintable():
+        raise CommandError(f"{KEY_VARIABLE} has a control character. Set it to the engines' --api-key.")
+    return fleet.examine(prefill, decode, key)
+
+
 def _config(text: str) -> dict[str, Any]:
-    """Parses --config into a kv_connector_extra_config."""
     try:
         config = json.loads(text) if len(text) <= MAX_CONFIG_CHARS else None
     except (ValueError, RecursionError):
         config = None
-    if isinstance(config, dict) and {"kv_connector", "kv_role", "kv_connector_extra_config"} & set(config):
-        try:
-            check_key_placement(config)
-        except SetupError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        through_host = str(config.get("kv_buffer_device")).strip().lower() == "cpu"
-        config = config.get("kv_connector_extra_config") or {}
-        if through_host and isinstance(config, dict):
-            config["transfer_path"] = "host"
     if not isinstance(config, dict):
         raise argparse.ArgumentTypeError('it must be a JSON object, such as \'{"backends": ["UCX"]}\'')
     return config

@@ -30,10 +30,10 @@ class Finding(msgspec.Struct, frozen=True):
         assert self.remedy or self.status is Status.OK, "a finding comes with its remedy"
 
 
-def from_error(check: str, error: object, remedy: str) -> Finding:
-    """Turns an error into a failure. Any text after its first sentence replaces `remedy`."""
+def from_error(check: str, error: object, remedy: str, status: Status = Status.FAIL) -> Finding:
+    """Turns an error into a finding. Any text after its first sentence replaces `remedy`."""
     message, _, own_remedy = str(error).partition(". ")
-    return Finding(check, Status.FAIL, message.removesuffix(".") + ".", own_remedy or remedy)
+    return Finding(check, status, message.removesuffix(".") + ".", own_remedy or remedy)
 
 
 def is_healthy(findings: Sequence[Finding]) -> bool:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from nixl_connector.config import Settings
+from nixl_connector.tools.doctor import transfer_config
 from nixl_connector.tools.doctor.findings import Finding, Status, as_row
 from nixl_connector.tools.doctor.hardware import check_hardware
 from nixl_connector.tools.doctor.links import Choice, Links, read_choice
@@ -202,3 +203,41 @@ def test_a_slow_choice_on_a_host_with_rdma_is_a_warning(root, choice, status, re
 def test_a_peers_text_cannot_steer_the_terminal():
     (text,) = as_row(Finding("reach", Status.OK, "a\x1b[2J\n[bold]b")).columns[1].cells
     assert text.plain == "a [2J [bold]b"
+
+
+OURS = {"kv_connector": "NixlConnector", "kv_connector_module_path": "nixl_connector", "kv_role": "kv_both"}
+EXTRA = "kv_connector_extra_config"
+
+
+def multi(entry):
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", EXTRA: {"connectors": [7, entry]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        (OURS | {"kv_role": "kv_prodcer"}, "fail config: kv_role is 'kv_prodcer'. Give one of kv_producer"),
+        (OURS | {"kv_role": ["kv_both"]}, "fail config: kv_role is ['kv_both']"),
+        ({key: OURS[key] for key in OURS if key != "kv_role"}, "fail config: kv_role is missing"),
+        (OURS | {"kv_load_failure_policy": "retry"}, "Give one of fail, recompute"),
+        (OURS | {"kv_connector_module_path": None}, "vLLM has a built-in one"),
+        (multi({"kv_connector": "NixlConnector", "kv_role": "kv_both"}), "vLLM has a built-in one"),
+        (multi(OURS | {"kv_role": "both"}), "fail config: kv_role is 'both'"),
+        ({"kv_connector": "Mooncake", "kv_role": "kv_both"}, "'Mooncake' would not load this connector"),
+        (OURS | {"kv_buffer_devise": "cpu"}, "Did you mean 'kv_buffer_device'?"),
+        (OURS | {"verify": True}, "fail config: verify belongs one level down"),
+        (OURS | {EXTRA: "verify"}, "must be a JSON object"),
+        (OURS | {EXTRA: {"verfy": True}}, "warn config: Ignoring the unknown key 'verfy'. Did you mean"),
+        ({"verfy": True}, "Did you mean 'verify'?"),
+    ],
+)
+def test_one_mistake_in_the_configuration_gives_one_finding(config, complaint):
+    (line,) = complaints(transfer_config.read(config)[2]).splitlines()
+    assert complaint in line
+
+
+@pytest.mark.parametrize("wrap", [dict, multi])
+def test_a_sound_configuration_is_read_as_the_engine_reads_it(wrap):
+    _, settings, found = transfer_config.read(wrap(OURS | {"kv_buffer_device": "cpu", EXTRA: {"verify": 1}}))
+    assert [finding.status for finding in found] == ["ok"]
+    assert (settings.verify, settings.transfer_path) == (True, "host")
