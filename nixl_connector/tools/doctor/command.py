@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from rich.console import Console
 
 from nixl_connector.config import Settings
 from nixl_connector.errors import CommandError
-from nixl_connector.tools import arguments, channel
+from nixl_connector.tools import arguments, channel, engine_list
 from nixl_connector.tools.doctor import findings, peers, software, transfer_config
 from nixl_connector.tools.doctor.findings import Finding, Status
 from nixl_connector.tools.doctor.fleet import checks as fleet
@@ -51,13 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="the engine's --kv-transfer-config, or only its kv_connector_extra_config",
     )
-    for side in ("prefill", "decode"):
+    for side in engine_list.SIDES:
         parser.add_argument(
             f"--{side}",
             metavar="URL",
-            type=arguments.server_urls,
             nargs="+",
-            action="extend",
+            action=engine_list.AppendEntries,
             default=[],
             help=f"a {side} engine's HTTP API: check the fleet, and not this host",
         )
@@ -126,19 +124,32 @@ def _examine_peers(
 
 
 def _examine_fleet(args: argparse.Namespace) -> Iterator[Finding]:
-    prefill, decode = (list(dict.fromkeys(chain(*side))) for side in (args.prefill, args.decode))
-    if not (prefill and decode):
+    if not (args.prefill and args.decode):
         raise CommandError("give both --prefill and --decode: a hand-off needs one of each.")
     if args.peer or args.config:
         raise CommandError(
             "--peer and --config check an engine's host. Run them apart from --prefill and --decode."
         )
+    prefill, decode = _urls(args.prefill), _urls(args.decode)
     if max(len(prefill), len(decode)) > fleet.MAX_ENGINES:
         raise CommandError(f"give at most {fleet.MAX_ENGINES} engines of each side at a time.")
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not key.isprintable():
         raise CommandError(f"{KEY_VARIABLE} has a control character. Set it to the engines' --api-key.")
     return fleet.examine(prefill, decode, key)
+
+
+def _urls(entries: Sequence[str]) -> list[str]:
+    urls = []
+    for entry in entries:
+        try:
+            found = engine_list.look_up(entry)
+        except OSError as error:
+            raise CommandError(f"cannot resolve {entry}: {error.strerror}. Give the engines' URLs.") from None
+        if not found:
+            raise CommandError(f"{entry} has no address. Check the name, and that its engines are ready.")
+        urls += found
+    return list(dict.fromkeys(urls))
 
 
 def _config(text: str) -> dict[str, Any]:

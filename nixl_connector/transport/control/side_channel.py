@@ -235,7 +235,11 @@ class SideChannel:
     def _dial_again(
         self, address: Address, failed: _Dial, secret_index: int, *, screens: bool, ipv6: bool = False
     ) -> None:
-        self._dial(address, secret_index, screens=screens, ipv6=ipv6 or failed.ipv6)
+        try:
+            self._dial(address, secret_index, screens=screens, ipv6=ipv6 or failed.ipv6)
+        except zmq.ZMQError:  # Out of descriptors.
+            self._listener.lost(address, "it cannot be dialled")
+            return
         for frame in failed.early:
             self.to_source(address, frame)
 

@@ -251,6 +251,12 @@ def test_other_traffic_does_not_mislead(engine, doctor, faults, verdict, legs):
     assert ("cannot tell" if verdict == "warn" else "mid other traffic") in last["message"] + last["remedy"]
 
 
+def test_urls_are_taken_as_the_router_takes_them(engine, doctor):
+    p, d = engine(), engine()
+    assert doctor([f"{p.port},{p.url}/v1"], [f"dns+localhost:{d.port}"]) == []
+    assert doctor.pairs == [(p.url, d.url)]
+
+
 def test_the_key_is_sent(engine, doctor, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", " the key\n")
     assert doctor([engine(key="the key")], [engine(key="the key")]) == [] and doctor.pairs

@@ -15,7 +15,7 @@ from nixl_connector.handoff.trust import Trust
 
 def answer(engines, number, method, arguments):
     if method == "start":
-        trust = Trust((os.environ["NIXL_CONNECTOR_SECRET"].encode(),))
+        trust = Trust((os.environ["NIXL_CONNECTOR_SECRET"].encode(),) if arguments[1] else ())
         engines[number] = BareEngine(msgspec.convert(arguments[0], Spec), trust, lambda: None)
         return sys.modules[BareEngine.__module__].__file__
     if method == "state":

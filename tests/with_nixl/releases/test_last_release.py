@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,8 @@ from nixl_connector.metrics import Metric
 from nixl_connector.router import bodies
 from nixl_connector.testing.model_less.records import Request, State
 from nixl_connector.testing.shapes import Attention, Deployment, Recurrent
+from nixl_connector.tools.doctor import peers
+from nixl_connector.trust import Address, Trust
 from tests.with_nixl.processes import OVER_TCP, results_of, spec, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("last release")]
@@ -30,10 +33,10 @@ _numbers = itertools.count(1)
 class OldEngine:
     """Has the methods of `ModelLessEngine`."""
 
-    def __init__(self, process, engine_spec):
+    def __init__(self, process, engine_spec, has_secret=True):
         self._process, self._number = process, next(_numbers)
         fields = msgspec.to_builtins(engine_spec)
-        assert self._call("start", fields).startswith(str(PACKAGE))
+        assert self._call("start", fields, has_secret).startswith(str(PACKAGE))
 
     def prefill(self, request, computed):
         return self._call("prefill", request, computed)
@@ -105,6 +108,13 @@ def test_kv_crosses_byte_for_byte(pair, path, verify):
     assert (result.tokens, result.wrong_bytes, result.reason) == (TOKENS - 1, 0, None)
     wait_for(lambda: target.state().metric(Metric.RECEIVED) == {path: result.right_bytes})
     assert_clean(source, target)
+
+
+def test_its_side_channel_without_a_secret_passes_screening(old_process):
+    with closing(OldEngine(old_process, spec(receives=False), has_secret=False)) as old:
+        peer, found = peers.meet(Address("127.0.0.1", old.state().port), Trust())
+        assert peer is not None, found
+        assert not any(old.state().metric(Metric.DROPPED).values())
 
 
 def test_a_ticket_that_says_push_is_read_like_any_other(pair):
