@@ -8,6 +8,7 @@ from math import gcd
 
 from msgspec.structs import replace
 
+from nixl_connector.config import HOST_VARIABLE
 from nixl_connector.fallbacks import Reason
 from nixl_connector.handoff import commands, orders, wire
 from nixl_connector.handoff.control.context import RETRY_S, SETTLE_S, Context
@@ -203,7 +204,7 @@ class RemoteTargets:
     def _pair(self, route: bytes, hello: wire.Hello, now: float) -> None:
         context = self._context
         if hello.info.engine == context.info.engine:  # NIXL cannot connect an agent to itself.
-            detail = "that address is this engine's own"
+            detail = f"that address is this engine's own, as when the peer has not set {HOST_VARIABLE}"
             context.io.to_target(route, wire.Refusal(hello.session, Reason.TRANSPORT, detail, is_own=True))
             return
         try:

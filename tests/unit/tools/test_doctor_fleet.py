@@ -191,6 +191,7 @@ def without_tools(chat):
         ({"misses": ["wrong_role"]}, ["fail role", "to URL: no KV moved", "is a kv_producer"], True),
         ({"misses": ["wrong_role"], "misses_fail": True}, ["fail role", "answered 500"], True),
         ({"misses": ["untrusted"]}, ["fail hand-off", "`untrusted`.", "NIXL_CONNECTOR_SECRET"], True),
+        ({"misses": ["unreachable"]}, ["Between hosts or containers, set VLLM_NIXL_SIDE_CHANNEL_HOST"], True),
         ({"misses": ["incompatible"], "root": "/tuned"}, ["'/models/m' and '/tuned'"], True),
     ],
 )
@@ -218,9 +219,13 @@ def test_a_prefill_engine_without_a_ticket(engine, doctor):
     assert "gave no ticket" in line and not d.prompts
 
 
-def test_a_loopback_ticket_between_hosts(engine, doctor):
-    (line,) = doctor([engine()], [f"localhost:{engine(misses=['unreachable']).port}"])
-    assert "Between hosts, set VLLM_NIXL_SIDE_CHANNEL_HOST" in line
+def test_counters_of_several_engines_behind_one_url_prove_nothing(engine, doctor):
+    d = engine(misses=["untrusted"])
+    pages = iter([d.metrics(), engine(counts=Counter(computed=9999)).metrics()])
+    other = engine(counts=Counter(loaded=9999)).metrics()
+    d.metrics = lambda: next(pages, other)
+    (line,) = doctor([engine()], [d])
+    assert line.startswith("fail hand-off") and "several share its URL" in line
 
 
 def test_an_engine_on_both_sides(engine, doctor):
@@ -263,16 +268,24 @@ def test_the_key_is_sent(engine, doctor, monkeypatch):
 
 
 def test_a_stuck_engine_is_waited_for_once(engine, doctor, monkeypatch):
-    monkeypatch.setattr(hand_off, "LEG_S", 2)
-    first, second = doctor([engine(), engine()], [d := engine(hangs=True)])
-    assert f"{d.url}/v1/chat/completions did not answer within 2 s" in first and "not tried" in second
+    monkeypatch.setattr(hand_off, "LEG_S", 0.1)
+    monkeypatch.setattr(checks, "MAX_AT_ONCE", 1)
+    first, second = doctor([p := engine(hangs=True, gives_ticket=False)], [engine(), engine()])
+    assert f"{p.url}/v1/chat/completions did not answer within 0.1 s" in first and "not tried" in second
+
+
+def test_a_decode_engine_that_dies_leaves_no_hold(engine, doctor):
+    p, d = engine(), engine()
+    d.generate = None  # Its handler raises, which closes the connection.
+    (line,) = doctor([p], [d])
+    assert f"{d.url}/v1/chat/completions gave no HTTP answer" in line and p.prompts and not p.holds
 
 
 def test_what_is_no_engine(doctor, monkeypatch):
-    monkeypatch.setattr(api, "ANSWER_S", 1)
+    monkeypatch.setattr(api, "ANSWER_S", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         closed, quiet, _ = doctor([str(free_port())], [str(silent.getsockname()[1])])
-    assert "gave no HTTP answer" in closed and "did not answer within 1 s" in quiet
+    assert closed.startswith("fail engine: prefill") and "did not answer within 0.5 s" in quiet
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from yarl import URL
 
 from nixl_connector.config import HOST_VARIABLE
 from nixl_connector.errors import BadInput
@@ -121,6 +120,9 @@ class Pair:
         deadline = time.monotonic() + SETTLE_S
         while True:
             rise = (await self._counters(api)).since(before)
+            if min(rise.loaded_tokens, rise.computed_tokens) < 0:
+                what = "has counters that fell, as when an engine restarts or several share its URL"
+                raise Failure(self.decode.url, "/metrics", what, 200)
             if rise.proves_load(tokens) or time.monotonic() >= deadline:
                 return rise
             await asyncio.sleep(POLL_S)
@@ -136,18 +138,20 @@ class Pair:
             message = "they turn a chat into different tokens, so its KV cannot be used."
             return self.finding(Status.FAIL, message, settings.SAME_TEMPLATE, "template")
         reasons = ", ".join(reason for reason, _ in rise.fallbacks.most_common())
+        see_log = f"Its log has the peer and the remedy of each fallback: look for {attempt.source}."
         if attempt.verdict is Verdict.UNCLEAR:
             message = (
                 f"not proven. In each of {ATTEMPTS} tries the decode engine counted a fallback ({reasons}), "
                 "and its counters cannot tell whether it was this request's or another's."
             )
-            remedy = f"Its log names the peer of each fallback: look for {attempt.source}."
-            return self.finding(Status.WARN, message, remedy, reason=reasons)
+            return self.finding(Status.WARN, message, see_log, reason=reasons)
         failed = f"no KV moved, and {attempt.refusal}" if attempt.refusal else "no KV moved"
-        if len(rise.fallbacks) != 1:
-            counted = f"Amid other traffic, it counted {reasons}" if reasons else "It counted no fallback"
-            remedy = f"{counted}. See the decode engine's log, and check that its URL is one engine's."
-            return self.finding(Status.FAIL, f"{failed}.", remedy, reason=reasons)
+        if not rise.fallbacks:
+            remedy = "It counted no fallback. See its log, and check that its URL is one engine's."
+            return self.finding(Status.FAIL, f"{failed}.", remedy)
+        if len(rise.fallbacks) > 1:
+            message = f"{failed}. Amid other traffic, the decode engine counted {reasons}."
+            return self.finding(Status.FAIL, message, see_log, reason=reasons)
         (reason,) = rise.fallbacks
         message = f"{failed}. The decode engine counted `{reason}`"
         if rise.loaded_tokens or rise.computed_tokens > tokens or rise.fallbacks[reason] > 1:
@@ -164,9 +168,12 @@ class Pair:
             roots = [engine.models[0].root for engine in (self.prefill, self.decode)]
             models = f"They serve {roots[0]!r} and {roots[1]!r}. " if roots[0] != roots[1] else ""
             return f"{models}The decode engine's log names the setting that differs, and both values."
-        hosts = {URL(engine.url).host for engine in (self.prefill, self.decode)}
-        if source.is_loopback and len(hosts) > 1 and reason in (Reason.UNREACHABLE, Reason.UNKNOWN):
-            return f"The ticket names {source}. Between hosts, set {HOST_VARIABLE} on the prefill engine."
+        # On another host, that address leads nowhere, to another engine, or to the decode engine.
+        if source.is_loopback and reason in (Reason.UNREACHABLE, Reason.UNKNOWN, Reason.TRANSPORT):
+            return (
+                f"The ticket names {source}. Between hosts or containers, set {HOST_VARIABLE} on the prefill "
+                f"engine. Otherwise: {reason.advice}"
+            )
         return f"The ticket names {source}. {reason.advice}"
 
 
