@@ -37,6 +37,9 @@ class VllmCachedKV:
         self._loads: WeakSet[Request] = WeakSet()  # Those that wait for us, and not for another connector.
         self._client_salts: WeakKeyDictionary[Request, str | None] = WeakKeyDictionary()  # Where replaced.
         self._admitted: list[Request] = []
+        # No step has been scheduled since an update emptied the cache. A trainer may make a call for each
+        # tensor, and finding the cached blocks takes a look at every block.
+        self._is_emptied = False
         self._siblings = engine.siblings
         self._are_siblings_used = self._are_siblings_stale = False  # Since they were last reset.
         if not allow_stale:
@@ -51,6 +54,7 @@ class VllmCachedKV:
             self._admitted.append(request)
 
     def end_step(self) -> None:
+        self._is_emptied = False
         while self._admitted:
             if (request := self._admitted.pop()).num_computed_tokens:
                 self._weights.outdate(request.request_id)
@@ -63,7 +67,9 @@ class VllmCachedKV:
         if not self._allow_stale:
             for request in users:
                 self._isolate(request)
-            self._blocks.evict_all()
+            if not self._is_emptied:
+                self._blocks.evict_all()
+                self._is_emptied = adapter_name is None  # Else a step in flight may cache others' blocks.
             if self._are_siblings_used and not self._are_siblings_stale:
                 log.warning(
                     "The weights have changed, so hits of the other KV connectors are passed over until "
@@ -96,7 +102,7 @@ class VllmCachedKV:
             self._blocks.set_salt(request, secrets.token_hex(16))
 
     def is_empty(self) -> bool:
-        return not self._blocks.cached()
+        return self._is_emptied or not self._blocks.cached()
 
     def after_reset(self, *, external: bool) -> None:
         """A reset has succeeded, so no request has any KV. With `external`, nor has another connector."""

@@ -1,6 +1,7 @@
 """Weight updates without a reset. A harness's forward pass raises if it is given KV of other weights."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -129,6 +130,18 @@ def test_an_extensions_update_counts_and_its_other_calls_do_not(extension, pair)
     for engine, expected in ((d, COMPUTED), (p, LOADED)):
         call(engine, "update_weights_from_path", partial(change_weights, engine, 1))
         assert outcome(hand_off(p, d, OTHER if engine is d else PROMPT)) == expected
+
+
+def test_a_call_for_each_tensor_goes_through_the_cache_only_once(extension, pair):
+    from nixl_connector.engine.patches import Blocks
+
+    p, _ = pair
+    for _ in range(2):
+        assert finish(p.add(PROMPT), p).local_tokens == 0
+        with mock.patch.object(Blocks, "cached", autospec=True, side_effect=Blocks.cached) as cached:
+            for _ in range(3):
+                call(p, "update_weights_from_path")
+        assert cached.call_count == 1
 
 
 def test_an_extensions_call_does_not_end_a_transfer(extension, pair):
