@@ -66,10 +66,10 @@ class Router:
         app = web.Application(client_max_size=self._settings.max_body_mib * MIB, handler_args=limits)
         app.cleanup_ctx.append(self._watching_engines)
         app.router.add_route("*", "/{path:.*}", self._handle)
+        # aiohttp waits for this long twice over.
+        each_wait_s = shutdown_timeout_s / 2
         # When a client hangs up its handler is cancelled, which closes the legs and so aborts them.
-        return web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=shutdown_timeout_s
-        )
+        return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=each_wait_s)
 
     async def _watching_engines(self, _: web.Application) -> AsyncIterator[None]:
         async with new_session() as self._session, self.fleet.watched(self._session):
@@ -155,7 +155,7 @@ class Router:
         dispatch = Dispatch(self.fleet, self._metrics, wanted)
         try:
             leg = await dispatch.run()
-            if leg.is_stream and leg.has_succeeded:
+            if leg.is_streaming:
                 self._metrics.first_output.observe(time.monotonic() - arrived_at)
             if api is apis.RESPONSES and (response_id := events.response_id(leg.opening)):
                 self._stored_responses.put(digest(response_id), leg.rank)

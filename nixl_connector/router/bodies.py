@@ -80,6 +80,11 @@ def needs_whole_prompt(api: Api, body: Body) -> bool:
     )
 
 
+def forces_tool(body: Body) -> bool:
+    """Of Anthropic's API. vLLM would read a prefill leg's one token as the tool's JSON, and refuse it."""
+    return bool(field(parse_object(body.get("tool_choice", b"")) or {}, "type") == "tool")
+
+
 def _options(api: Api, body: Body) -> Body | None:
     return parse_object(body.get(api.options_field, b"")) if api.options_field else body
 

@@ -62,7 +62,7 @@ class Dispatch:
         self._alone: Alone | None = None  # Why there will be no more prefill legs.
         self._prefill_faults: list[Fault] = []
         self._decode_faults: list[Fault] = []
-        self._failed_sources: list[Engine] = []  # The prefill engine of each load that may have failed.
+        self._failed_loads: list[Fault] = []  # Of the prefill engine, for each load that may have failed.
 
     async def run(self) -> Leg:
         """Returns the leg whose answer goes to the client."""
@@ -102,12 +102,15 @@ class Dispatch:
             return Alone.STORED_RESPONSE
         if bodies.needs_whole_prompt(api, body):
             return Alone.NEEDS_WHOLE_PROMPT
+        if api is apis.ANTHROPIC and bodies.forces_tool(body):
+            return Alone.FORCED_TOOL
         if api is apis.CHAT_BATCH and not self._fleet.settings.concurrent:
             return Alone.SEQUENTIAL_BATCH
         if prompt and (threshold := self._fleet.settings.skip_prefill_below_tokens):
-            self._decode_rank = self._pick_decode()
-            cached = self._decode_rank.prefixes.pieces_of(prompt, since=time.monotonic() - CACHED_FOR_S)
+            rank = self._fleet.decode.pick(self._request.affinity)
+            cached = rank.prefixes.pieces_of(prompt, since=time.monotonic() - CACHED_FOR_S) if rank else 0
             if prompt.tokens_after(cached) < threshold:
+                self._decode_rank = rank if cached else None
                 return Alone.SHORT_PROMPT
         return None
 
@@ -116,12 +119,13 @@ class Dispatch:
         while (api := self._request.call.api) and not self._alone:
             prefill = self._prefill or self._send_prefill(api, self._pick_prefill())
             if prefill is None:
-                self._alone = Alone.PREFILL_FAILED if self._prefill_faults else Alone.NO_PREFILL_ENGINE
+                has_one = self._fleet.prefill.has_one_listening()
+                self._alone = Alone.PREFILL_FAILED if has_one else Alone.NO_PREFILL_ENGINE
             elif self._early_ticket:
                 return self._early_ticket
             elif fault := await judge_prefill(prefill):
                 self._prefill_faults.append(fault)
-                self._blame(fault)
+                self._note_fault(fault)
                 self._note_retry(fault, "going on without it")
                 self._drop_prefill()
             elif prefill.status != 200:
@@ -137,13 +141,13 @@ class Dispatch:
         return None
 
     def _pick_prefill(self) -> Rank | None:
-        pool = self._fleet.prefill
+        pool, now = self._fleet.prefill, time.monotonic()
         failed = [fault.engine for fault in self._prefill_faults]
         if len(failed) >= MAX_PREFILL_FAULTS:
             return None
-        if self._can_be_trial() and (trial := pool.pick_for_trial(time.monotonic())):
+        if not failed and self._can_be_trial(self._decode_rank) and (trial := pool.pick_for_trial(now)):
             return trial
-        suspect = [*failed, *self._failed_sources]
+        suspect = [*failed, *(fault.engine for fault in self._failed_loads)]
         return pool.pick(self._request.affinity, avoid=suspect if pool.has_one_up(avoid=suspect) else failed)
 
     def _send_prefill(self, api: apis.Api, rank: Rank | None) -> Leg | None:
@@ -177,21 +181,20 @@ class Dispatch:
         pool, request = self._fleet.decode, self._request
         if (home := request.stored_on) and home.engine in pool.engines and home.state is not State.SILENT:
             return home
-        if self._can_be_trial() and (trial := pool.pick_for_trial(time.monotonic())):
-            return trial
-        failed = [fault.engine for fault in self._decode_faults]
-        rank = pool.pick(request.affinity, avoid=failed) or pool.pick(request.affinity)
-        if rank is None:
+        now = time.monotonic()
+        if failed := [fault.engine for fault in self._decode_faults]:
+            rank = pool.pick_for_retry(request.affinity, failed, now)
+        else:
+            can_be_trial = self._can_be_trial(self._prefill.rank if self._prefill else None)
+            rank = pool.pick_for_trial(now) if can_be_trial else None
+        if (rank := rank or pool.pick(request.affinity)) is None:
             raise ApiError(503, "No decode engine is answering.")
         return rank
 
-    def _can_be_trial(self) -> bool:
+    def _can_be_trial(self, partner: Rank | None) -> bool:
         """Whether it can show that an engine has recovered. With two in doubt it would clear neither."""
-        ranks = (self._decode_rank, self._prefill and self._prefill.rank)
-        is_in_doubt = any(rank and rank.state is State.FAILING for rank in ranks)
-        return bool(self._request.call.api) and not (
-            is_in_doubt or self._prefill_faults or self._decode_faults
-        )
+        is_partner_failing = partner is not None and partner.state is State.FAILING
+        return self._request.call.api is not None and not self._decode_faults and not is_partner_failing
 
     def _send_decode(self, ticket: bodies.Ticket | None) -> Leg:
         request, rank = self._request, self._decode_rank
@@ -222,8 +225,7 @@ class Dispatch:
         can_move = not broke_off and self._fleet.decode.has_one_up(avoid=[one.engine for one in faults])
         may_be_load = prefill is not None and fault.reason is Retry.ERROR
         is_lost = fault.reason in (Retry.LOST, Retry.UNREACHABLE)
-        if can_move or not may_be_load:
-            self._blame(fault)
+        self._note_fault(fault)
         if (
             len(faults) >= MAX_DECODE_FAULTS
             or sum(one.reason is Retry.LOST for one in faults) >= MAX_DECODE_ENGINES_LOST
@@ -243,7 +245,6 @@ class Dispatch:
 
     def _replace_ticket(self, prefill: Leg, can_move: bool) -> str:
         """Decides on the next ticket after a load that may have failed, and says it in words."""
-        source = prefill.rank.engine
         is_last_leg = len(self._decode_faults) + 1 >= MAX_DECODE_FAULTS
         if self._early_ticket and not is_last_leg:
             if not can_move:  # An early ticket fails if the prefill engine gets its leg too late.
@@ -251,19 +252,22 @@ class Dispatch:
                 return " with the real ticket"
             if not prefill.has_begun:
                 return ""
-        source.note_failure(time.monotonic(), "a decode engine failed a request with its ticket")
-        self._failed_sources.append(source)
+        cause = "a decode engine failed with its ticket"
+        self._failed_loads.append(Fault(prefill.rank.engine, Retry.ERROR, cause))
         self._drop_prefill()
-        can_change = can_move or self._fleet.prefill.has_one_up(avoid=self._failed_sources)
-        if can_change and not is_last_leg and len(self._failed_sources) < MAX_FAILED_LOADS:
+        can_change = can_move or self._fleet.prefill.has_one_up(
+            avoid=[one.engine for one in self._failed_loads]
+        )
+        if can_change and not is_last_leg and len(self._failed_loads) < MAX_FAILED_LOADS:
             return " with a new prefill"
         self._alone = Alone.LOAD_FAILED
         return " without a ticket"
 
-    def _blame(self, fault: Fault) -> None:
-        """Any client can cause a refusal, so one counts only when another engine has served the request."""
-        if self._request.call.api and fault.reason is not Retry.REFUSED:
-            fault.engine.note_failure(time.monotonic(), fault.cause)
+    def _note_fault(self, fault: Fault) -> None:
+        if self._request.call.api:
+            fault.engine.faulted_at = fault.at
+            if not fault.may_be_the_requests:
+                fault.engine.note_failure(fault.at, fault.cause)
 
     def _note_retry(self, fault: Fault, how: str) -> None:
         self._metrics.retries.labels(fault.engine.side, fault.reason).inc()
@@ -273,19 +277,26 @@ class Dispatch:
     def _note_answer(self, decode: Leg) -> None:
         if not (decode.has_succeeded and self._request.call.api):
             return
-        now = time.monotonic()
-        decode.rank.engine.note_success(decode.sent_at)
         if prompt := self._request.affinity.prompt:
-            decode.rank.prefixes.add(prompt, now)
+            decode.rank.prefixes.add(prompt, time.monotonic())
+        served = [decode]
         if self._alone:
             self._metrics.without_prefill.labels(self._alone).inc()
         elif self._prefill:
-            self._prefill.rank.engine.note_success(self._prefill.sent_at)
-        for fault in self._prefill_faults + self._decode_faults:
-            if fault.reason is Retry.REFUSED and self._alone is not Alone.STORED_RESPONSE:
-                cause = f"{fault.cause} to a request that another engine served (has it that model and key?)"
-                logger.warning("request %.80r: %s: %s", self._request.id, fault.engine, cause)
-                fault.engine.note_failure(now, cause)
+            served.append(self._prefill)
+        for leg in served:
+            leg.rank.engine.note_success(leg.sent_at)
+            if self._alone is not Alone.STORED_RESPONSE:
+                self._blame_those_replaced_by(leg.rank.engine)
+
+    def _blame_those_replaced_by(self, engine: Engine) -> None:
+        """A fault that the request may have caused counts only once another engine has done better."""
+        for fault in self._prefill_faults + self._failed_loads + self._decode_faults:
+            if fault.may_be_the_requests and fault.engine.side == engine.side and fault.engine is not engine:
+                fault.engine.note_failure(fault.at, fault.cause)
+                if fault.reason is Retry.REFUSED:
+                    what = f"{fault.cause}, unlike another engine. Check its served names and its API key"
+                    logger.warning("request %.80r: %s: %s", self._request.id, fault.engine, what)
 
 
 def _learn_address(prefill: Leg) -> None:

@@ -31,6 +31,9 @@ class Wait(Protocol):
     @property
     def has_begun(self) -> bool: ...
 
+    @property
+    def is_streaming(self) -> bool: ...
+
     def give_up(self, cause: str) -> None: ...
 
 
@@ -41,7 +44,7 @@ class Rank:
     engine: "Engine"
     index: int
     legs: set[Wait] = field(default_factory=set)  # Those in flight, which are its load.
-    picked_turn: int = 0
+    sent_at: float = float("-inf")  # When it got its last leg.
     early_ticket: Ticket | None = None
     prefixes: Prefixes = field(default_factory=Prefixes)
     quiet_since: float | None = None  # Since when it has owed output, and given no sign of life.
@@ -74,8 +77,10 @@ class Rank:
         self.engine.output_at, self.engine.is_paused = now, False
         self.note_life(now)
 
-    def note_answered(self) -> None:
+    def note_answer(self, status: int, authorization: str | None) -> None:
         """A client that hangs up settles nothing, or impatient clients would hide that the rank is stuck."""
+        if status in (401, 403) and authorization == self.authorization:
+            self.authorization = None
         if not self.legs and not self.is_stuck:
             self.quiet_since = None
 
@@ -92,6 +97,7 @@ class Failures:
     def __init__(self) -> None:
         self._count = 0
         self._first_at = 0.0
+        self._served_from = float("-inf")  # When the newest leg that it has served was sent.
         self._pause_s = FIRST_TRIAL_S
         self._trial_at = 0.0
 
@@ -99,15 +105,21 @@ class Failures:
     def are_too_many(self) -> bool:
         return self._count >= MAX_FAILURES_IN_A_ROW
 
-    def add(self, now: float) -> None:
+    def add(self, at: float) -> None:
+        """One can be reported long after it, and is ignored if the engine has served a newer leg by then."""
+        if at < self._served_from:
+            return
         if not self._count:
-            self._first_at = now
+            self._first_at = at
         if not self.are_too_many:
-            self._trial_at = now + FIRST_TRIAL_S
+            self._pause_s, self._trial_at = FIRST_TRIAL_S, at + FIRST_TRIAL_S
         self._count += 1
 
-    def began_before(self, moment: float) -> bool:
-        return self._count > 0 and self._first_at <= moment
+    def note_success(self, sent_at: float) -> None:
+        self._served_from = max(self._served_from, sent_at)
+        # An engine that shuts down fails each new request while it finishes the old ones.
+        if not self.are_too_many or sent_at >= self._first_at:
+            self._count = 0
 
     def take_trial(self, now: float) -> bool:
         """Whether a request may go to the engine now, to find out if it has recovered."""
@@ -133,6 +145,7 @@ class Engine:
         self.is_paused = False  # As far as we know.
         self.failures = Failures()
         self.total_failures = 0
+        self.faulted_at = float("-inf")  # When a leg last failed here, whoever was to blame.
         self.output_at = float("-inf")
 
     def __str__(self) -> str:
@@ -148,7 +161,7 @@ class Engine:
         return sum(len(rank.legs) for rank in self.ranks)
 
     def mark_up(self, seen_dp_size: int | None) -> None:
-        self.dp_size = self.given_dp_size or seen_dp_size
+        self.dp_size = self.given_dp_size or seen_dp_size or self.dp_size
         count = self.dp_size or 1
         for rank in self.ranks[count:]:  # Nothing will watch their legs any more.
             for leg in rank.legs:
@@ -165,24 +178,23 @@ class Engine:
 
     def mark_exited(self) -> None:
         """Whatever next answers at this address is a new engine, with an empty cache and a clean record."""
-        self.failures, self.is_paused = Failures(), False
+        self.failures, self.is_paused, self.dp_size = Failures(), False, self.given_dp_size
         self.forget_prefixes()
         for rank in self.ranks:
             rank.is_stuck, rank.quiet_since = False, None
 
-    def note_failure(self, now: float, cause: str) -> None:
+    def note_failure(self, at: float, cause: str) -> None:
         was_failing = self.failures.are_too_many
-        self.failures.add(now)
+        self.failures.add(at)
         self.total_failures += 1
         if self.failures.are_too_many and not was_failing:
             logger.warning("%s is failing, and is left out until a request succeeds there: %s", self, cause)
 
     def note_success(self, sent_at: float) -> None:
-        # An engine that shuts down fails each new request while it finishes the old ones.
-        if self.failures.began_before(sent_at):
-            if self.failures.are_too_many:
-                logger.info("%s serves requests again", self)
-            self.failures = Failures()
+        was_failing = self.failures.are_too_many
+        self.failures.note_success(sent_at)
+        if was_failing and not self.failures.are_too_many:
+            logger.info("%s serves requests again", self)
 
     def forget_addresses(self) -> None:
         """Drops the early tickets, so that the next request to each rank waits for a real one."""

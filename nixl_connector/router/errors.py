@@ -4,7 +4,7 @@ import errno
 
 import msgspec
 
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class ApiError(Exception):
@@ -35,5 +35,5 @@ class EngineLost(ApiError):
 
 
 def is_shortage(error: BaseException | None) -> bool:
-    """Whether the router itself has run out of descriptors or memory, which says nothing about an engine."""
+    """Whether the router itself has run out of descriptors, memory or ports. That is no engine's fault."""
     return isinstance(error, OSError) and error.errno in _SHORTAGES

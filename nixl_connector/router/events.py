@@ -1,5 +1,6 @@
 """Reads just enough of an engine's server-sent events. No I/O."""
 
+import contextlib
 import enum
 import re
 from collections.abc import Callable
@@ -12,8 +13,6 @@ from nixl_connector.router import bodies
 END = b"\n\n"
 _DATA = re.compile(rb"^(data: ?)(\{.*)$", re.MULTILINE)
 _HAS_TICKET = re.compile(rb'"kv_transfer_params":\s*\{')
-# Quotes within a string are escaped, so no generated text matches.
-_ABORTED = re.compile(rb'"finish_reason":\s*"abort"|"status":\s*"cancelled"')
 
 
 class Opening(enum.Enum):
@@ -59,9 +58,35 @@ def _is_preamble(event: dict[str, Any]) -> bool:
     return False
 
 
-def is_aborted(opening: bytes) -> bool:
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Ending(msgspec.Struct):
+    """The fields by which an answer, or an event, says why it ended. Cohere's cannot tell of an abort."""
+
+    choices: list[_Choice] = []
+    status: str | None = None
+    response: "_Ending | None" = None
+    type: str | None = None
+    stop_reason: str | None = None
+
+    @property
+    def is_abort(self) -> bool:
+        return (
+            any(choice.finish_reason == "abort" for choice in self.choices)
+            or (self.response or self).status == "cancelled"
+            or (self.type == "message" and self.stop_reason is None)
+        )
+
+
+def is_aborted(opening: bytes, is_stream: bool) -> bool:
     """Whether the engine ended the request itself. It reports that as a success."""
-    return _ABORTED.search(opening) is not None
+    for document in [match[2] for match in _DATA.finditer(opening)] if is_stream else [opening]:
+        with contextlib.suppress(ValueError, RecursionError):
+            if msgspec.json.decode(document, type=_Ending).is_abort:
+                return True
+    return False
 
 
 def hide_tickets(events: bytes, on_ticket: Callable[[bodies.Ticket], None]) -> bytes:

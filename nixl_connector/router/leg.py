@@ -90,7 +90,7 @@ class Leg:
     def __init__(self, call: Call, rank: Rank, body: bytes) -> None:
         self.call = call
         self.rank = rank
-        self.sent_at = time.monotonic()
+        self.sent_at = rank.sent_at = time.monotonic()
         self.status = 0
         self.headers: Headers = []
         self.is_stream = False
@@ -111,6 +111,10 @@ class Leg:
     @property
     def has_begun(self) -> bool:
         return self.begun.done()
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.is_stream and self.has_succeeded
 
     @property
     def ticket(self) -> bodies.Ticket | None:
@@ -168,7 +172,7 @@ class Leg:
     def _leave_rank(self) -> None:
         self.rank.legs.remove(self)
         if self.call.api and (self.has_succeeded or self.failed or self.status >= 300):
-            self.rank.note_answered()
+            self.rank.note_answer(self.status, self.call.authorization)
 
     async def _read_opening(self) -> None:
         verdict = events.Opening.PREAMBLE

@@ -23,6 +23,7 @@ class Alone(enum.StrEnum):
     SHORT_PROMPT = enum.auto()
     NEEDS_WHOLE_PROMPT = enum.auto()
     STORED_RESPONSE = enum.auto()
+    FORCED_TOOL = enum.auto()
     SEQUENTIAL_BATCH = enum.auto()
 
 

@@ -1,6 +1,5 @@
 """The engines of one side, and the choice among them. No I/O, and time is an argument."""
 
-import itertools
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ EXTRA_LOAD_SHARE = 0.25
 EXTRA_LEGS = {"prefill": 1, "decode": 4}
 # A prefix that saves less, such as a short system prompt, would only make requests crowd together.
 MIN_PREFIX_SHARE = 0.1
+SHAKY_FOR_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Pool:
         self.side = side
         self._dp_size = dp_size
         self._engines: dict[str, Engine] = {}
-        self._turns = itertools.count(1)
 
     @property
     def engines(self) -> list[Engine]:
@@ -64,6 +63,12 @@ class Pool:
         ranks = next(filter(None, (self._ranks(state, avoid) for state in states)), None)
         return self._choose(ranks, affinity) if ranks else None
 
+    def pick_for_retry(self, affinity: Affinity, failed: Collection[Engine], now: float) -> Rank | None:
+        """A request has few tries, so it also keeps away from where others have just failed."""
+        shaky = [engine for engine in self._engines.values() if now - engine.faulted_at < SHAKY_FOR_S]
+        avoid = [*failed, *shaky]
+        return self.pick(affinity, avoid if self.has_one_up(avoid) else failed)
+
     def pick_for_trial(self, now: float) -> Rank | None:
         """Picks a rank of a failing engine, if one is due to be tried again."""
         for engine in self._engines.values():
@@ -74,6 +79,9 @@ class Pool:
     def has_one_up(self, avoid: Collection[Engine] = ()) -> bool:
         return bool(self._ranks(State.UP, avoid))
 
+    def has_one_listening(self) -> bool:
+        return self.has_one_up() or bool(self._ranks(State.FAILING, ()))
+
     def _ranks(self, state: State, avoid: Collection[Engine]) -> list[Rank]:
         engines = (engine for engine in self._engines.values() if engine not in avoid)
         return [rank for engine in engines for rank in engine.ranks if rank.state is state]
@@ -81,9 +89,7 @@ class Pool:
     def _choose(self, ranks: list[Rank], affinity: Affinity) -> Rank:
         """The most attractive of those with room, or else the least loaded, taking turns among equals."""
         limit = min(len(rank.legs) for rank in ranks) * (1 + EXTRA_LOAD_SHARE) + EXTRA_LEGS[self.side]
-        chosen = min(
+        return min(
             (rank for rank in ranks if len(rank.legs) <= limit),
-            key=lambda rank: (-affinity.of(rank), len(rank.legs), rank.picked_turn),
+            key=lambda rank: (-affinity.of(rank), len(rank.legs), rank.sent_at),
         )
-        chosen.picked_turn = next(self._turns)
-        return chosen

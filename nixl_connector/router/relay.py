@@ -19,17 +19,13 @@ async def relay(
 ) -> web.StreamResponse:
     if leg.status >= 400 and bodies.parse_object(leg.opening) is None:  # From a proxy on the way, say.
         raise ApiError(leg.status, f"The engine answered: {leg.opening[:500].decode(errors='replace')}")
-    if not leg.is_stream:
-        body = bodies.hide_ticket(leg.opening, on_ticket)
-        return web.Response(status=leg.status, headers=leg.headers, body=body)
     response = web.StreamResponse(status=leg.status, headers=leg.headers)
 
     async def send(data: bytes) -> None:
         async with asyncio.timeout(leg.call.timeout_s):
             await response.write(data)
 
-    try:
-        await response.prepare(request)
+    async def send_events() -> None:
         data = leg.opening
         try:
             while data:
@@ -39,6 +35,13 @@ async def relay(
             logger.warning("%s cut a stream: %s", leg.rank.engine, error)
             metrics.cut_streams.inc()
             await send(error.to_event(for_anthropic=leg.call.api is apis.ANTHROPIC))
+
+    if not leg.is_stream:
+        body = bodies.hide_ticket(leg.opening, on_ticket)
+        response.content_length = len(body)
+    try:
+        await response.prepare(request)
+        await (send_events() if leg.is_stream else send(body))
     except (ConnectionError, TimeoutError):  # The client has gone, or has stopped reading.
         if request.transport is not None:
             request.transport.abort()

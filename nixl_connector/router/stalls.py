@@ -50,6 +50,10 @@ async def watch(session: aiohttp.ClientSession, engine: Engine, timeout_s: float
 async def _await_life(session: aiohttp.ClientSession, rank: Rank, interval_s: float) -> None:
     """Returns when the rank has shown that it is alive."""
     before = await _progress(session, rank)
+    if before == [] and rank.engine.side == "decode" and not any(leg.is_streaming for leg in rank.legs):
+        # Without metrics, a rank that is full of long answers which are not streamed would look stuck.
+        rank.note_life(time.monotonic())
+        return
     generating: asyncio.Task[bool] | None = None
     try:
         while True:
@@ -67,13 +71,13 @@ async def _await_life(session: aiohttp.ClientSession, rank: Rank, interval_s: fl
             generating.cancel()
 
 
-async def _progress(session: aiohttp.ClientSession, rank: Rank) -> list[bytes]:
+async def _progress(session: aiohttp.ClientSession, rank: Rank) -> list[bytes] | None:
     """The rank's samples that change with its steps. There are none under `--disable-log-stats`."""
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         _, page = await health.get(session, rank.engine, "/metrics")
         index = b"%d" % rank.index if len(rank.engine.ranks) > 1 else rb"\d+"
         return sorted(re.findall(_PROGRESS % index, page, re.MULTILINE))
-    return []
+    return None
 
 
 async def _is_paused(session: aiohttp.ClientSession, rank: Rank) -> bool:

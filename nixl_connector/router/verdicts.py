@@ -2,7 +2,8 @@
 
 import contextlib
 import enum
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -18,9 +19,7 @@ class Retry(enum.StrEnum):
     UNREACHABLE = enum.auto()
     LOST = enum.auto()  # The engine broke off, froze or is stuck.
     BUSY = enum.auto()
-    REFUSED = (
-        enum.auto()
-    )  # The fault is the client's, unless another engine has that model or takes that key.
+    REFUSED = enum.auto()  # Another engine may have that model, or take that key.
     ERROR = enum.auto()  # A failed load is one.
     ABORTED = enum.auto()
     NO_TICKET = enum.auto()
@@ -34,6 +33,12 @@ class Fault:
     engine: Engine
     reason: Retry
     cause: str
+    at: float = field(default_factory=time.monotonic)
+
+    @property
+    def may_be_the_requests(self) -> bool:
+        """Any client can cause these, as by a wrong model or an image that cannot be fetched."""
+        return self.reason in (Retry.REFUSED, Retry.ERROR, Retry.NO_TICKET)
 
 
 async def judge_prefill(leg: Leg) -> Fault | None:
@@ -50,7 +55,7 @@ async def judge_decode(leg: Leg) -> Fault | None:
     """Waits for the answer, or for the first output of a stream."""
     if fault := await _judge(leg):
         return fault
-    if leg.call.api and events.is_aborted(leg.opening) and not await _aborts_on_command(leg):
+    if leg.call.api and events.is_aborted(leg.opening, leg.is_stream) and not await _aborts_on_command(leg):
         return Fault(leg.rank.engine, Retry.ABORTED, "it aborted the request, as it does when it shuts down")
     return None
 

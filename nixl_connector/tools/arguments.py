@@ -74,7 +74,7 @@ def _server_url(text: str) -> str:
     address = f"127.0.0.1:{text.lstrip(':')}" if text.lstrip(":").isdecimal() else text
     try:
         url = URL(address if "://" in address else f"http://{address}")
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the second for some stray brackets.
         url = URL()
     if url.user or url.password:
         raise argparse.ArgumentTypeError("an engine's URL cannot hold a password; clients send their own key")

@@ -23,7 +23,7 @@ SIDES = ("prefill", "decode")
 EVERY_ADDRESS = "dns+"
 MAX_ENGINES = 1024  # On each side.
 MAX_FILE_BYTES = 2**20
-DNS_WAIT_S = 1.0  # A slower answer is used by the next reading.
+WAIT_S = 1.0  # For the file, and for the resolver. A slower answer is used by the next reading.
 
 Sides = dict[str, list[str]]
 _Place = tuple[str, int | None, str]  # A host, a port and a path.
@@ -104,6 +104,7 @@ class EngineList:
         self._router = router
         self._text = self._read_file()
         self._entries = self._check(self._text)
+        self._reading: asyncio.Task[tuple[str, Sides]] | None = None
         self._look_ups: dict[str, asyncio.Task[list[str]]] = {}
         self._found: dict[str, list[str]] = {}
         self._problems: list[str] = []
@@ -113,12 +114,7 @@ class EngineList:
         return bool(self._problems)
 
     async def read(self) -> Mapping[str, list[str]]:
-        problems = []
-        try:
-            await asyncio.to_thread(self._reload)
-        except CommandError as error:
-            problems.append(f"{error}. The engines stay as they were")
-        problems += await self._resolve()
+        problems = await self._reload() + await self._resolve()
         urls = {side: self._expand(self._entries[side]) for side in SIDES}
         if both := sorted(set(urls["prefill"]) & set(urls["decode"])):
             problems.append(
@@ -131,9 +127,21 @@ class EngineList:
         self._problems = problems
         return urls
 
-    def _reload(self) -> None:
-        if (text := self._read_file()) != self._text:
-            self._entries, self._text = self._check(text), text
+    async def _reload(self) -> list[str]:
+        """Reads the file again, and returns the problems."""
+        self._reading = self._reading or asyncio.create_task(asyncio.to_thread(self._read_changes))
+        if not (await asyncio.wait([self._reading], timeout=WAIT_S))[0]:
+            return [f"--engines-file {self._file}, or a name in it, is slow to read"]
+        reading, self._reading = self._reading, None
+        try:
+            self._text, self._entries = reading.result()
+        except CommandError as error:
+            return [f"{error}. The engines stay as they were"]
+        return []
+
+    def _read_changes(self) -> tuple[str, Sides]:
+        text = self._read_file()
+        return text, self._entries if text == self._text else self._check(text)
 
     def _read_file(self) -> str:
         if self._file is None:
@@ -188,7 +196,7 @@ class EngineList:
             for name in names
         }
         if names:
-            await asyncio.wait(self._look_ups.values(), timeout=DNS_WAIT_S)
+            await asyncio.wait(self._look_ups.values(), timeout=WAIT_S)
         problems = []
         for name in sorted(names):
             try:

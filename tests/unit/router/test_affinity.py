@@ -6,7 +6,7 @@ from nixl_connector.cli import main
 from nixl_connector.router import apis, bodies, dispatch, prefixes
 from nixl_connector.router.pool import Affinity, Pool
 from nixl_connector.router.prefixes import Prefixes, Prompt
-from tests.unit.router.mocks import TEXT
+from tests.unit.router.mocks import TEXT, eventually
 
 SEQUENTIAL = ("--dispatch", "sequential")
 SYSTEM = {"role": "system", "content": "Be brief. " * 60}
@@ -121,3 +121,16 @@ def test_skipping_needs_affinity(capsys):
         main(["route", "--prefill", "1", "--decode", "2", "--no-affinity", "--skip-prefill-below", "1k"]) == 1
     )
     assert "leave one out" in capsys.readouterr().err
+
+
+def test_a_burst_that_does_not_skip_is_spread_by_the_load_after_its_prefills(routed, background):
+    routed.start(*SEQUENTIAL, "--skip-prefill-below", "16", decode=2).chat(turn("one", 0))
+    for engine in routed.engines:
+        engine.gates.add("answer")
+    answers = [background(routed.chat, turn("one", 20)) for _ in range(8)]
+    eventually(lambda: len(routed.p.seen) == 9)
+    routed.p.gates.clear()
+    eventually(lambda: sum(len(engine.seen) for engine in routed.ds) == 9)
+    assert [len(engine.seen) for engine in routed.ds] == [7, 2]
+    routed.d.gates.clear(), routed.ds[1].gates.clear()
+    assert all(answer.result() for answer in answers)

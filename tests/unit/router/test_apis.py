@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from nixl_connector.router import apis
+from nixl_connector.router import apis, events
 from nixl_connector.tools.client import fetch
 from tests.support import vllms
 from tests.unit.router.mocks import HELLO, WORDS
@@ -85,3 +85,29 @@ def test_no_protocol_of_vllms_takes_a_ticket_unknown_to_the_router(version):
     routes = set(re.findall(r'@router\.post\(\s*"([^"]+)"', sources))
     generating = {route for route in routes if not re.search("cancel|count_tokens|render|abort", route)}
     assert generating == apis.BY_PATH.keys() - {apis.SAGEMAKER.path}
+
+
+def test_anthropics_forced_tool_call_goes_to_decode_alone(routed):
+    body = BODIES["/v1/messages"] | {"tool_choice": {"type": "tool", "name": "look"}}
+    routed.start().http("/v1/messages", body)
+    assert (routed.order, routed.metric("without_prefill_total", reason="forced_tool")) == (["d0"], 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_abort"),
+    [
+        ({"choices": [{"finish_reason": "stop"}, {"finish_reason": "abort"}]}, True),
+        ({"status": "cancelled"}, True),
+        ({"type": "response.completed", "response": {"status": "cancelled"}}, True),
+        ({"type": "message", "content": []}, True),
+        (
+            {"type": "message", "stop_reason": "tool_use", "content": [{"input": {"status": "cancelled"}}]},
+            False,
+        ),
+        ({"status": "completed", "metadata": {"status": "cancelled", "finish_reason": "abort"}}, False),
+        ({"type": "message_start", "message": {"type": "message", "stop_reason": None}}, False),
+    ],
+)
+def test_an_abort_is_told_from_an_answer_that_speaks_of_one(answer, is_abort):
+    data = json.dumps(answer).encode()
+    assert events.is_aborted(data, False) is events.is_aborted(b"data: %s\n\n" % data, True) is is_abort

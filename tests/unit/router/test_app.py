@@ -141,6 +141,7 @@ def test_addresses_that_cannot_work_are_refused(capsys, options, message):
         (["8100..8103"], "is not an engine's address"),
         (["10.0.0.1.8100"], "is not an engine's address"),
         (["http:/localhost:8100"], "is not an engine's address"),
+        (["http://[]@"], "is not an engine's address"),
         (["8103-8100"], "the lower one first"),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_failing_engine_is_tried_again_until_it_works(routed, monkeypatch, sid
 def test_trials_grow_rarer():
     failures = engines.Failures()
     for _ in range(engines.MAX_FAILURES_IN_A_ROW):
-        failures.add(now=0)
+        failures.add(at=0)
     assert [now for now in range(100) if failures.take_trial(now)] == [1, 3, 7, 15, 31, 61, 91]
 
 
@@ -91,7 +91,65 @@ def test_an_answer_to_an_older_request_does_not_clear_an_engine():
     assert engine.state == "up"
 
 
-@pytest.mark.parametrize("status", [401, 404])
+def test_failures_between_long_answers_are_not_in_a_row():
+    failures = engines.Failures()
+    for now in range(60, 100):
+        failures.add(now)
+        failures.note_success(sent_at=now - 60)
+        assert not failures.are_too_many
+
+
+def test_failures_that_come_to_light_after_a_recovery_are_ignored():
+    failures = engines.Failures()
+    failures.note_success(sent_at=20)
+    for at in (10, 11, 12):
+        failures.add(at)
+    assert not failures.are_too_many
+
+
+def test_retries_keep_away_from_engines_that_have_just_failed_others(routed):
+    """Half of a large fleet shuts down at once, and no engine is left out yet."""
+    routed.start(decode=12).warm()
+    for engine in routed.ds[:8]:
+        engine.faults = [500] * ALWAYS
+    statuses = [routed.http("/v1/completions", {})[0] for _ in range(12)]
+    assert statuses[1:] == [200] * 11
+
+
+def test_a_decode_engine_comes_back_while_prefill_is_down(routed, monkeypatch):
+    monkeypatch.setattr(engines, "FIRST_TRIAL_S", 0.02)
+    routed.start(decode=2).stop(routed.p)
+    routed.d.faults = [503] * engines.MAX_FAILURES_IN_A_ROW
+    eventually(lambda: routed.chat() and not routed.d.faults)
+    eventually(lambda: routed.chat() and routed.state_of(routed.d) == "up")
+    assert routed.metric("without_prefill_total", reason="prefill_failed") == 0
+
+
+def test_a_decode_engine_without_metrics_is_not_stuck_by_answers_that_it_does_not_stream(routed, background):
+    routed.start(*STUCK_SOON, decode=2, prepare=lambda engine: setattr(engine, "publishes_ranks", False))
+    routed.d.gates |= {"answer", "probe"}
+    answer = background(routed.ask, "chat", False)
+    with pytest.raises(TimeoutError):
+        answer.result(timeout=1)
+    routed.d.gates.clear()
+    assert (answer.result(), routed.ds[1].seen) == (TEXT, [])
+
+
+def test_a_refused_key_is_not_the_one_that_probes(routed):
+    routed.start(*STUCK_SOON, decode=2).d.faults = routed.ds[1].faults = [401, 401]
+    assert routed.http("/v1/completions", {}, {"Authorization": "Bearer wrong"})[0] == 401
+    routed.d.gates |= {"answer", "probe"}
+    routed.chat()
+    assert routed.d.probes[0].headers["Authorization"] == "Bearer key"
+
+
+def test_a_page_of_metrics_that_lacks_the_ranks_does_not_lose_them():
+    engine = engines.Engine("decode", "http://d", None)
+    engine.mark_up(2), engine.mark_up(None)
+    assert len(engine.ranks) == 2
+
+
+@pytest.mark.parametrize("status", [401, 404, 500])
 def test_a_client_that_every_engine_refuses_harms_none(routed, caplog, status):
     routed.start(prefill=2, decode=2).warm()
     for engine in routed.engines:
@@ -99,6 +157,8 @@ def test_a_client_that_every_engine_refuses_harms_none(routed, caplog, status):
     for _ in range(5):
         assert routed.http("/v1/completions", {"model": "wrong"})[0] == status
     assert routed.metric("engine_failures_total") == routed.metric("without_prefill_total") == 0
+    if status == 500:  # As for an image that cannot be fetched.
+        return
     assert "WARNING" not in caplog.text
     routed.chat()
     assert [seen.sent_early for engine in routed.ds for seen in engine.seen if seen.body["model"] == "m"] == [
@@ -153,8 +213,6 @@ def test_a_stuck_prefill_that_decode_has_given_up_on_ends_the_wait(routed):
     routed.start(*STUCK_SOON).warm().d.faults = ["load fails"]
     routed.p.gates |= {"answer", "probe"}
     assert routed.ask("chat", True) == TEXT
-    assert routed.metric("without_prefill_total", reason="prefill_failed") == 1
-    routed.chat()
     assert routed.metric("without_prefill_total", reason="no_prefill_engine") == 1
 
 
