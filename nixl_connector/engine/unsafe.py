@@ -75,7 +75,8 @@ def _replays_loaded_windows(cache_groups: Sequence[Any]) -> bool:
     """From 0.32 on, a connector can say that its load brings the window that a prefix hit would lack."""
     if hasattr(KVConnectorBase_V1, "get_loaded_kv_cache_group_ids"):
         return False
-    return any(group.kv_cache_spec.prefix_replay_tokens for group in cache_groups)
+    groups = map(cache_group, cache_groups)
+    return any(group.policy == "sliding" and not group.prefix_cacheable for group in groups)
 
 
 def _lacks_media_hashes(vllm_config: Any) -> bool:

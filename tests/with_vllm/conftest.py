@@ -48,6 +48,15 @@ def policy(request):
 
 
 @pytest.fixture
+def from_0_32():
+    """For a test of what vLLM 0.31 lacks. `make test` runs none of those on it."""
+    from nixl_connector.engine.patches import release
+
+    if release.predates(0, 32):
+        pytest.skip("vLLM has this from 0.32 on")
+
+
+@pytest.fixture
 def caplog_vllm(caplog):
     """vLLM's logger passes nothing up to the root, where caplog listens."""
     import vllm  # noqa: F401 - its first import sets up logging, and would remove the handler.

@@ -136,6 +136,7 @@ def test_the_rust_front_end_is_said_to_lack_our_metrics(start, monkeypatch, capl
     assert "Unset VLLM_USE_RUST_FRONTEND" in caplog_vllm.text
 
 
+@pytest.mark.usefixtures("from_0_32")
 def test_loaded_tokens_are_labelled_as_from_a_peer(start):
     p, d = start("kv_producer"), start("kv_consumer")
     job = hand_off(p, d, range(100))

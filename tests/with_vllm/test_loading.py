@@ -210,6 +210,7 @@ def received_tokens(d):
 
 
 @pytest.mark.parametrize("hit_on_p", [False, True])
+@pytest.mark.usefixtures("from_0_32")
 def test_a_window_that_is_not_prefix_cached_is_loaded_whole_after_a_hit(start, hit_on_p):
     p = start("kv_producer", max_batched_tokens=80, max_seqs=8, prefix_caching=hit_on_p, **REPLAYED)
     d = start("kv_consumer", async_scheduling=True, **REPLAYED)
@@ -231,6 +232,7 @@ def test_a_prefix_cached_window_is_loaded_from_the_hit_on(start):
     assert (job.local_tokens, job.external_tokens, received_tokens(d)) == (128, 11, SLIDING.layers * BLOCK)
 
 
+@pytest.mark.usefixtures("from_0_32")
 def test_a_shared_prefix_is_not_served_from_before_a_replay(start):
     """P replays from token 344 on. The block that starts at 256 has the window of 320 tokens unwritten."""
     options = {"model": Model(mla=True, sliding_window=40, window_is_replayed=True), "block_size": 128}
@@ -242,6 +244,7 @@ def test_a_shared_prefix_is_not_served_from_before_a_replay(start):
     assert fallbacks(d) == {"mismatch": 1}
 
 
+@pytest.mark.usefixtures("from_0_32")
 def test_a_replayed_window_is_kept_out_of_a_prefix_cache(start, caplog_vllm):
     cached = {"model": Model(mla=True, sliding_window=128), "block_size": 32}
     p, d = start("kv_producer", **REPLAYED), start("kv_consumer", **cached)

@@ -112,6 +112,7 @@ def test_the_doctor_knows_the_same_releases_and_the_tests_run_each():
 
 
 @pytest.mark.parametrize("version", ["0.36.0", "0.30.0"])
+@pytest.mark.usefixtures("from_0_32")  # One that says that it is newer must have all of that.
 def test_an_untested_vllm_is_warned_of_and_hands_off_without_the_speed_patches(
     start, monkeypatch, warnings, version
 ):

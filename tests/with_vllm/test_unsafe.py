@@ -5,8 +5,9 @@ import copy
 import pytest
 
 from nixl_connector.errors import SetupError
+from nixl_connector.testing.harness.options import Model
 from tests.with_vllm.events.conftest import publishing, start  # noqa: F401
-from tests.with_vllm.harnesses import hand_off, outcome
+from tests.with_vllm.harnesses import hand_off, harness, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,19 @@ def test_a_host_pool_is_refused(configs):
     configs[1].kv_cache_groups[0].host_resident = True
     with pytest.raises(SetupError, match="hisparse_config from --attention-config"):
         read_setup(configs)
+
+
+def test_caching_every_recurrent_state_is_refused(configs):
+    configs[0].cache_config.mamba_cache_mode = "all"
+    with pytest.raises(SetupError, match="--mamba-cache-mode all"):
+        read_setup(configs)
+
+
+def test_a_replayed_window_is_refused_where_vllm_cannot_be_told_that_it_is_loaded(monkeypatch):
+    hooks = "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1"
+    monkeypatch.delattr(f"{hooks}.get_loaded_kv_cache_group_ids", raising=False)  # As in 0.31.
+    with pytest.raises(SetupError, match="--no-swa-bounded-replay"):
+        harness("kv_both", model=Model(mla=True, sliding_window=128, window_is_replayed=True))
 
 
 def test_the_offloading_flag_is_refused_as_it_would_replace_us(configs):

@@ -8,7 +8,9 @@ import os
 import re
 import time
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 
 import numpy as np
 
@@ -24,12 +26,17 @@ from nixl_connector.transport.worker.second_agent import WithSecondAgent
 
 VARIABLE = "NIXL_UCX_SGL_ENABLE"
 LEAST_CUDA = 13
+LEAST_NIXL = (1, 5)
 
 
 def may_batch() -> bool:
-    """Whether this NIXL is built for a CUDA that has them, and the operator has left the choice to us."""
-    cuda = re.match(r"nixl_cu(\d+)", getattr(load_nixl(), "__name__", ""))
-    return cuda is not None and int(cuda[1]) >= LEAST_CUDA and VARIABLE not in os.environ
+    """Whether this NIXL and the CUDA that it is built for have them, and the operator has left it to us."""
+    build = re.match(r"nixl_cu(\d+)", getattr(load_nixl(), "__name__", ""))
+    if build is None or int(build[1]) < LEAST_CUDA or VARIABLE in os.environ:
+        return False
+    with suppress(metadata.PackageNotFoundError):  # A build from source may not say which release it is.
+        return tuple(map(int, re.findall(r"\d+", metadata.version(build[0]))[:2])) >= LEAST_NIXL
+    return True
 
 
 class BatchingAgent(WithSecondAgent):

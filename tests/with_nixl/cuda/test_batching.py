@@ -55,6 +55,10 @@ def pass_for_cuda_12():
     load_nixl().__name__ = "nixl_cu12._bindings"
 
 
+def pass_for_nixl_1_4():
+    mock.patch("importlib.metadata.version", lambda _: "1.4.1").start()
+
+
 def refuse_batches():
     ctypes.c_bool.in_dll(driver.load(), "stand_in_refuses_batches").value = True
 
@@ -63,7 +67,9 @@ def seem_to_be_on_another_host():
     mock.patch.object(agent, "light_beacon").start()
 
 
-@pytest.mark.parametrize("change", [switch_off, pass_for_cuda_12, refuse_batches, seem_to_be_on_another_host])
+@pytest.mark.parametrize(
+    "change", [switch_off, pass_for_cuda_12, pass_for_nixl_1_4, refuse_batches, seem_to_be_on_another_host]
+)
 def test_each_run_is_copied_by_itself_if_need_be(process, change):
     engines = process(), process()
     for engine in engines:

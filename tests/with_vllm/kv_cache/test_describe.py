@@ -194,7 +194,8 @@ def _block_sizes(hybrid):
     return dict(zip(("scheduler_block_size", "hash_block_size"), sizes, strict=True))
 
 
-def test_a_compressors_ring_is_a_state(engine):
+@pytest.mark.parametrize("is_a_tail", [False, True])
+def test_a_compressors_ring_is_a_state(engine, is_a_tail):
     from vllm.v1 import kv_cache_interface as specs
     from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
@@ -202,6 +203,8 @@ def test_a_compressors_ring_is_a_state(engine):
         layer = layers["model.layers.0.self_attn.attn"]
         page = {"block_size": 32, "num_kv_heads": 4, "head_size": 64, "dtype": layer.kv_cache_torch_dtype}
         layer.get_kv_cache_spec = lambda _: specs.CircularBufferSpec(**page)
+        if is_a_tail and hasattr(specs, "KpoolTailSpec"):  # Only 0.31 has a class for that.
+            layer.get_kv_cache_spec = lambda _: specs.KpoolTailSpec(**page, sliding_window=32)
         layer.get_kv_cache_config = lambda _: CircularBufferManager.layer_config(specs.AttentionSpec(**page))
 
     source, target = (engine("llama", adapt=add_ring) for _ in range(2))

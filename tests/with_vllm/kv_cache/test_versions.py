@@ -25,7 +25,7 @@ def introductions(directory, tp):
     ]
 
 
-def test_the_oldest_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_path):
+def test_the_cpu_build_and_the_newest_vllm_can_exchange_kv(tmp_path_factory, tmp_path):
     directory, file = tmp_path_factory.getbasetemp() / "models", tmp_path / "introductions"
     old_version, old = introductions(directory, tp=1)
     vllms.run_on(vllms.NEWEST, "-m", "tests.with_vllm.kv_cache.test_versions", directory, file)
