@@ -190,8 +190,8 @@ NO_FAULTS = {
     "a few prompts are computed on D": lasting(computed={"d1": 0.1}),
     "a new engine loads its model": lasting(targets="p1 p2 p3 d1 d2 r1", down="p3"),
     "an engine drains": lasting(states={"d1": "draining"}),
-    "an engine fails for a minute and is removed": [
-        Fleet(states={"d2": "down"}, down="d2"),
+    "an engine fails for two minutes and is removed": [
+        *[Fleet(states={"d2": "down"}, down="d2")] * 2,
         *lasting(targets="p1 p2 d1 d3 r1"),
     ],
     "a pod is replaced once its GPU is free": [
