@@ -260,8 +260,10 @@ class TestDataParallelAndSpeculation:
             answer = parallel.complete(prompt, ticket, headers={"X-data-parallel-rank": str(target)})
         assert_same(answer, parallel.alone(prompt))
 
-    @pytest.mark.parametrize("step", [1, -1], ids=["from a rank", "to a rank"])
-    def test_a_routed_hand_off_is_in_its_requests_trace(self, engines, collector, step, tmp_path):
+    @pytest.mark.parametrize(
+        ("step", "is_traced"), [(1, True), (-1, False)], ids=["from a rank", "to a rank, with no traceparent"]
+    )
+    def test_a_routed_hand_off_is_in_its_requests_trace(self, engines, collector, step, is_traced, tmp_path):
         (prefill, decode), port, prompt, client = engines[::step], free_port(), random_prompt(200), Trace()
         command = [sys.executable, "-m", "nixl_connector", "route", "--port", str(port)]
         command += ["--prefill", prefill.url, "--decode", decode.url]
@@ -270,15 +272,15 @@ class TestDataParallelAndSpeculation:
         with process.Server("route", command, url=f"http://127.0.0.1:{port}", log=tmp_path / "log") as router:
             process.wait_healthy([router], 60)
             with rises(decode.loaded_tokens, len(prompt) - 1):
-                Client(router.url).complete(prompt, headers=client.headers)
+                answer = Client(router.url).complete(prompt, headers=client.headers if is_traced else {})
 
-        in_trace = {"trace": client.id, "parent": client.parent, "error": None}
-        legs = collector.wait_for("llm_request", 2, **in_trace)
+        (load,) = collector.wait_for("nixl.load", request=answer["id"], error=None)
+        assert ((load.trace, load.parent) == (client.id, client.parent)) == is_traced
+        legs = collector.wait_for("llm_request", 2, trace=load.trace, parent=load.parent)
         (decode_leg,) = (leg for leg in legs if leg.attributes["gen_ai.usage.completion_tokens"] > 1)
-        (load,) = collector.wait_for("nixl.load", **in_trace)
         assert decode_leg.start_ns < load.start_ns < load.end_ns < decode_leg.end_ns
         for phase in ("queue", "wire", "exposed"):
-            (child,) = collector.wait_for(f"nixl.{phase}", trace=client.id, parent=load.id)
+            (child,) = collector.wait_for(f"nixl.{phase}", trace=load.trace, parent=load.id)
             assert load.start_ns <= child.start_ns < child.end_ns <= load.end_ns
         assert load.attributes["nixl.bytes"] == received.read() - before
         assert load.attributes["nixl.tokens"] == len(prompt) - 1

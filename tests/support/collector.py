@@ -39,8 +39,10 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
             self._called.clear()
             yield self._called.is_set
 
-    def find(self, name, **fields):
-        return [span for span in self.spans if span.name == name and fields.items() <= vars(span).items()]
+    def find(self, name, request="", **fields):
+        """`request` is the id in an answer, with which the engine's own id starts."""
+        found = [span for span in self.spans if span.name == name and fields.items() <= vars(span).items()]
+        return [span for span in found if span.attributes.get("nixl.request_id", "").startswith(request)]
 
     def wait_for(self, name, count=1, timeout_s=30, **fields):
         deadline = time.monotonic() + timeout_s

@@ -25,7 +25,8 @@ from tests.with_vllm.harnesses import (
     run_until,
 )
 from tests.with_vllm.test_prefixes import compute
-from tests.with_vllm.trainer import reset
+from tests.with_vllm.test_turns import BOTH_WAYS, turn
+from tests.with_vllm.trainer import allow_sleep, reset
 
 pytestmark = pytest.mark.slow
 
@@ -150,13 +151,38 @@ def test_an_abort_ends_the_span_whether_or_not_it_has_blocks(collector, pair):
 
 
 def test_a_hold_that_nobody_claims_is_an_error(collector, start):
-    for extra, end, reason in [({"kv_lease_duration": 1}, assert_clean, "expired"), ({}, reset, "reset")]:
-        p, client = start("kv_producer", extra), Trace()
-        prefill(p, PROMPT, trace_headers=client.headers)
-        end(p)
-        p.connector.scheduler.control_thread.writes()
-        assert_clean(p)
-        assert ending(collector, "nixl.hold", client) == ("lost", reason, True)
+    p, client = start("kv_producer", {"kv_lease_duration": 1}), Trace()
+    prefill(p, PROMPT, trace_headers=client.headers)
+    assert_clean(p)
+    assert ending(collector, "nixl.hold", client) == ("lost", "expired", True)
+
+
+def test_a_sleep_ends_the_span_of_a_hold(collector, start):
+    p, client = start("kv_producer"), Trace()
+    prefill(p, PROMPT, trace_headers=client.headers)
+    allow_sleep(p)
+    p.core.sleep(1)
+    p.core.wake_up()
+    assert_clean(p)
+    assert ending(collector, "nixl.hold", client) == ("lost", "reset", True)
+
+
+def test_a_conversations_turn_may_be_gone_without_an_error(collector, start):
+    p, d = (start(role, BOTH_WAYS | {"decoder_kv_blocks_ttl": 1}) for role in ("kv_producer", "kv_consumer"))
+    first, second = Trace(), Trace()
+    _, job = turn(p, d, PROMPT, trace_headers=first.headers)
+    assert_clean(p, d)
+    prompt = [*PROMPT, *job.tokens, 7]
+    leg = finish(p.add(prompt, job.ticket | {"do_remote_decode": True}, trace_headers=second.headers), p, d)
+    holds = collector.wait_for("nixl.hold", 2, trace=first.id, error=None)
+    assert [(hold.attributes["nixl.kind"], hold.attributes.get("nixl.reason")) for hold in holds] == [
+        ("prefill", None),
+        ("turn", "expired"),
+    ]
+    assert ending(collector, "nixl.load", second) == ("recomputed", "expired", False)
+    assert collector.find("nixl.load", trace=second.id)[0].attributes["nixl.kind"] == "turn"
+    assert leg.external_tokens == 0 and counted(p, "PEER_FAILED") == []
+    reset(p)
 
 
 def test_a_shared_prefix_is_a_load(collector, start):
