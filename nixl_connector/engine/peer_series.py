@@ -28,11 +28,7 @@ class PeerSeries:
         # When each named peer was last counted, the most recent last.
         self._seen_at = {engine: OrderedDict[str, float]() for engine in values_by_engine}
         folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR") if counter_class is Counter else None
-        self._counters = (
-            _InFile(Path(folder))
-            if folder
-            else _InRegistry(counter_class, self._all_of(min(self._labels), ""))
-        )
+        self._counters = _InFile(Path(folder)) if folder else _InRegistry(counter_class, label_names)
         for engine in values_by_engine:
             self._create(engine, OTHER_PEERS)
 
@@ -70,11 +66,14 @@ class PeerSeries:
 class _InRegistry:
     """Counters of the class that vLLM has chosen."""
 
-    def __init__(self, counter_class: Any, examples: Iterable[_Series]) -> None:
-        by_name = {metric.value.full_name: (metric.value.help, list(labels)) for metric, labels in examples}
+    def __init__(self, counter_class: Any, label_names: Sequence[str]) -> None:
         self._families = {
-            name: counter_class(name=name, documentation=text, labelnames=labels)
-            for name, (text, labels) in by_name.items()
+            name: counter_class(
+                name=name,
+                documentation=series.help,
+                labelnames=[*label_names, "peer", *(["result"] if series.result else [])],
+            )
+            for name, series in {metric.value.full_name: metric.value for metric in PEER_METRICS}.items()
         }
 
     def add(self, series: _Series, amount: float) -> None:
