@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from nixl_connector.engine import patches
 from nixl_connector.engine.kv_cache.specs import cache_group
 from nixl_connector.errors import SetupError
 from nixl_connector.log import log
@@ -17,7 +18,6 @@ _HAND_OFF_CONNECTORS = {
     "MooncakeConnector",
     "MoRIIOConnector",
 }
-_SET_BY_DYNAMO = "consolidator_endpoints"  # In the additional_config of each of its workers.
 
 
 def check(vllm_config: Any, cache_groups: Sequence[Any], siblings: list[str]) -> None:
@@ -89,8 +89,7 @@ def _lacks_media_hashes(vllm_config: Any) -> bool:
 
 def _hides_made_up_media(vllm_config: Any) -> bool:
     """Whether the scheduler, which sees only an address of each item in shared memory, may be sent any."""
-    model, additional = vllm_config.model_config, vllm_config.additional_config
+    model = vllm_config.model_config
     if model is None or model.multimodal_config is None or not vllm_config.kv_transfer_config.is_kv_consumer:
         return False
-    is_dynamo = isinstance(additional, dict) and _SET_BY_DYNAMO in additional
-    return is_dynamo and model.multimodal_config.mm_processor_cache_type == "shm"
+    return patches.is_under_dynamo(vllm_config) and model.multimodal_config.mm_processor_cache_type == "shm"

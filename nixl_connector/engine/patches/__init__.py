@@ -9,7 +9,7 @@ from nixl_connector.engine.patches.blocks import Blocks
 from nixl_connector.engine.patches.encoder_cache import drop_position_delta, guard_encoder
 from nixl_connector.engine.patches.engine_loop import Engine
 from nixl_connector.engine.patches.kv_events import report_hash_boundaries
-from nixl_connector.engine.patches.made_up_media import identify_made_up_media
+from nixl_connector.engine.patches.made_up_media import identify_made_up_media, is_under_dynamo
 from nixl_connector.engine.patches.multi_connector import (
     claim_stats,
     has_p2p_sibling,
@@ -33,6 +33,7 @@ __all__ = [
     "guard_encoder",
     "has_p2p_sibling",
     "identify_made_up_media",
+    "is_under_dynamo",
     "listen_to_adapters",
     "listen_to_arrivals",
     "listen_to_commands",

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, Protocol, cast
 
 from nixl_connector.engine.patches import release
-from nixl_connector.engine.patches.made_up_media import is_made_up
+from nixl_connector.engine.patches.made_up_media import is_made_up, is_under_dynamo
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import caller, checked, installing, require, wrap
 from nixl_connector.engine.vllm_types import Request, Scheduler
@@ -50,7 +50,7 @@ def guard_encoder(vllm_config: Any) -> None:
     if scheduler.policy.value != "fcfs" and not rolls_back:
         _spare_encoding_requests(scheduler)
     if vllm_config.kv_transfer_config.is_kv_consumer:
-        _fail_metadata_only_items(scheduler, vllm_config.model_config)
+        _fail_metadata_only_items(scheduler, vllm_config)
 
 
 def drop_position_delta(params: object) -> None:
@@ -117,12 +117,13 @@ def _spare_encoding_requests(scheduler: _EncodingScheduler) -> None:
     wrap(Patch.SPARE_ENCODING_REQUESTS, scheduler, schedule=schedule)
 
 
-def _fail_metadata_only_items(scheduler: Scheduler, model_config: Any) -> None:
+def _fail_metadata_only_items(scheduler: Scheduler, vllm_config: Any) -> None:
     """Fails a request that would encode an item without content. A consumer accepts such items, for loads."""
     from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
     from vllm.multimodal import inputs
 
-    metadata = PlaceholderMetadataResolver(model_config)
+    metadata = PlaceholderMetadataResolver(vllm_config.model_config)
+    under_dynamo = is_under_dynamo(vllm_config)
     # From 0.35 on vLLM fails such a request itself, unless it has `ec_transfer_params`.
     vllm_checks = hasattr(scheduler, "_reject_on_missing_encoder_input")
 
@@ -146,7 +147,7 @@ def _fail_metadata_only_items(scheduler: Scheduler, model_config: Any) -> None:
         plan = original(request, num_computed_tokens, num_new_tokens, encoder_compute_budget, *args, **kwargs)
         is_checked = vllm_checks and not request.ec_transfer_params
         items = [request.mm_features[index] for index in plan[0]]
-        if any(is_made_up(request, item) for item in items):
+        if any(is_made_up(request, item, under_dynamo=under_dynamo) for item in items):
             cause = _MADE_UP
         elif is_checked or all(can_encode(cast(_MediaItem, item)) for item in items):
             return plan

@@ -5,6 +5,7 @@ which other images have too, or else the real image's. So only the content shows
 """
 
 from copy import copy
+from typing import Any
 
 import torch
 
@@ -13,11 +14,20 @@ from nixl_connector.engine.vllm_types import MultiModalFeatureSpec, Request
 from nixl_connector.handoff.ticket import is_set, read_media_ids
 
 _SAMPLED_VALUES = 1024
+_SET_BY_DYNAMO = "consolidator_endpoints"  # In the additional_config of each of its workers.
 
 
-def is_made_up(request: Request, item: MultiModalFeatureSpec) -> bool:
-    """Whether the item is embeddings of one value throughout. What a prefill leg brings counts as real."""
-    if is_set(request.kv_transfer_params, "do_remote_decode"):
+def is_under_dynamo(vllm_config: Any) -> bool:
+    return isinstance(additional := vllm_config.additional_config, dict) and _SET_BY_DYNAMO in additional
+
+
+def is_made_up(request: Request, item: MultiModalFeatureSpec, *, under_dynamo: bool = False) -> bool:
+    """Whether the item is embeddings of one value throughout, which the client may not have sent.
+
+    Under Dynamo it needs no ticket: vLLM's processor cache can give it to a later request with its `uuid`.
+    """
+    params = request.kv_transfer_params
+    if is_set(params, "do_remote_decode") or not (under_dynamo or is_set(params, "do_remote_prefill")):
         return False
     fields = item.data or {}
     return any(key.endswith("_embeds") and _is_constant(field.data) for key, field in fields.items())

@@ -76,7 +76,9 @@ def right_answer(job, real=None):
     return tokens[job.request.num_prompt_tokens :]
 
 
-def seeing_harness(role, *, room=4, policy="fcfs", drafts=0, older_runner=False, guarded=True, **options):
+def seeing_harness(
+    role, *, room=4, policy="fcfs", drafts=0, older_runner=False, guarded=True, dynamo=False, **options
+):
     """`room` is how many images the encoder cache holds."""
     slots = room * IMAGE_TOKENS
     budget = SimpleNamespace(encoder_compute_budget=slots, encoder_cache_size=slots, mm_max_toks_per_item={})
@@ -90,6 +92,7 @@ def seeing_harness(role, *, room=4, policy="fcfs", drafts=0, older_runner=False,
 
     def build_seeing(scheduler, build, vllm_config, *arguments, **keywords):
         vllm_config.scheduler_config.policy = policy
+        vllm_config.additional_config = {"consolidator_endpoints": None} if dynamo else {}
         with ExitStack() as stack:
             patch = lambda *target: stack.enter_context(mock.patch.object(*target))  # noqa: E731
             patch(scheduling, "MultiModalBudget", lambda *_: budget)

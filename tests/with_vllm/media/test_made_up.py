@@ -63,7 +63,14 @@ def test_only_the_made_up_item_takes_the_tickets_word(seeing, p, d):
     assert job.tokens == seeing.right_answer(job, real)
 
 
-def test_real_embeddings_are_computed_over(seeing, d):
+@pytest.mark.parametrize(("dynamo", "ends_by"), [(False, "length"), (True, "error")])
+def test_without_a_ticket_a_constant_is_refused_only_under_dynamo(seeing, start, about, dynamo, ends_by):
+    engine = start("kv_both", dynamo=dynamo)
+    assert finish(engine.add(**seeing.made_up(about("cat"))), engine).finish_reason == ends_by
+
+
+def test_real_embeddings_are_computed_over(seeing, start):
+    d = start("kv_consumer", dynamo=True)
     embeddings = [[0.0, 0.0]] * (seeing.IMAGE_TOKENS - 1) + [[0.0, 1.0]]
     request = seeing.compose("cat", range(5))
     request["mm_features"] = [seeing.image("cat", 0, image_embeds=(embeddings, False))]
@@ -89,10 +96,9 @@ def test_it_fails_alone_whenever_the_images_kv_does_not_come(
         assert_failed(job, d)
         assert (job.tokens, bystander.finish_reason) == ([], "length")
 
-    fails(None)
-    assert "came as made-up embeddings" in caplog_vllm.text
     # Only the text before the image matches.
     fails(prefill(p, **seeing.compose(range(70), "dog", range(30))))
+    assert "came as made-up embeddings" in caplog_vllm.text
     ticket = prefill(p, **about("cat"))
     assert reset(p)
     fails(ticket)
