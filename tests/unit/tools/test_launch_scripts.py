@@ -101,13 +101,17 @@ def test_slurm_starts_an_engine_a_node_and_a_router(call):
 
 @pytest.mark.slow
 def test_slurm_lets_the_router_finish_before_the_job_ends(call, tmp_path):
+    """The router's stand-in signals the job once that traps SIGTERM, and is recorded if it is awaited."""
     programs = SLURM | {
-        "vllm": f"until [[ -e {tmp_path}/drained ]]; do sleep 0.05; done",
-        "nixl-connector": f"""trap 'sleep 0.2; kill -0 $PPID && {RECORD}; touch {tmp_path}/drained; exit' TERM
-            until (($(awk '/SigCgt/ {{print "0x" $2}}' /proc/$PPID/status) & 1 << 14)); do sleep 0.05; done
+        "vllm": f"until [[ -e {tmp_path}/ended ]]; do sleep 0.05; done",
+        "nixl-connector": f"""trap 'touch {tmp_path}/ended' EXIT
+            trap 'sleep 0.2; kill -0 $PPID && {{ {RECORD}; }}; exit' TERM
+            for _ in {{1..600}}; do
+                (($(awk '/SigCgt/ {{print "0x" $2}}' /proc/$PPID/status) & 1 << 14)) && break
+                sleep 0.05
+            done
             kill $PPID
-            for _ in {{1..200}}; do sleep 0.05; done
-            touch {tmp_path}/drained""",
+            for _ in {{1..600}}; do sleep 0.05; done""",
     }
     status, _, [(router, _)] = call("slurm.sbatch", "m", programs=programs, **JOB)
     warning_s = re.search(r"#SBATCH --signal=B:TERM@(\d+)", (LAUNCH / "slurm.sbatch").read_text())[1]
