@@ -105,7 +105,7 @@ def test_slurm_lets_the_router_finish_before_the_job_ends(call, tmp_path):
     programs = SLURM | {
         "vllm": f"until [[ -e {tmp_path}/ended ]]; do sleep 0.05; done",
         "nixl-connector": f"""trap 'touch {tmp_path}/ended' EXIT
-            trap 'sleep 0.2; kill -0 $PPID && {{ {RECORD}; }}; exit' TERM
+            trap 'sleep 0.2; grep -q zombie /proc/$PPID/status || {{ {RECORD}; }}; exit' TERM
             for _ in {{1..600}}; do
                 (($(awk '/SigCgt/ {{print "0x" $2}}' /proc/$PPID/status) & 1 << 14)) && break
                 sleep 0.05
