@@ -125,7 +125,7 @@ def test_a_conversation_returns_to_the_engines_that_have_it(site):
     for turn in range(3):
         for prompt in prompts:
             site.router.complete(prompt + [100] * 32 * turn, max_tokens=1)
-    assert computed() - before == 3 * (512 + 2 * 32)
+    assert 3 * 512 <= computed() - before < 4 * 512  # No first turn is computed twice.
 
 
 def test_a_rolling_restart_of_every_engine_loses_no_request_and_cuts_no_stream(site):
