@@ -177,7 +177,7 @@ async def _serve(router: Router, host: str, port: int, shutdown_timeout_s: float
             ) from None
         logger.info("serving on %s", arguments.http_url(host, port))
         if router.max_in_flight < MAX_IN_FLIGHT:
-            logger.warning("`ulimit -n` allows only %d requests in flight", router.max_in_flight)
+            logger.info("`ulimit -n` allows %d requests in flight", router.max_in_flight)
         await stopping.wait()
         logger.info("stopping once requests in flight are done, in %g s at most", shutdown_timeout_s)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.

@@ -18,7 +18,7 @@ from tests.e2e.under_load.site import process_of
 
 pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
-PROMPT_TOKENS, ANSWER_TOKENS = 200, 6
+PROMPT_TOKENS, ANSWER_TOKENS, LONG_ANSWER_TOKENS = 200, 6, 60
 PATIENCE_S = 120
 
 
@@ -70,10 +70,18 @@ def site(tmp_path_factory):
             print(site.server.log.read_text())
 
 
+def begin(router, stream, tokens=ANSWER_TOKENS):
+    body = {"prompt": random_prompt(PROMPT_TOKENS), "max_tokens": tokens, "ignore_eos": True}
+    return router.open("/v1/completions", body | {"stream": stream, "return_token_ids": True})
+
+
 def ask(router, stream):
+    return finish(begin(router, stream), stream)
+
+
+def finish(answer, stream):
     """Returns why the answer ended, and how many tokens it has."""
-    body = {"prompt": random_prompt(PROMPT_TOKENS), "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
-    with router.open("/v1/completions", body | {"stream": stream, "return_token_ids": True}) as answer:
+    with answer:
         texts = [line[6:] for line in answer if line.startswith(b"data: {")] if stream else [answer.read()]
     choices = [json.loads(text)["choices"][0] for text in texts]
     return choices[-1]["finish_reason"], sum(len(choice["token_ids"]) for choice in choices)
@@ -106,6 +114,15 @@ def load(site, clients=4):
     assert Counter(answers) == {("length", ANSWER_TOKENS): len(answers)}
 
 
+@contextmanager
+def long_streams(site, decode):
+    """They have begun when the block does, and so cannot move. At least one is on this engine."""
+    streams = [begin(site.router, True, LONG_ANSWER_TOKENS) for _ in range(4)]
+    assert client.total(site.metrics_page(), "nixl_router_engine_requests_in_flight", url=decode.url)
+    yield
+    assert [finish(stream, True) for stream in streams] == [("length", LONG_ANSWER_TOKENS)] * 4
+
+
 def restart(*engines):
     for engine in engines:
         engine.server.process.terminate()
@@ -131,15 +148,17 @@ def test_a_conversation_returns_to_the_engines_that_have_it(site):
 def test_a_rolling_restart_of_every_engine_loses_no_request_and_cuts_no_stream(site):
     (p0, p1), (d0, d1) = site.ps, site.ds
     with load(site):
-        site.list_engines(without=(p0, d0))
-        site.server.process.send_signal(signal.SIGHUP)
-        site.wait_for(None, p0, d0)
-        restart(p0, d0)
+        with long_streams(site, d0):
+            site.list_engines(without=(p0, d0))
+            site.server.process.send_signal(signal.SIGHUP)
+            site.wait_for(None, p0, d0)
+            restart(p0, d0)
         site.list_engines()
         site.wait_for("up", p0, d0)
         assert client.total(site.metrics_page(), "nixl_router_retries_total") == 0
 
-        restart(p1, d1)  # With no word to the router.
+        with long_streams(site, d1):
+            restart(p1, d1)  # With no word to the router.
         site.wait_for("up", p1, d1)
     assert client.total(site.metrics_page(), "nixl_router_cut_streams_total") == 0
     assert all(d.loaded_tokens.read() >= PROMPT_TOKENS - 1 for d in site.ds)
