@@ -37,9 +37,9 @@ ENGINE_ARGUMENTS = {
 
 
 class RayServe(Client):
-    def __init__(self, broadcasts, adapters):
+    def __init__(self, env, broadcasts, adapters):
         super().__init__("http://127.0.0.1:8000")
-        self.broadcasts, self.adapters = broadcasts, adapters
+        self.env, self.broadcasts, self.adapters = env, broadcasts, adapters
 
     def ask(self, body, path="/v1/completions"):
         return self.post(path, {"model": MODEL} | body)
@@ -49,7 +49,8 @@ class RayServe(Client):
         return self.next_results()
 
     def next_results(self):
-        answer = next(line for line in self.broadcasts.stdout if line.startswith("results:"))
+        answer = next((line for line in self.broadcasts.stdout if line.startswith("results:")), None)
+        assert answer, "the deployment or the call has failed, and the captured stderr says why"
         return json.loads(answer.removeprefix("results:"))
 
     def metrics_page(self):
@@ -122,7 +123,7 @@ def ray(tmp_path_factory):
         command, pipe = [sys.executable, "-m", "tests.platforms.ray.broadcasts"], subprocess.PIPE
         broadcasts = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
         stack.callback(broadcasts.kill)
-        served = RayServe(broadcasts, folder / "adapters")
+        served = RayServe(env, broadcasts, folder / "adapters")
         fork_server(VLLM)  # For the lone engine, while the replicas start.
         served.next_results()
         yield served

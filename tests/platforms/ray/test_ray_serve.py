@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,11 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.fleet import eventually, random_prompt, scratch
+from tests.e2e.fleet import HttpError, eventually, random_prompt, scratch
 from tests.e2e.test_media import messages
 from tests.platforms.harness import assert_handed_off
 from tests.platforms.ray.conftest import MODEL, START_TIMEOUT_S
 from tests.support import models
+from tests.support.installs import ROOT, run
 
 pytestmark = pytest.mark.timeout(2 * START_TIMEOUT_S)
 
@@ -106,16 +109,19 @@ def test_each_multiplexed_adapter_gets_its_own_kv(ray, lone):
         others.append(logprobs(expected))
 
 
-def other_weights():
-    folder = shutil.copytree(models.build_seeing(scratch()), scratch() / "other-weights")
+def negated(projection):
+    """The folder of the model with other weights."""
+    folder = shutil.copytree(models.build_seeing(scratch()), scratch() / projection)
     tensors = load_file(folder / "model.safetensors")
-    turned = {name: -tensor for name, tensor in tensors.items() if "text_model" in name and "k_proj" in name}
+    turned = {
+        name: -tensor for name, tensor in tensors.items() if "text_model" in name and projection in name
+    }
     save_file(tensors | turned, folder / "model.safetensors")
     return str(folder)
 
 
 def test_an_update_of_one_side_mixes_no_kv(ray, lone):
-    update = {"method": "reload_weights", "kwargs": {"weights_path": other_weights()}}
+    update = {"method": "reload_weights", "kwargs": {"weights_path": negated("k_proj")}}
     check(ray, lone, prompt := random_prompt(150))
     old = lone.alone(prompt)
     lone.post("/collective_rpc", update)
@@ -128,6 +134,18 @@ def test_an_update_of_one_side_mixes_no_kv(ray, lone):
     # P has the prompt in its prefix cache, from the old weights, and nobody resets that.
     ray.broadcast("Prefill", "collective_rpc", **update)
     ray.broadcast("Decode", "reset_prefix_cache")
+    check(ray, lone, prompt)
+
+
+def test_the_manuals_update_brings_both_sides_to_new_weights(ray, lone):
+    with pytest.raises(HttpError, match="404"):
+        ray.post("/collective_rpc", {"model": MODEL, "method": "reload_weights"})
+    check(ray, lone, prompt := random_prompt(150))
+    old, weights = lone.alone(prompt), negated("v_proj")
+    lone.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": weights}})
+    assert logprobs(lone.alone(prompt)) != near(old)
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ray-serve.md").read_text(), re.DOTALL)
+    run(sys.executable, "-c", script.replace("/models/step-100", weights), env=ray.env)
     check(ray, lone, prompt)
 
 
