@@ -14,9 +14,10 @@ import pytest
 
 from nixl_connector.cli import main
 from nixl_connector.handoff.ticket import Ticket, write_ticket
+from nixl_connector.tools.channel import Channel
 from nixl_connector.tools.doctor.fleet import api, checks, hand_off
 from nixl_connector.tools.host import free_port
-from nixl_connector.trust import Address
+from nixl_connector.trust import Address, Trust
 
 OTHERS_TOKENS = 1000
 
@@ -279,6 +280,12 @@ def test_a_decode_engine_that_dies_leaves_no_hold(engine, doctor):
     d.generate = None  # Its handler raises, which closes the connection.
     (line,) = doctor([p], [d])
     assert f"{d.url}/v1/chat/completions gave no HTTP answer" in line and p.prompts and not p.holds
+
+
+def test_a_side_channel_in_place_of_a_url(engine, doctor):
+    with Channel(Trust()) as channel:
+        line, _ = doctor([str(channel.address)], [engine()])
+    assert "another protocol than HTTP" in line and "not its side channel" in line
 
 
 def test_what_is_no_engine(doctor, monkeypatch):

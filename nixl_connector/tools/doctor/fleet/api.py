@@ -63,6 +63,8 @@ class Api:
                         raise Failure(url, path, what, response.status)
         except TimeoutError:
             raise Failure(url, path, f"did not answer within {timeout_s:g} s") from None
+        except aiohttp.ClientResponseError:
+            raise Failure(url, path, "answered in another protocol than HTTP") from None
         except aiohttp.ClientError as error:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             raise Failure(url, path, f"gave no HTTP answer ({_quoted(str(cause))})") from None
