@@ -140,8 +140,8 @@ class EngineLifecycle:
         self._core.weights.begin_update()
         self._core.weights_changed(self._cached, time.monotonic())
 
-    def end_update(self, checkpoint: str | None) -> None:
-        self._core.weights.end_update(checkpoint)
+    def end_update(self) -> None:
+        self._core.weights.end_update()
         self._core.weights_changed(self._cached, time.monotonic())
 
     def prepare_to_sleep(self) -> None:

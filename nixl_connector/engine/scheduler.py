@@ -126,7 +126,8 @@ class NixlConnectorScheduler:
         params = request.kv_transfer_params
         if self._setup.reads_llm_d_keys:
             routers.translate_llm_d(params)
-        patches.identify_made_up_media(request)
+        if self._setup.is_under_dynamo:
+            patches.identify_made_up_media(request)
         if self._sharing is not None:
             self._sharing.on_arrival(request)
         if request.abort_immediately and is_set(params, patches.REJECTED_KEY):
@@ -151,7 +152,8 @@ class NixlConnectorScheduler:
                 self.core.accept(request.request_id)
                 self.core.decline(params)
             return
-        patches.identify_made_up_media(request)
+        if self._setup.is_under_dynamo:
+            patches.identify_made_up_media(request)
         if self._traces is not None:
             self._traces.on_new_request(request)
         self._adapters.use(request)

@@ -42,6 +42,7 @@ class Setup(WorkerSetup):
     keeps_conversations: bool
     reads_llm_d_keys: bool  # Or a sibling does.
     shares_its_url: bool  # With other data-parallel ranks.
+    is_under_dynamo: bool
     traces_endpoint: str | None
 
 
@@ -77,6 +78,7 @@ def read_setup(vllm_config: Any, kv_cache_config: KVCacheConfig | None = None) -
         keeps,
         reads_llm_d_keys=not patches.has_p2p_sibling(),
         shares_its_url=is_rank and not vllm_config.parallel_config.data_parallel_external_lb,
+        is_under_dynamo=patches.is_under_dynamo(vllm_config),
         traces_endpoint=vllm_config.observability_config.otlp_traces_endpoint,
     )
 

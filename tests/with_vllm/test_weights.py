@@ -115,16 +115,20 @@ def test_an_engine_whose_weights_were_zeroed_matches_no_other_until_they_are_bac
     assert outcome(hand_off(p, d, PROMPT)) == LOADED
 
 
+NO_UPDATES = ("init_weights_update_group", "check_weights_changed", "update_sampling_params")
+
+
 @pytest.fixture
 def extension(monkeypatch):
-    """Gives the workers of engines that start later these methods, as --worker-extension-cls does."""
-    for name in ("update_weights_from_path", "init_weights_update_group", "check_weights_changed"):
+    """Engines that start later are under Dynamo, and have these methods, as from --worker-extension-cls."""
+    monkeypatch.setattr("nixl_connector.engine.patches.weights_and_sleep.is_under_dynamo", lambda _: True)
+    for name in ("update_weights_from_path", *NO_UPDATES):
         monkeypatch.setattr(f"nixl_connector.testing.harness.worker.Worker.{name}", print, raising=False)
 
 
 def test_an_extensions_update_counts_and_its_other_calls_do_not(extension, pair):
     p, d = pair
-    for name in ("init_weights_update_group", "check_weights_changed"):
+    for name in NO_UPDATES:
         call(p, name)
     assert outcome(hand_off(p, d, PROMPT)) == LOADED
     for engine, expected in ((d, COMPUTED), (p, LOADED)):
@@ -151,45 +155,14 @@ def test_an_extensions_call_does_not_end_a_transfer(extension, pair):
     assert outcome(hand_off(*pair, PROMPT)) == COMPUTED
 
 
-def checkpoint(folder, weights, *, is_whole=True):
-    import torch
-    from safetensors.torch import save_file
-
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file({"weight": torch.full((4,), weights)}, folder / "model.safetensors")
-    if is_whole:
-        (folder / "config.json").write_text("{}")
-    return str(folder)
-
-
-@pytest.mark.parametrize(
-    ("method", "argument"), [("reload_weights", "weights_path"), ("update_weights_from_path", "weight_path")]
-)
-def test_a_checkpoint_is_its_content_however_many_came_before(extension, pair, tmp_path, method, argument):
-    """D stands for a worker that has restarted, and so has missed an update."""
-    p, d = pair
-
-    def load(engine, weights, **options):
-        path = checkpoint(tmp_path / str(engine.options.port) / "latest", weights, **options)
-        call(engine, method, partial(change_weights, engine, weights), **{argument: path})
-
-    load(p, 1), load(d, 2)
-    assert outcome(hand_off(p, d, PROMPT)) == COMPUTED
-    load(p, 2)
-    assert outcome(hand_off(p, d, OTHER)) == LOADED
-
-
-@pytest.mark.parametrize("kind", ["partial", "damaged", "elsewhere"])
-def test_any_other_folder_counts_as_one_more_update(pair, tmp_path, kind):
-    p, d = pair
-    path = checkpoint(tmp_path, 1, is_whole=kind != "partial") + ("/absent" if kind == "elsewhere" else "")
-    if kind == "damaged":
-        (tmp_path / "model.safetensors").write_text("cut")
-    for engine in (p, p, d):
-        call(engine, "reload_weights", weights_path=path)
-    assert outcome(hand_off(p, d, PROMPT)) == COMPUTED
-    call(d, "reload_weights", weights_path=path)
-    assert outcome(hand_off(p, d, OTHER)) == LOADED
+def test_elsewhere_an_extensions_calls_do_not_count_and_its_own_label_call_is_made(monkeypatch, start):
+    for name in ("update_weights_from_path", "update_weight_version"):
+        monkeypatch.setattr(f"nixl_connector.testing.harness.worker.Worker.{name}", print, raising=False)
+    p, d, calls = start("kv_producer"), start("kv_consumer"), []
+    call(p, "update_weights_from_path")
+    assert outcome(hand_off(p, d, PROMPT)) == LOADED
+    call(p, "update_weight_version", lambda: calls.append(1), new_version="7")
+    assert (bool(calls), p.core.get_weight_version()) == (True, "7")
 
 
 def test_a_label_can_come_as_an_rpc(pair):

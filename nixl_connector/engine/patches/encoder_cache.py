@@ -49,7 +49,8 @@ def guard_encoder(vllm_config: Any) -> None:
     rolls_back = hasattr(scheduler.encoder_cache_manager, "try_rollback_allocations")
     if scheduler.policy.value != "fcfs" and not rolls_back:
         _spare_encoding_requests(scheduler)
-    if vllm_config.kv_transfer_config.is_kv_consumer:
+    # Under Dynamo a decode worker gets made-up items whatever its kv_role says.
+    if vllm_config.kv_transfer_config.is_kv_consumer or is_under_dynamo(vllm_config):
         _fail_metadata_only_items(scheduler, vllm_config)
 
 
@@ -147,7 +148,7 @@ def _fail_metadata_only_items(scheduler: Scheduler, vllm_config: Any) -> None:
         plan = original(request, num_computed_tokens, num_new_tokens, encoder_compute_budget, *args, **kwargs)
         is_checked = vllm_checks and not request.ec_transfer_params
         items = [request.mm_features[index] for index in plan[0]]
-        if any(is_made_up(request, item, under_dynamo=under_dynamo) for item in items):
+        if any(is_made_up(request, index, under_dynamo=under_dynamo) for index in plan[0]):
             cause = _MADE_UP
         elif is_checked or all(can_encode(cast(_MediaItem, item)) for item in items):
             return plan

@@ -1,12 +1,9 @@
 """Knows which methods of vLLM's worker and engine core change the weights, and warns of new ones."""
 
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from nixl_connector.engine.kv_cache.checkpoint import weight_files, weights_digest
 from nixl_connector.engine.patches.release import predates, unsupported
 from nixl_connector.engine.vllm_types import EngineCore, Executor
 from nixl_connector.log import log
@@ -14,13 +11,14 @@ from nixl_connector.log import log
 STARTS = ("start_weight_update", "start_draft_weight_update")
 SENDS, FINISHES = "update_weights", "finish_weight_update"
 RELOADS, ZEROES = "reload_weights", "reset_weights"  # The second came with 0.32.
-# No worker has this call. It takes vLLM's /update_weight_version through Dynamo, which passes on only RPCs.
+# vLLM's workers lack this call. It stands for /update_weight_version where a platform passes on only RPCs.
 LABELS = "update_weight_version"
 _WORKER_CALLS = (*STARTS, SENDS, FINISHES, RELOADS, ZEROES)
 _CHANGES_NOTHING = re.compile(r"(_|(get|has|is|list|supports|compute|save)_)\w*|\w+_weight_transfer_engine")
 # As trainers name them: update_weights_from_path, update_named_param, but not init_weight_update_group.
-_EXTENSION_UPDATE = re.compile(r"(update|(re)?load|refit|receive|sync)_(\w+_)?(weight|param)\w*(?<!_group)")
-_PATH_ARGUMENTS = ("weights_path", "weight_path")  # vLLM's name, and the one that Dynamo gives an extension.
+_EXTENSION_UPDATE = re.compile(
+    r"(update|(re)?load|refit|receive|sync)_(\w+_)?(weight|(named|model)_param)\w*(?<!_group)"
+)
 
 
 def unknown_worker_updates(executor: Executor) -> list[str]:
@@ -32,26 +30,17 @@ def unknown_worker_updates(executor: Executor) -> list[str]:
     return _unknown_updates("worker", methods, _WORKER_CALLS)
 
 
-def extension_updates(executor: Executor) -> list[str]:
-    """The calls of a trainer's worker extension whose names say that they change the weights."""
-    methods = executor.collective_rpc(_methods_of_extension)[0]
+def extension_methods(executor: Executor) -> list[str]:
+    """The methods that a trainer's worker extension has added."""
+    return list(executor.collective_rpc(_methods_of_extension)[0])
+
+
+def extension_updates(methods: Iterable[str]) -> list[str]:
+    """Those of them whose names say that they change the weights."""
     found = sorted(filter(_EXTENSION_UPDATE.fullmatch, {*methods} - {LABELS}))
     if found:
         log.info("Each call of the worker extension's %s counts as a weight update.", " or ".join(found))
     return found
-
-
-def checkpoint_in(arguments: Mapping[str, object]) -> str | None:
-    """What identifies the whole model that an update's arguments name. None if no such folder is here."""
-    for path in map(arguments.get, _PATH_ARGUMENTS):
-        if isinstance(path, str):
-            # Whatever is wrong with the files is for the workers to report.
-            with suppress(Exception):
-                if (Path(path) / "config.json").is_file():
-                    files = weight_files(Path(path), prefer_consolidated=False)
-                    # The digest is of samples, so the name tells apart two steps that differ in few values.
-                    return f"{Path(path).name!r} {weights_digest(files)[:16]}"
-    return None
 
 
 def unknown_core_updates(core: EngineCore) -> list[str]:

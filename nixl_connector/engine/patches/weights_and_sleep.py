@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from nixl_connector.engine.patches import release, updates
 from nixl_connector.engine.patches.engine_loop import Engine
+from nixl_connector.engine.patches.made_up_media import is_under_dynamo
 from nixl_connector.engine.patches.multi_connector import connectors_in, is_ours
 from nixl_connector.engine.patches.table import Patch
 from nixl_connector.engine.patches.tools import wrap
@@ -21,7 +22,7 @@ class Listener(Protocol):
     def reset(self, do_it: Callable[[], bool], *, running: bool, external: bool) -> bool: ...
     def relabel(self, label: str) -> None: ...
     def begin_update(self) -> None: ...
-    def end_update(self, checkpoint: str | None) -> None: ...
+    def end_update(self) -> None: ...
     def prepare_to_sleep(self) -> None: ...
 
 
@@ -47,7 +48,10 @@ def listen_to_commands(engine: Engine, listener: Listener) -> None:
 def _listen_to_updates(engine: Engine, listener: Listener) -> None:
     core, is_zeroed, is_in_transfer = engine.core, False, False
     whole_updates = (updates.RELOADS, *updates.unknown_worker_updates(core.model_executor))
-    by_extension = updates.extension_updates(core.model_executor)
+    extension = updates.extension_methods(core.model_executor)
+    # Dynamo updates through an extension, and keeps the version to itself. Elsewhere a trainer labels such an
+    # update, and may make other calls on P than on D.
+    by_extension = updates.extension_updates(extension) if is_under_dynamo(core.vllm_config) else []
     # From 0.34 an update may borrow an extensible cache's memory. The workers then register the cache anew,
     # without a handshake.
     cache_config = core.vllm_config.cache_config
@@ -58,10 +62,10 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
         is_zeroed, is_in_transfer = zeroes, transfers
         listener.begin_update()
 
-    def end(checkpoint: str | None = None) -> None:
+    def end() -> None:
         nonlocal is_zeroed, is_in_transfer
         is_zeroed = is_in_transfer = False
-        listener.end_update(checkpoint)
+        listener.end_update()
 
     def run(call: Callable[[], Any], *, may_borrow: bool) -> Any:
         try:
@@ -70,10 +74,10 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
             if lends_cache and may_borrow:
                 _repeat_handshake(engine)
 
-    def update(call: Callable[[], Any], checkpoint: str | None = None) -> Any:
+    def update(call: Callable[[], Any]) -> Any:
         begin()  # Before the call: one that fails may have changed some of the weights.
         result = run(call, may_borrow=True)
-        end(checkpoint)
+        end()
         return result
 
     def update_by_core(original: _Method, *args: Any, **kwargs: Any) -> Any:
@@ -82,10 +86,11 @@ def _listen_to_updates(engine: Engine, listener: Listener) -> None:
     def collective_rpc(original: _Method, method: Any, *args: Any, **kwargs: Any) -> Any:
         call = partial(original, method, *args, **kwargs)
         if method == updates.LABELS and "new_version" in (named := _named_arguments(*args, **kwargs)):
+            result = call() if method in extension else []
             core.set_weight_version(str(named["new_version"]))
-            return []
+            return result
         if method in whole_updates or (method in by_extension and not is_in_transfer):
-            return update(call, updates.checkpoint_in(_named_arguments(*args, **kwargs)))
+            return update(call)
         if method == updates.ZEROES:
             begin(zeroes=True)
         result = run(call, may_borrow=method in (updates.SENDS, updates.FINISHES))

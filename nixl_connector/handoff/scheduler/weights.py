@@ -16,8 +16,7 @@ class Weights:
 
     label: str  # The trainer's word, which vLLM calls the weight version.
     engine: str  # Unique to this engine.
-    checkpoint: str | None = None  # The last whole one that was loaded since the label changed.
-    updates: int = 0  # Since either.
+    updates: int = 0  # Since the label last changed.
     is_updating: bool = False
     adapters: Adapters = field(init=False)
     outdated: set[str] = field(default_factory=set)  # The requests that have KV of earlier weights.
@@ -33,9 +32,7 @@ class Weights:
     def version(self, adapter: int | None = None) -> str:
         if self.is_updating:
             return self.mixed
-        text = repr(self.label) + (f" + checkpoint {self.checkpoint}" if self.checkpoint else "")
-        if self.updates:
-            text += f" + {self.updates} updates"
+        text = repr(self.label) + (f" + {self.updates} updates" if self.updates else "")
         if adapter is not None:
             text += f" with LoRA {self.adapters.version(adapter)}"
         return text if len(text) <= MAX_VERSION_CHARS else hashlib.sha256(text.encode()).hexdigest()
@@ -50,19 +47,15 @@ class Weights:
         """Returns whether the label is new, and so the KV computed so far is out of date."""
         if label == self.label:  # Saying it again must not hide an update.
             return False
-        self.label, self.checkpoint, self.updates = label, None, 0
+        self.label, self.updates = label, 0
         return True
 
     def begin_update(self) -> None:
         self.is_updating = True
 
-    def end_update(self, checkpoint: str | None = None) -> None:
-        """A whole checkpoint leaves nothing of earlier updates, which a restarted engine has not counted."""
+    def end_update(self) -> None:
         self.is_updating = False
-        if checkpoint is None:
-            self.updates += 1
-        else:
-            self.checkpoint, self.updates = checkpoint, 0
+        self.updates += 1
 
     # The KV of earlier weights.
 

@@ -227,8 +227,7 @@ def reload_lone(site, checkpoint):
     site.lone.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": checkpoint}})
 
 
-def test_an_update_from_disk_mixes_nothing_and_needs_no_count(site):
-    site.p.update("update_weights_from_disk", model_path=site.checkpoints[2])
+def test_an_update_from_disk_mixes_nothing(site):
     site.d.update("update_weights_from_disk", model_path=site.checkpoints[1])
     reload_lone(site, site.checkpoints[1])
     assert_computes(site)
@@ -238,13 +237,13 @@ def test_an_update_from_disk_mixes_nothing_and_needs_no_count(site):
 
 @pytest.mark.parametrize("uuid", [None, "named-again"])
 def test_an_image_whose_hand_off_misses_fails_with_the_cause(site, uuid):
-    site.p.update("update_weights_from_disk", model_path=site.checkpoints[2])
+    site.p.update("update_weights_from_disk", model_path=site.checkpoints[1])
     before = site.d_log.read_text().count("came as made-up embeddings")
     with pytest.raises(HttpError) as refusal:
         site.front.post("/v1/chat/completions", GREEDY | chat_about(6, uuid=uuid))
     assert refusal.value.status == 500
     assert site.d_log.read_text().count("came as made-up embeddings") == before + 1
-    site.p.update("update_weights_from_disk", model_path=site.checkpoints[1])
+    site.d.update("update_weights_from_disk", model_path=site.checkpoints[1])
     assert_answers(site)
 
 

@@ -33,7 +33,7 @@ def p(start):
 
 @pytest.fixture
 def d(start):
-    return start("kv_consumer", load_failure_policy="recompute")
+    return start("kv_consumer", dynamo=True, load_failure_policy="recompute")
 
 
 @pytest.fixture
@@ -69,6 +69,29 @@ def test_without_a_ticket_a_constant_is_refused_only_under_dynamo(seeing, start,
     assert finish(engine.add(**seeing.made_up(about("cat"))), engine).finish_reason == ends_by
 
 
+def test_elsewhere_the_tickets_word_is_not_taken_but_the_constant_is_not_computed_over(
+    seeing, start, p, about
+):
+    d = start("kv_consumer", load_failure_policy="recompute")
+    job = d.add(params=prefill(p, **about("cat")), **seeing.made_up(about("dog")))
+    assert_failed(finish(job, p, d), d)
+    assert reset(p)
+
+
+def test_elsewhere_a_clients_own_constant_is_recomputed_after_a_miss(seeing, start, about):
+    p, d = start("kv_both"), start("kv_consumer", load_failure_policy="recompute")
+    ticket = prefill(p, **(request := seeing.made_up(about("cat"), CONSTANT)))
+    assert reset(p)
+    assert outcome(finish(d.add(params=ticket, **request), p, d)) == ("length", 0)
+
+
+def test_a_decode_worker_with_the_wrong_role_computes_over_none(seeing, start, p, about):
+    d = start("kv_producer", dynamo=True, load_failure_policy="recompute")
+    job = d.add(params=prefill(p, **about("cat")), **seeing.made_up(about("cat"), CONSTANT))
+    assert_failed(finish(job, p, d), d)
+    assert reset(p)
+
+
 def test_real_embeddings_are_computed_over(seeing, start):
     d = start("kv_consumer", dynamo=True)
     embeddings = [[0.0, 0.0]] * (seeing.IMAGE_TOKENS - 1) + [[0.0, 1.0]]
@@ -87,7 +110,7 @@ def test_constant_embeddings_on_both_legs_are_handed_off(seeing, start, d, about
 def test_it_fails_alone_whenever_the_images_kv_does_not_come(
     seeing, start, p, about, policy, identifier, caplog_vllm
 ):
-    d = start("kv_consumer", load_failure_policy=policy)
+    d = start("kv_consumer", dynamo=True, load_failure_policy=policy)
     cat = seeing.made_up(about("cat"), identifier)
 
     def fails(ticket):
@@ -110,7 +133,7 @@ def test_it_fails_alone_whenever_the_images_kv_does_not_come(
 
 @either_policy
 def test_it_fails_if_the_load_times_out(seeing, start, p, about, policy):
-    d = start("kv_consumer", load_failure_policy=policy)
+    d = start("kv_consumer", dynamo=True, load_failure_policy=policy)
     context = d.connector.scheduler.control_thread.controller.context
     with held_writes(p) as claims:
         job = d.add(params=prefill(p, **about("cat")), **seeing.made_up(about("cat"), CONSTANT))
@@ -123,7 +146,7 @@ def test_it_fails_if_the_load_times_out(seeing, start, p, about, policy):
 
 @either_policy
 def test_with_a_ticket_of_the_last_release_it_takes_a_uuid(seeing, start, p, about, policy):
-    d = start("kv_consumer", load_failure_policy=policy)
+    d = start("kv_consumer", dynamo=True, load_failure_policy=policy)
     jobs = []
     for identifier in (CONSTANT, None):
         ticket = prefill(p, **about("cat"))
@@ -143,7 +166,7 @@ def test_it_fails_if_the_last_token_is_part_of_the_image(seeing, p, d):
 def test_a_preempted_request_loads_its_image_again_or_fails(seeing, start, about, shares, older_runner):
     extra = SHARING | {"kv_recompute_threshold": 1} if shares else {}
     p = start("kv_producer", extra=extra)
-    d = start("kv_consumer", extra=extra, older_runner=older_runner, **CRAMPED)
+    d = start("kv_consumer", dynamo=True, extra=extra, older_runner=older_runner, **CRAMPED)
     cat = seeing.made_up(about("cat"), CONSTANT)
     job = d.add(params=prefill(p, **about("cat")), priority=1, max_tokens=40, **cat)
     run_until(lambda: job.tokens, p, d)
@@ -155,7 +178,10 @@ def test_a_preempted_request_loads_its_image_again_or_fails(seeing, start, about
 
 
 def test_the_next_turn_gets_the_reply_only_for_the_same_image(seeing, start, about):
-    p, d = (start(role, extra={"bidirectional_kv_xfer": True}) for role in ("kv_producer", "kv_consumer"))
+    p, d = (
+        start(role, dynamo=True, extra={"bidirectional_kv_xfer": True})
+        for role in ("kv_producer", "kv_consumer")
+    )
     for name, taken_back in [("cat", 83), ("dog", 0)]:
         cat = seeing.made_up(about("cat"), CONSTANT)
         job = finish(d.add(params=prefill(p, **about("cat")), max_tokens=80, **cat), p, d)
