@@ -102,7 +102,7 @@ def test_another_secret_gets_no_message_through(end, ours, theirs):
     ("kind", "found"), [(zmq.ROUTER, Found.BUILT_IN), (zmq.PUB, Found.OTHER), (zmq.REP, Found.OTHER)]
 )
 def test_another_programs_socket_gets_no_message(end, secrets, kind, found):
-    """The ROUTER is a stand-in for the built-in connector's. tests/e2e/test_doctor.py has the real one."""
+    """The ROUTER is a stand-in for the built-in connector's. The tests of real engines have that one."""
     target = end(*secrets)
     with zmq.Context() as context, context.socket(kind) as theirs:
         address = Address("127.0.0.1", theirs.bind_to_random_port("tcp://127.0.0.1"))
@@ -110,6 +110,18 @@ def test_another_programs_socket_gets_no_message(end, secrets, kind, found):
         run_until(lambda: target.channel.tick(time.monotonic() + HANG_UP_S) or target.losses, target)
         assert target.losses == [found]
         assert not theirs.poll(100)
+
+
+@pytest.mark.slow
+def test_a_caller_that_is_held_up_does_not_take_a_side_channel_for_the_built_in_one(end):
+    target, source = end(), end()
+    target.channel.to_source(source.address, b"hello")
+    screening = target.channel._dials[source.address].screening
+    run_until(lambda: screening.found is Found.OPEN, target, source)
+    time.sleep(HANG_UP_S)
+    target.channel.tick(time.monotonic())
+    assert target.losses == []
+    run_until(lambda: source.frames, target, source)
 
 
 @pytest.mark.parametrize("secrets", [(), (OLD,)])

@@ -115,6 +115,8 @@ class SideChannel:
             self._reactor.drop(dial.socket, LINGER_MS if dial.connected else 0)
 
     def tick(self, now: float) -> None:
+        if any(dial.screening is not None for dial in self._dials.values()):
+            self._reactor.run_once(0)  # This thread may have been held up, with a peer's hang-up unread.
         for address, dial in list(self._dials.items()):
             if dial.screening is not None:
                 dial.screening.tick(now)
