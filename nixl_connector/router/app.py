@@ -118,9 +118,7 @@ class Router:
             states = [engine.state for engine in pool.engines if not engine.is_draining]
             counts[pool.side] = {"healthy": states.count(State.UP), "total": len(states)}
         # Only a request can clear a failing engine, and none would come to a router that is not ready.
-        ranks = (rank for engine in self.fleet.decode.engines for rank in engine.ranks)
-        can_serve = any(rank.state in (State.UP, State.FAILING) for rank in ranks)
-        return web.json_response(counts, status=200 if can_serve else 503)
+        return web.json_response(counts, status=200 if self.fleet.decode.has_one_healthy() else 503)
 
     async def _generate(self, request: web.Request, api: apis.Api) -> web.StreamResponse:
         """Serves a request through a prefill and a decode engine."""

@@ -2,21 +2,19 @@
 
 import asyncio
 import dataclasses
-import logging
 import re
 import time
 from dataclasses import dataclass, field
 
 from nixl_connector.router import apis, bodies
-from nixl_connector.router.engine import Engine, Rank, State
+from nixl_connector.router.blame import Faults, engines_of
+from nixl_connector.router.engine import Rank, State
 from nixl_connector.router.errors import ApiError
 from nixl_connector.router.fleet import Fleet
 from nixl_connector.router.leg import Call, Leg
 from nixl_connector.router.metrics import Alone, Metrics
 from nixl_connector.router.pool import Affinity
 from nixl_connector.router.verdicts import Fault, Retry, judge_decode, judge_prefill
-
-logger = logging.getLogger(__name__)
 
 MAX_PREFILL_FAULTS = 2
 MAX_DECODE_FAULTS = 4
@@ -60,9 +58,7 @@ class Dispatch:
         self._decode: Leg | None = None
         self._decode_rank: Rank | None = None  # Where the next decode leg goes, if that is settled.
         self._alone: Alone | None = None  # Why there will be no more prefill legs.
-        self._prefill_faults: list[Fault] = []
-        self._decode_faults: list[Fault] = []
-        self._failed_loads: list[Fault] = []  # Of the prefill engine, for each load that may have failed.
+        self._faults = Faults(request.id, counts=request.call.api is not None)
 
     async def run(self) -> Leg:
         """Returns the leg whose answer goes to the client."""
@@ -119,13 +115,12 @@ class Dispatch:
         while (api := self._request.call.api) and not self._alone:
             prefill = self._prefill or self._send_prefill(api, self._pick_prefill())
             if prefill is None:
-                has_one = self._fleet.prefill.has_one_listening()
+                has_one = self._fleet.prefill.has_one_healthy()
                 self._alone = Alone.PREFILL_FAILED if has_one else Alone.NO_PREFILL_ENGINE
             elif self._early_ticket:
                 return self._early_ticket
             elif fault := await judge_prefill(prefill):
-                self._prefill_faults.append(fault)
-                self._note_fault(fault)
+                self._faults.add(fault)
                 self._note_retry(fault, "going on without it")
                 self._drop_prefill()
             elif prefill.status != 200:
@@ -142,25 +137,22 @@ class Dispatch:
 
     def _pick_prefill(self) -> Rank | None:
         pool, now = self._fleet.prefill, time.monotonic()
-        failed = [fault.engine for fault in self._prefill_faults]
+        failed = engines_of(self._faults.prefill)
         if len(failed) >= MAX_PREFILL_FAULTS:
             return None
         if not failed and self._can_be_trial(self._decode_rank) and (trial := pool.pick_for_trial(now)):
             return trial
-        suspect = [*failed, *(fault.engine for fault in self._failed_loads)]
+        suspect = failed + engines_of(self._faults.loads)
         return pool.pick(self._request.affinity, avoid=suspect if pool.has_one_up(avoid=suspect) else failed)
 
     def _send_prefill(self, api: apis.Api, rank: Rank | None) -> Leg | None:
         if rank is None:
             return None
         call, body = self._request.call, self._request.body
-        if (
-            api is apis.CHAT_BATCH and rank.early_ticket is None
-        ):  # A batch's answer will not tell the address.
-            call, body = (
-                dataclasses.replace(call, api=apis.CHAT, path=apis.CHAT.path),
-                bodies.first_chat(body),
-            )
+        if api is apis.CHAT_BATCH and rank.early_ticket is None:
+            # A batch's answer will not tell the address.
+            call = dataclasses.replace(call, api=apis.CHAT, path=apis.CHAT.path)
+            body = bodies.first_chat(body)
         prefill = self._prefill = Leg(call, rank, bodies.for_prefill(api, body, self._earlier_turn))
         self._earlier_turn = None  # Its hold is released once claimed, so it serves one leg only.
         if prompt := self._request.affinity.prompt:
@@ -182,7 +174,7 @@ class Dispatch:
         if (home := request.stored_on) and home.engine in pool.engines and home.state is not State.SILENT:
             return home
         now = time.monotonic()
-        if failed := [fault.engine for fault in self._decode_faults]:
+        if failed := engines_of(self._faults.decode):
             rank = pool.pick_for_retry(request.affinity, failed, now)
         else:
             can_be_trial = self._can_be_trial(self._prefill.rank if self._prefill else None)
@@ -194,7 +186,7 @@ class Dispatch:
     def _can_be_trial(self, partner: Rank | None) -> bool:
         """Whether it can show that an engine has recovered. With two in doubt it would clear neither."""
         is_partner_failing = partner is not None and partner.state is State.FAILING
-        return self._request.call.api is not None and not self._decode_faults and not is_partner_failing
+        return self._request.call.api is not None and not self._faults.decode and not is_partner_failing
 
     def _send_decode(self, ticket: bodies.Ticket | None) -> Leg:
         request, rank = self._request, self._decode_rank
@@ -219,13 +211,13 @@ class Dispatch:
         # That is how a streamed Responses call reports a failed load. If the engine has died, the next leg to
         # it will show that.
         broke_off = bool(prefill and decode.call.api is apis.RESPONSES and decode.has_broken_off)
-        faults = self._decode_faults
-        faults.append(dataclasses.replace(fault, reason=Retry.ERROR) if broke_off else fault)
-        fault = faults[-1]
-        can_move = not broke_off and self._fleet.decode.has_one_up(avoid=[one.engine for one in faults])
+        if broke_off:
+            fault = dataclasses.replace(fault, reason=Retry.ERROR)
+        self._faults.add(fault)
+        faults = self._faults.decode
+        can_move = not broke_off and self._fleet.decode.has_one_up(avoid=engines_of(faults))
         may_be_load = prefill is not None and fault.reason is Retry.ERROR
         is_lost = fault.reason in (Retry.LOST, Retry.UNREACHABLE)
-        self._note_fault(fault)
         if (
             len(faults) >= MAX_DECODE_FAULTS
             or sum(one.reason is Retry.LOST for one in faults) >= MAX_DECODE_ENGINES_LOST
@@ -245,34 +237,24 @@ class Dispatch:
 
     def _replace_ticket(self, prefill: Leg, can_move: bool) -> str:
         """Decides on the next ticket after a load that may have failed, and says it in words."""
-        is_last_leg = len(self._decode_faults) + 1 >= MAX_DECODE_FAULTS
+        is_last_leg = len(self._faults.decode) + 1 >= MAX_DECODE_FAULTS
         if self._early_ticket and not is_last_leg:
             if not can_move:  # An early ticket fails if the prefill engine gets its leg too late.
                 self._early_ticket = None
                 return " with the real ticket"
             if not prefill.has_begun:
                 return ""
-        cause = "a decode engine failed with its ticket"
-        self._failed_loads.append(Fault(prefill.rank.engine, Retry.ERROR, cause))
+        self._faults.add_load(prefill.rank.engine)
         self._drop_prefill()
-        can_change = can_move or self._fleet.prefill.has_one_up(
-            avoid=[one.engine for one in self._failed_loads]
-        )
-        if can_change and not is_last_leg and len(self._failed_loads) < MAX_FAILED_LOADS:
+        can_change = can_move or self._fleet.prefill.has_one_up(avoid=engines_of(self._faults.loads))
+        if can_change and not is_last_leg and len(self._faults.loads) < MAX_FAILED_LOADS:
             return " with a new prefill"
         self._alone = Alone.LOAD_FAILED
         return " without a ticket"
 
-    def _note_fault(self, fault: Fault) -> None:
-        if self._request.call.api:
-            fault.engine.faulted_at = fault.at
-            if not fault.may_be_the_requests:
-                fault.engine.note_failure(fault.at, fault.cause)
-
     def _note_retry(self, fault: Fault, how: str) -> None:
         self._metrics.retries.labels(fault.engine.side, fault.reason).inc()
-        if fault.reason is not Retry.REFUSED:
-            logger.warning("request %.80r: %s: %s; %s", self._request.id, fault.engine, fault.cause, how)
+        self._faults.log_retry(fault, how)
 
     def _note_answer(self, decode: Leg) -> None:
         if not (decode.has_succeeded and self._request.call.api):
@@ -286,17 +268,8 @@ class Dispatch:
             served.append(self._prefill)
         for leg in served:
             leg.rank.engine.note_success(leg.sent_at)
-            if self._alone is not Alone.STORED_RESPONSE:
-                self._blame_those_replaced_by(leg.rank.engine)
-
-    def _blame_those_replaced_by(self, engine: Engine) -> None:
-        """A fault that the request may have caused counts only once another engine has done better."""
-        for fault in self._prefill_faults + self._failed_loads + self._decode_faults:
-            if fault.may_be_the_requests and fault.engine.side == engine.side and fault.engine is not engine:
-                fault.engine.note_failure(fault.at, fault.cause)
-                if fault.reason is Retry.REFUSED:
-                    what = f"{fault.cause}, unlike another engine. Check its served names and its API key"
-                    logger.warning("request %.80r: %s: %s", self._request.id, fault.engine, what)
+            if self._alone is not Alone.STORED_RESPONSE:  # Every engine but one rightly lacks it.
+                self._faults.settle(leg.rank.engine)
 
 
 def _learn_address(prefill: Leg) -> None:

@@ -79,7 +79,8 @@ class Pool:
     def has_one_up(self, avoid: Collection[Engine] = ()) -> bool:
         return bool(self._ranks(State.UP, avoid))
 
-    def has_one_listening(self) -> bool:
+    def has_one_healthy(self) -> bool:
+        """Whether any has a good /health and makes progress, though it may be failing requests."""
         return self.has_one_up() or bool(self._ranks(State.FAILING, ()))
 
     def _ranks(self, state: State, avoid: Collection[Engine]) -> list[Rank]:

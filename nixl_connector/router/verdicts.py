@@ -35,11 +35,6 @@ class Fault:
     cause: str
     at: float = field(default_factory=time.monotonic)
 
-    @property
-    def may_be_the_requests(self) -> bool:
-        """Any client can cause these, as by a wrong model or an image that cannot be fetched."""
-        return self.reason in (Retry.REFUSED, Retry.ERROR, Retry.NO_TICKET)
-
 
 async def judge_prefill(leg: Leg) -> Fault | None:
     """Waits for the answer."""
