@@ -237,9 +237,7 @@ def _as_json(call: Call, request_id: str) -> Call:
 
 def _new_trace(ratio: float) -> dict[str, str]:
     """The header that puts the spans of both legs in one trace. Without it each would start its own."""
-    flags = int(random.random() < ratio)
-    return (
-        {"traceparent": f"00-{random.randbytes(16).hex()}-{random.randbytes(8).hex()}-0{flags}"}
-        if ratio
-        else {}
-    )
+    if not ratio:
+        return {}
+    trace, parent, is_sampled = random.randbytes(16), random.randbytes(8), random.random() < ratio
+    return {"traceparent": f"00-{trace.hex()}-{parent.hex()}-{is_sampled:02x}"}

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Collection, Mapping
+import logging
+from collections.abc import AsyncIterator, Collection, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ import aiohttp
 from nixl_connector.router import health, stalls
 from nixl_connector.router.engine import Engine
 from nixl_connector.router.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 RELIST_INTERVAL_S = 2.0
 
@@ -53,7 +56,7 @@ class Fleet:
     async def watched(self, session: aiohttp.ClientSession) -> AsyncIterator[None]:
         """Begins once each engine has been asked how it is."""
         await self._relist(session)
-        following = asyncio.create_task(self._follow(session))
+        following = _start(self._follow(session))
         try:
             await asyncio.gather(*(health.probe(session, engine) for engine in self.engines))
             yield
@@ -77,7 +80,7 @@ class Fleet:
             pool.update(urls[pool.side])
             for engine in pool.engines:
                 if engine not in self._watches:
-                    self._watches[engine] = asyncio.create_task(self._watch(session, pool, engine))
+                    self._watches[engine] = _start(self._watch(session, pool, engine))
         for engine in self._watches.keys() - self.engines:
             self._watches.pop(engine).cancel()
 
@@ -85,3 +88,15 @@ class Fleet:
         await asyncio.gather(
             health.watch(session, pool, engine), stalls.watch(session, engine, self.settings.stuck_timeout_s)
         )
+
+
+def _start(watch: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """Nobody awaits such a task, so a bug that ends it would go unseen."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            logger.error("a watch on the engines has ended; restart the router", exc_info=task.exception())
+
+    task = asyncio.create_task(watch)
+    task.add_done_callback(report)
+    return task

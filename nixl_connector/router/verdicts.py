@@ -69,8 +69,11 @@ async def _judge(leg: Leg) -> Fault | None:
 
 
 async def _aborts_on_command(leg: Leg) -> bool:
-    """Whether a trainer may have asked for the abort, and waits to see it. Only a live core answers this."""
+    """Whether a trainer may have asked for the abort, and waits to see it."""
+    if leg.call.api is apis.TOKENS:  # Its clients have a route of their own for that.
+        return True
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        # Commands need the development routes, and only a live engine core answers this one of them.
         status, _ = await health.get(leg.call.session, leg.rank.engine, "/is_paused")
         return status == 200
     return False

@@ -184,9 +184,10 @@ def test_an_unfinished_prefill_serves_the_next_decode_engine(routed):
     assert routed.d.seen[0].sent_early
 
 
-def test_an_abort_that_a_trainer_may_have_asked_for_reaches_the_client(routed):
-    routed.start(decode=2).d.faults, routed.d.is_paused = ["abort"], True
-    assert routed.chat().choices[0].finish_reason == "abort"
+@pytest.mark.parametrize(("path", "is_paused"), [("/v1/completions", True), ("/inference/v1/generate", None)])
+def test_an_abort_that_a_trainer_may_have_asked_for_reaches_the_client(routed, path, is_paused):
+    routed.start(decode=2).d.faults, routed.d.is_paused = ["abort"], is_paused
+    assert routed.http(path, {})[1]["choices"][0]["finish_reason"] == "abort"
     assert not routed.ds[1].seen
 
 
