@@ -127,6 +127,10 @@ class Leg:
             self._given_up_because = cause
             self._deadline.reschedule(0)
 
+    def timeout_error(self) -> ApiError:
+        side = self.rank.engine.side
+        return ApiError(504, f"The {side} engine gave no answer in {self.call.timeout_s:g} s.")
+
     def close(self) -> None:
         if not self.begun.cancel() and not self.begun.cancelled():
             self.begun.exception()  # Or asyncio would log that it was never retrieved.
@@ -194,9 +198,9 @@ class Leg:
         return taken
 
     async def _wait(self, step: Awaitable[T]) -> T:
-        """Awaits I/O in a way that `give_up` can end."""
+        """Awaits I/O in a way that `give_up` can end. Once a leg has begun, its reader keeps the deadline."""
         try:
-            async with asyncio.timeout(self.call.timeout_s) as self._deadline:
+            async with asyncio.timeout(None if self.has_begun else self.call.timeout_s) as self._deadline:
                 return await step
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._explain(error) from error
@@ -208,7 +212,7 @@ class Leg:
         if self._given_up_because is not None:
             return EngineLost(engine.side, self._given_up_because, was_reached=True)
         if not isinstance(error, aiohttp.ClientError):
-            return ApiError(504, f"The {engine.side} engine gave no answer in {self.call.timeout_s:g} s.")
+            return self.timeout_error()
         if isinstance(error, OSError) and is_shortage(error):
             return ApiError(503, f"The router cannot open a connection: {os.strerror(error.errno or 0)}.")
         self.has_broken_off = bool(self.status)

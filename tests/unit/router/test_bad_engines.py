@@ -13,6 +13,7 @@ import pytest
 
 from nixl_connector.router import engine as engines
 from nixl_connector.router import health
+from tests.unit.router import mocks
 from tests.unit.router.mocks import HELLO, TEXT, eventually
 
 pytestmark = pytest.mark.slow
@@ -288,6 +289,20 @@ def test_every_wait_ends_at_the_request_timeout(routed):
     with pytest.raises(openai.APIError, match="no answer in 1 s"):
         list(routed.chat(stream=True))
     assert routed.state_of(routed.d) == "up"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped(routed, monkeypatch, stream):
+    monkeypatch.setattr(mocks, "WORDS", ["x" * 2**22] * 8)  # More than the sockets' buffers hold.
+    monkeypatch.setattr(mocks, "TEXT", "x" * 2**23)
+    routed.start("--request-timeout", "2")
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", routed.port)) as client:
+        client.request("POST", "/v1/completions", json.dumps({"stream": stream, "prompt_logprobs": 0}))
+        eventually(lambda: routed.d.seen)
+        routed.wait_for("requests_in_flight", 0)
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            client.getresponse().read()
+    assert routed.metric("cut_streams_total") == 0
 
 
 def test_the_routers_own_lack_of_descriptors_is_not_laid_to_engines(routed, monkeypatch):
