@@ -116,14 +116,11 @@ def _plan_engines(plan: FleetPlan, folder: Path, device: str) -> list[list[launc
 def _plan_routers(engines: list[launcher.Launch], fleet: str) -> dict[str, launcher.Launch]:
     """Each that is installed, by its name in the report."""
 
-    def router(name: str, program: str, *options: str) -> launcher.Launch:
+    def router(program: str, *options: str) -> launcher.Launch:
         launch = launcher.plan_router(program, engines, LOOPBACK, free_port(), admin=False)
-        return replace(launch, name=f"{fleet}-{name}", command=[*launch.command, *options])
+        return replace(launch, name=f"{fleet}-{program}", command=[*launch.command, *options])
 
-    routers = {
-        "route": router("route", "nixl-connector", "--no-affinity"),
-        "route-affinity": router("route-affinity", "nixl-connector"),
-    }
+    routers = {"route": router("nixl-connector", "--no-affinity")}
     if importlib.util.find_spec("vllm_router"):
-        routers["vllm-router"] = router("vllm-router", "vllm-router", "--policy", "round_robin")
+        routers["vllm-router"] = router("vllm-router", "--policy", "round_robin")
     return routers
