@@ -8,7 +8,7 @@ help:
 	@echo 'make demo         start two engines and a router, and show a hand-off'
 	@echo 'make demo ONCE=1  the same, then exit (MODEL= picks the model, ARGS= goes to `up`)'
 	@echo 'make test         every test, real engines included (ARGS= goes to pytest)'
-	@echo 'make quick        the quick tests, in under a minute'
+	@echo 'make quick        the quick tests, in about a minute'
 	@echo 'make simulate     100,000 schedules of the protocol under faults (ARGS=--help)'
 	@echo 'make soak         10,000 hand-offs over real NIXL, with aborts, freezes and kills (ARGS=--help)'
 	@echo 'make under-load   busy, paused and stuck engines, with this connector and the built-in one (ARGS=--help)'
